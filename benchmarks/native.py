@@ -8,7 +8,7 @@ from micrograd.engine import Value as MicrogradValue
 from networks import Job, jax_fit, our_fit, torch_loop
 
 import tinygrad_bp as bp
-from tinygrad_bp.jit import machine
+from tinygrad_bp.compiler import machine
 
 NAMED = [
     Job((1, 5, 1), 1, batches=21),

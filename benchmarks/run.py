@@ -44,7 +44,7 @@ def table(rows):
 
 
 def machine():
-    from tinygrad_bp.jit.machine import host
+    from tinygrad_bp.compiler.machine import host
 
     processor = f"{platform.machine()} ({host().cpu}, {8 * host().vector_bytes}-bit vectors)"
     versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)

@@ -1,5 +1,6 @@
 """The package's front door."""
 
+import pkgutil
 import re
 import subprocess
 import sys
@@ -24,9 +25,9 @@ def test_no_extra_or_drawing_library_is_imported_before_it_is_needed():
     assert not heavy & set(python("from tinygrad_bp import *; import sys; print(*sys.modules)").split())
 
 
-def test_jit_and_export_are_functions_even_if_their_folders_were_imported_first():
-    code = "import tinygrad_bp.jit.trace, tinygrad_bp.export.saving, tinygrad_bp as bp"
-    assert python(f"{code}; print(callable(bp.jit), callable(bp.export))") == "True True\n"
+def test_no_package_shares_its_name_with_a_public_function():
+    packages = {module.name for module in pkgutil.iter_modules(bp.__path__)}
+    assert packages & set(bp.__all__) == {"nn", "optim"}
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -11,7 +11,7 @@ import pytest
 
 import tinygrad_bp as bp
 from tinygrad_bp import Value, nn, optim
-from tinygrad_bp.jit import machine
+from tinygrad_bp.compiler import machine
 from tinygrad_bp.train import native
 
 pytest.importorskip("llvmlite")

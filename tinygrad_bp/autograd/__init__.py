@@ -2,9 +2,6 @@
 
 import numpy as np
 
-from . import functions  # noqa: F401  (registers them)
-from .activations import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
-from .checking import gradcheck
 from .functional import grad, hessian, jacobian, jvp, value_and_grad
 from .mode import TraceError, no_grad
 from .op import Op
@@ -15,17 +12,10 @@ __all__ = [
     "TraceError",
     "Value",
     "grad",
-    "gradcheck",
     "hessian",
     "jacobian",
     "jvp",
-    "log_softmax",
-    "logsumexp",
     "no_grad",
-    "relu",
-    "sigmoid",
-    "softmax",
-    "softplus",
     "value_and_grad",
 ]
 

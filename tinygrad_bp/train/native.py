@@ -14,11 +14,11 @@ from ..autograd import TraceError, Value
 from ..autograd.backward import propagate
 from ..autograd.graph import ancestors
 from ..autograd.value import assign, seed_for
-from ..jit.fuse import has_lowering
-from ..jit.machine import SECONDS_PER_CALL, EpochMachine
-from ..jit.plan import Stage
-from ..jit.surroundings import Surroundings
-from ..jit.trace import trace
+from ..compiler.fuse import has_lowering
+from ..compiler.machine import SECONDS_PER_CALL, EpochMachine
+from ..compiler.plan import Stage
+from ..graph.surroundings import Surroundings
+from ..graph.trace import trace
 from ..nn import Module
 from ..nn.losses import LOSSES
 from ..optim.optimizer import GradientOptimizer

@@ -1,8 +1,9 @@
 """Drawings, explanations, diagnosis and plots. It reads graphs and changes nothing."""
 
 from .chain_rule import explain
+from .checking import gradcheck
 from .network import draw_network
 from .plots import plot_history, plot_predictions
 from .tools import diagnose, draw
 
-__all__ = ["diagnose", "draw", "draw_network", "explain", "plot_history", "plot_predictions"]
+__all__ = ["diagnose", "draw", "draw_network", "explain", "gradcheck", "plot_history", "plot_predictions"]

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..export.atomic import write
-from ..export.notation import as_names, check_counts
+from ..exports.atomic import write
+from ..exports.notation import as_names, check_counts
 from ..nn import Module
 from .layers import Layer, read_layers
 from .text import magnitude, number

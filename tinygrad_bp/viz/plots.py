@@ -7,7 +7,7 @@ import numpy as np
 
 from ..autograd.convert import as_floats
 from ..autograd.value import raw, stacked
-from ..export.notation import as_names
+from ..exports.notation import as_names
 from ..extras import require
 from ..train.history import History
 

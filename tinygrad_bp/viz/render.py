@@ -9,7 +9,7 @@ from typing import Any
 
 import graphviz
 
-from ..export.atomic import write
+from ..exports.atomic import write
 from ..extras import require
 from . import text
 

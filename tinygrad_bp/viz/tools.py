@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..autograd import Value
-from ..export.atomic import write
+from ..exports.atomic import write
 from ..nn import Module
 from .faults import faults
 from .findings import Finding, Report

@@ -1,0 +1,179 @@
+"""Compile stages for a processor, keep the code for reuse, and run it on memory of its own."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..extras import require
+from ..graph.trace import Node, frozen
+from .buffers import CACHE_LINE, round_up
+from .fuse import is_number
+from .lower import Lowering
+from .plan import DOUBTS, Plan, Stage
+from .views import base_of, seen_as
+
+CACHED_PROGRAMS = 32
+SECONDS_PER_INSTRUCTION = 3e-10  # a first guess, good enough to size a slice of work
+SECONDS_PER_CALL = 0.05  # Python cannot see Ctrl-C until native code returns
+
+
+class Target(NamedTuple):
+    cpu: str
+    features: str
+    vector_bytes: int
+    accumulators: int  # how many registers a product may fill with sums, leaving room for its operands
+
+
+@functools.cache
+def _llvm() -> Any:
+    llvm = require("llvmlite.binding", "fast", "Compiling")
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+@functools.cache
+def host() -> Target:
+    llvm = _llvm()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on every system; the processor's name implies them.
+        features = llvm.FeatureMap()
+    vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
+    many_registers = vector_bytes == 64 or not llvm.get_process_triple().startswith("x86")
+    return Target(llvm.get_host_cpu_name(), features.flatten(), vector_bytes, 20 if many_registers else 12)
+
+
+class _Keyed:
+    """Stages that compare equal when they would compile to the same code."""
+
+    def __init__(self, stages: dict[str, Stage]) -> None:
+        self.stages = stages
+        self.key = tuple((name, _structure(stage)) for name, stage in stages.items())
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Keyed) and self.key == other.key
+
+
+def _structure(stage: Stage) -> Hashable:
+    graph = stage.graph
+    place = {node: i for i, node in enumerate([*stage.inputs(), *stage.constants(), *graph.steps])}
+
+    def describe(node: Node) -> Hashable:
+        detail = frozen(node.data) if is_number(node) else node.options and frozen(node.options)
+        return node.op, node.shape, node.dtype, detail or None, *map(place.get, node.inputs)
+
+    ends = [map(place.get, graph.outputs), map(place.get, graph.assumptions)]
+    slots = [stage.reads, stage.writes, stage.fed, stage.logged]
+    return tuple(map(describe, place)), *map(tuple, ends + slots)
+
+
+class Program:
+    """Machine code. It holds no numbers, so any number of Machines can share it."""
+
+    def __init__(self, keyed: _Keyed, target: Target) -> None:
+        llvm = _llvm()
+        self.plan = Plan(keyed.stages, target.vector_bytes, target.accumulators)
+        del keyed.stages  # The cache keeps its key, which must not keep the model alive.
+        self.lowering = Lowering(self.plan)
+        processor = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            cpu=target.cpu, features=target.features, opt=2, jit=True
+        )
+        # The code is already vectorised and tiled, so LLVM's optimiser would only add compile time.
+        context = llvm.create_context()
+        self.engine = llvm.create_mcjit_compiler(
+            llvm.parse_assembly(self.lowering.text(), context), processor
+        )
+        self.engine.finalize_object()
+        # The garbage collector might free the context first, and the engine would then crash as it closes.
+        weakref.finalize(self, lambda engine, _: engine.close(), self.engine, context).atexit = False
+
+    def function(self, name: str, pointers: int, integers: int = 0) -> Any:
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * pointers, *[ctypes.c_int64] * integers)
+        return signature(self.engine.get_function_address(name))
+
+
+compiled = functools.lru_cache(CACHED_PROGRAMS)(Program)
+
+
+def _allocate(size: int) -> np.ndarray:
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
+
+
+class Machine:
+    """A Program with its memory. Numbers go in and out through `slots`, which are NumPy views of it."""
+
+    def __init__(self, stages: dict[str, Stage]) -> None:
+        self.program = compiled(_Keyed(stages), host())
+        plan, lowering = self.program.plan, self.program.lowering
+        arena = _allocate(round_up(max(plan.arena.size, plan.arena.reach), CACHE_LINE))
+        self.address = arena.ctypes.data
+        self.slots = {name: buffer.view(arena) for name, buffer in plan.slots.items()}
+        for name, stage in stages.items():
+            for i, node in enumerate(stage.constants()):
+                self.slots[name, i][...] = node.data
+        self.callbacks = []
+        tables = dict(lowering.address_tables)
+        for offset, (node, buffers) in lowering.products.items():
+            a, b, out = (seen_as(x, buffers[base_of(x)].view(arena)) for x in (*node.inputs, node))
+            # A partial runs no Python code, in which Ctrl-C would be raised and then lost.
+            self.callbacks.append(ctypes.CFUNCTYPE(None)(functools.partial(np.matmul, a, b, out)))
+            tables[offset] = np.array([ctypes.cast(self.callbacks[-1], ctypes.c_void_p).value], np.uint64)
+        for offset, table in tables.items():
+            arena[offset : offset + table.nbytes] = table.view(np.uint8)
+
+    def stage(self, name: str) -> Any:
+        """A function that runs one stage. It is valid while this Machine lives."""
+        run = functools.partial(self.program.function(name, 1), self.address)
+        return np.errstate(all="ignore")(run) if self.callbacks else run
+
+    def doubted(self) -> bool:
+        """Whether an assumption has failed since this was last asked."""
+        doubts = self.slots[DOUBTS]
+        if not doubts:
+            return False
+        doubts[...] = 0
+        return True
+
+
+class EpochMachine(Machine):
+    """Runs the stage "step" on each full batch of the tables, "last_step" on the rest, then "end"."""
+
+    def __init__(self, stages: dict[str, Stage], tables: Sequence[np.ndarray], rows: int, batch: int) -> None:
+        super().__init__(stages)
+        self.tables = [
+            np.ascontiguousarray(t, self.slots[s].dtype) for t, s in zip(tables, stages["step"].fed)
+        ]
+        self.pointers = np.array([table.ctypes.data for table in self.tables], np.uintp)
+        self.rows, self.batch, self.columns = rows, batch, len(stages["end"].logged)
+        self.in_order = np.arange(rows, dtype=np.int64)
+        self.driver = self.program.function("epochs", 4, 7)
+        step, end = (self.program.plan.routines[n].cost * SECONDS_PER_INSTRUCTION for n in ("step", "end"))
+        self.seconds_per_epoch = step * rows / batch + end
+        self.rows_per_call = batch * max(1, int(SECONDS_PER_CALL / step))
+
+    def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
+        """Run `count` epochs, with the rows in order or as in each of `orders`. Returns what "end" logged."""
+        if orders is not None:
+            orders = np.ascontiguousarray(orders[:count], np.int64)
+            if orders.shape != (count, self.rows) or orders.view(np.uint64).max() >= self.rows:
+                raise IndexError(f"Each epoch needs an order of the {self.rows} rows.")
+        order, order_stride = (self.in_order, 0) if orders is None else (orders, 8 * self.rows)
+        log = np.empty((count, self.columns))
+        addresses = self.address, self.pointers.ctypes.data, order.ctypes.data, log.ctypes.data
+        full = self.rows - self.rows % self.batch
+        stretch = full if count > 1 else self.rows_per_call
+        for start in range(0, full, stretch):
+            stop = min(start + stretch, full)
+            self.driver(
+                *addresses, order_stride, 8 * self.columns, count, start, stop, self.batch, stop == full
+            )
+        return log

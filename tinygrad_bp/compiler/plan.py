@@ -1,0 +1,187 @@
+"""From traced stages to steps with buffers: what is updated in place, copied, and stored where."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..autograd import array_ops, ops
+from ..graph.trace import Graph, Node
+from .buffers import Arena, Buffer
+from .fuse import Call, Kernel, Term, fuse
+from .schedule import lane_axis, lanes_for, schedule
+from .views import is_view
+
+DOUBTS = "doubts"  # the slot that counts assumptions found false
+
+
+@dataclass
+class Stage:
+    """A traced function between slots: named arrays that outlive a call and are shared by all stages."""
+
+    graph: Graph
+    reads: list[Hashable]  # the slot of each argument, then of each captured Value
+    writes: list[Hashable]  # the slot of each output
+    fed: list[Hashable] = field(default_factory=list)  # slots filled with rows of the tables beforehand
+    logged: list[Hashable] = field(default_factory=list)  # float64 scalars appended to the log afterwards
+
+    def inputs(self) -> list[Node]:
+        return [*self.graph.arguments, *self.graph.captured.values()]
+
+    def constants(self) -> list[Node]:
+        """The constant arrays. They are loaded like any slot, so other numbers can reuse the same code."""
+        read = [x for node in self.graph.steps for x in node.inputs] + self.graph.outputs
+        read += self.graph.assumptions
+        return [node for node in dict.fromkeys(read) if node.data is not None]
+
+
+@dataclass
+class Routine:
+    """A stage, ready to be written out."""
+
+    steps: list[Kernel | Call]
+    buffers: dict[Node, Buffer]
+    cost: float
+    fed: list[Hashable]
+    logged: list[Hashable]
+
+
+class Plan:
+    """Earlier stages choose the layouts of the slots, so put the one that runs most first."""
+
+    def __init__(self, stages: dict[str, Stage], vector_bytes: int, accumulators: int) -> None:
+        self.slots: dict[Hashable, Buffer] = {DOUBTS: Buffer((), np.dtype(float))}
+        floats = [n for stage in stages.values() for n in stage.graph.steps if n.dtype.kind == "f"]
+        largest = max(floats, key=lambda node: math.prod(node.shape), default=None)
+        self.lanes = vector_bytes // (4 if largest and largest.dtype == np.float32 else 8)
+        self.accumulators = accumulators
+        self.routines = {name: self._routine(name, stage) for name, stage in stages.items()}
+        self.arena = Arena()
+        for buffer in self.slots.values():
+            buffer.offset = self.arena.reserve(buffer.layout[1])
+        for routine in self.routines.values():
+            self._place_temporaries(routine)
+
+    def _slot(self, name: Hashable, node: Node) -> Buffer:
+        return self.slots.setdefault(name, Buffer(node.shape, node.dtype))
+
+    def _routine(self, name: str, stage: Stage) -> Routine:
+        buffers = {node: self._slot(slot, node) for slot, node in zip(stage.reads, stage.inputs())}
+        buffers |= {node: self._slot((name, i), node) for i, node in enumerate(stage.constants())}
+        for slot in stage.fed:
+            self.slots[slot].settle()  # Rows arrive by plain copying.
+        nodes, outputs = list(stage.graph.steps), dict(zip(stage.writes, stage.graph.outputs))
+        if stage.graph.assumptions:
+            doubts = Node((), np.dtype(float))
+            buffers[doubts] = self.slots[DOUBTS]
+            outputs[DOUBTS] = _count_failures(stage.graph.assumptions, doubts, nodes)
+        # Each output needs a step of its own, even one that is only an input, a view or another output.
+        results: dict[Node, Buffer] = {}
+        for slot, node in outputs.items():
+            if node.op is None or is_view(node) or node in results:
+                nodes.append(node := _copy_of(node))
+            results[node] = self._slot(slot, node)
+        steps = fuse(nodes, list(results))
+        _write_results(steps, results, buffers)
+
+        steps = [step for step in steps if 0 not in step.node.shape]
+        cost = schedule([s for s in steps if isinstance(s, Kernel)], buffers, self.lanes, self.accumulators)
+        cost += sum(_cost_of_call(step.node) for step in steps if isinstance(step, Call))
+        for buffer in buffers.values():
+            buffer.settle()
+        steps = _with_relayouts(steps, buffers, self.lanes)
+        for buffer in buffers.values():
+            if buffer.contiguous is not None:
+                buffer.pad(buffer.contiguous, lanes_for(buffer.shape[buffer.contiguous], self.lanes))
+        for kernel in (step for step in steps if isinstance(step, Kernel)):
+            for loop in kernel.outer_loops:
+                buffers[kernel.node].pad(loop, kernel.span(loop))
+        return Routine(steps, buffers, cost, stage.fed, stage.logged)
+
+    def _place_temporaries(self, routine: Routine) -> None:
+        buffers, lasting = routine.buffers, set(self.slots.values())
+        last_reader = {buffers[x]: step for step in routine.steps for x in step.sources}
+        for step in routine.steps:
+            if buffers[step.node] not in lasting:
+                buffers[step.node].offset = self.arena.reserve(buffers[step.node].layout[1])
+            for buffer in dict.fromkeys(buffers[x] for x in step.sources):
+                if last_reader[buffer] is step and buffer not in lasting and buffer.offset >= 0:
+                    self.arena.release(buffer)
+
+
+def _copy_of(node: Node) -> Node:
+    return Node(node.shape, node.dtype, ops.identity, (node,))
+
+
+def _copying(source: Node) -> Kernel:
+    kernel = Kernel.of(_copy_of(source))
+    kernel.terms.append(Term(source, kernel, kernel.terms[0].access, False, 1))
+    kernel.terms[0].arguments = [kernel.terms[1]]
+    return kernel
+
+
+def _count_failures(conditions: list[Node], total: Node, nodes: list[Node]) -> Node:
+    false = Node((), total.dtype, data=np.zeros(()))
+    for condition in conditions:
+        everywhere = {"axis": tuple(range(len(condition.shape))), "keepdims": False}
+        failed = Node(condition.shape, np.dtype(bool), ops.equal, (condition, false))
+        count = Node((), total.dtype, array_ops.sum, (failed,), everywhere)
+        total = Node((), total.dtype, ops.add, (total, count))
+        nodes += [failed, count, total]
+    return total
+
+
+def _write_results(
+    steps: list[Kernel | Call], results: dict[Node, Buffer], buffers: dict[Node, Buffer]
+) -> None:
+    """Give each step a buffer. A result goes straight to its slot, unless the old content is still needed."""
+    last_read = {buffers[x]: i for i, step in enumerate(steps) for x in step.sources if x in buffers}
+    for i, step in enumerate(list(steps)):
+        slot = results.get(step.node)
+        if slot and (
+            last_read.get(slot, -1) < i or (last_read[slot] == i and _in_place(step, slot, buffers))
+        ):
+            buffers[step.node] = slot
+            continue
+        buffers[step.node] = Buffer(step.node.shape, step.node.dtype)
+        if slot:
+            steps.append(_copying(step.node))
+            buffers[steps[-1].node] = slot
+
+
+def _in_place(step: Kernel | Call, slot: Buffer, buffers: dict[Node, Buffer]) -> bool:
+    """Whether a step reads each element of the slot only to compute that same element."""
+    return isinstance(step, Kernel) and all(
+        term.access == step.terms[0].access and not term.inner
+        for term in step.loads
+        if buffers[term.node] is slot
+    )
+
+
+def _with_relayouts(
+    steps: list[Kernel | Call], buffers: dict[Node, Buffer], lanes: int
+) -> list[Kernel | Call]:
+    """Copy a buffer into another layout before the first kernel that needs it so."""
+    copies: dict[tuple[Node, int], Node] = {}
+    complete: list[Kernel | Call] = []
+    for step in steps:
+        for term in step.loads if isinstance(step, Kernel) else ():
+            axis = lane_axis(term, term.kernel.lane_loop)
+            held = buffers[term.node].contiguous
+            if axis is None or held is None or axis == held or 0 in term.node.shape:
+                continue
+            if (term.node, axis) not in copies:
+                complete.append(copy := _copying(term.node))
+                copy.lanes = lanes_for(min(copy.sizes[axis], copy.sizes[held]), lanes)
+                copy.lane_loop, copy.tile, copy.transposes = axis, {held: copy.lanes}, True
+                copies[term.node, axis] = copy.node
+                buffers[copy.node] = Buffer(copy.node.shape, copy.node.dtype, axis)
+            term.node = copies[term.node, axis]
+        complete.append(step)
+    return complete
+
+
+def _cost_of_call(node: Node) -> float:
+    per_element = node.inputs[0].shape[-1] / 8 if node.op is array_ops.matmul else 4
+    return math.prod(node.shape) * per_element

@@ -1,0 +1,88 @@
+"""Transposes, broadcasts and slices move no data: they change where a loop reads."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..autograd import array_ops
+from ..autograd.convert import same_but_for_ones
+from ..graph.trace import Node
+
+
+class Index(NamedTuple):
+    """The position along one axis: `start + step × the counter of a loop`."""
+
+    loop: int | None = None
+    start: int = 0
+    step: int = 1
+
+
+Access = tuple[Index, ...]
+FIRST = Index()
+
+
+def is_view(node: Node) -> bool:
+    if node.op is array_ops.reshape:
+        return same_but_for_ones(node.shape, node.inputs[0].shape)
+    if node.op is array_ops.index:
+        return all(map(_steps_forward, node.options["index"]))
+    return node.op is array_ops.transpose or node.op is array_ops.broadcast_to
+
+
+def _steps_forward(part: Any) -> bool:
+    if isinstance(part, slice):
+        return part.step is None or part.step > 0
+    return (
+        part is None
+        or part is Ellipsis
+        or (isinstance(part, int | np.integer) and not isinstance(part, bool))
+    )
+
+
+def broadcast(access: Access, shape: tuple[int, ...]) -> Access:
+    """Where an input of this shape is read, when the result is read at `access`."""
+    return tuple(FIRST if n == 1 else index for n, index in zip(shape, access[len(access) - len(shape) :]))
+
+
+def through(view: Node, access: Access) -> Access:
+    """Where a view's input is read, when the view is read at `access`."""
+    shape = view.inputs[0].shape
+    if view.op is array_ops.transpose:
+        return tuple(access[view.options["axes"].index(axis)] for axis in range(len(shape)))
+    if view.op is array_ops.reshape:
+        long_axes = (index for index, n in zip(access, view.shape) if n != 1)
+        return tuple(FIRST if n == 1 else next(long_axes) for n in shape)
+    if view.op is array_ops.broadcast_to:
+        return broadcast(access, shape)
+    return _through_index(view.options["index"], shape, access)
+
+
+def _through_index(parts: tuple[Any, ...], shape: tuple[int, ...], access: Access) -> Access:
+    found: list[Index] = []
+    remaining = iter(access)
+    for part in parts:
+        if part is Ellipsis:
+            skipped = len(shape) - sum(other is not None and other is not Ellipsis for other in parts)
+            found += [next(remaining) for _ in range(skipped)]
+        elif part is None:
+            next(remaining)
+        elif isinstance(part, slice):
+            (start, _, step), index = part.indices(shape[len(found)]), next(remaining)
+            found.append(Index(index.loop, start + step * index.start, step * index.step))
+        else:
+            found.append(Index(None, int(part) % shape[len(found)]))
+    return broadcast((*found, *remaining), shape)
+
+
+def base_of(node: Node) -> Node:
+    """The node that holds a view's data."""
+    while is_view(node):
+        node = node.inputs[0]
+    return node
+
+
+def seen_as(node: Node, base: np.ndarray) -> np.ndarray:
+    """The NumPy view of `base`, an array shaped like `base_of(node)`, that `node` stands for."""
+    if node.op is None or not is_view(node):
+        return base
+    return np.asarray(node.op.forward(seen_as(node.inputs[0], base), **node.options))

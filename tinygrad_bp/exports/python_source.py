@@ -1,0 +1,172 @@
+"""A traced model as a Python file that needs only NumPy."""
+
+import re
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from ..autograd import Op, array_ops, ops
+from ..autograd.op import op_table
+from ..functions import elementwise, reductions
+from ..graph.trace import Node
+from .traced import Program, Ramp, Rows
+
+MAX_NUMBERS = 10_000_000
+_INFIX = (
+    *(ops.add, ops.subtract, ops.multiply, ops.divide, ops.power, array_ops.matmul),
+    *(ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal),
+)
+_REDUCTIONS = (array_ops.sum, array_ops.mean, array_ops.max, array_ops.min, reductions.median)
+
+# Operands are {0}, {1}... or {all}, and options go by name. Other ops are opened into these.
+SOURCE: dict[Op, str] = {
+    **{op: f"np.{op.forward.__name__}({{all}})" for op in op_table() if isinstance(op.forward, np.ufunc)},
+    **{op: f"{{0}} {op.name} {{1}}" for op in _INFIX},
+    **{op: f"np.{op.name}({{0}}, axis={{axis}}, keepdims={{keepdims}})" for op in _REDUCTIONS},
+    ops.negative: "-{0}",
+    ops.absolute: "np.abs({0})",
+    ops.relu: "np.maximum({0}, 0)",
+    ops.sigmoid: "sigmoid({0})",
+    ops.softplus: "np.logaddexp({0}, 0)",
+    elementwise.rounded: "np.round({0}, {decimals})",
+    reductions.sort: "np.sort({0}, axis={axis})",
+    ops.where: "np.where({all})",
+    ops.astype: "{0}.astype({dtype})",
+    array_ops.linear: "{0} @ {1}.T + {2}",
+    array_ops.softmax: "softmax({0}, axis={axis})",
+    array_ops.reshape: "{0}.reshape({shape})",
+    array_ops.transpose: "{0}.transpose({axes})",
+    array_ops.broadcast_to: "np.broadcast_to({0}, {shape})",
+    array_ops.index: "{0}[{index}]",
+    array_ops.gather: "{0}[{1}]",
+    array_ops.concatenate: "np.concatenate([{all}], axis={axis})",
+    array_ops.stack: "np.stack([{all}], axis={axis})",
+}
+
+_HELPERS = {
+    ops.sigmoid: """
+def sigmoid(x):
+    small = np.exp(-np.abs(x))  # exp(-|x|) cannot overflow.
+    return np.where(x >= 0, 1, small) / (1 + small)
+""",
+    array_ops.softmax: """
+def softmax(x, axis):
+    powers = np.exp(x - x.max(axis, keepdims=True))  # Less the largest, exp cannot overflow.
+    return powers / powers.sum(axis, keepdims=True)
+""",
+}
+
+_FILE = '''"""A trained network, exported by tinygrad_bp. It needs only NumPy."""
+
+import numpy as np
+{columns}
+
+def predict(x):
+    """The outputs, of shape {output}, for inputs of shape {input}. One row alone gives one row."""
+{by_name}    x = np.asarray(x, dtype=np.{dtype})
+    if {is_one_row}:
+        return predict(x.reshape({one_row}))[0]
+{as_column}    if x.shape[1:] != {row}:
+        raise ValueError(f"predict needs an input of shape {input}, not {{x.shape}}. Rows are samples.")
+{body}
+'''
+
+# One row of a DataFrame has names too, as keys; but the keys of a lone column are its row numbers.
+_BY_NAME = """\
+    if hasattr(x, "columns") or (hasattr(x, "keys") and len(columns) > 1):
+        found = {str(name): name for name in (x.columns if hasattr(x, "columns") else x.keys())}
+        if missing := [name for name in columns if name not in found]:
+            raise ValueError(f"The input lacks the columns {missing}. It needs {columns}.")
+        x = np.stack([x[found[name]] for name in columns], axis=-1)
+"""
+
+
+def python_source(program: Program, columns: list[str]) -> bytes:
+    """The file's contents."""
+    arrays = [node for node in program.constants if node.shape or node in program.names]
+    if sum(node.data.size for node in arrays) > MAX_NUMBERS:
+        raise ValueError(f"A Python file holds at most {MAX_NUMBERS:,} numbers. Export this model to .onnx.")
+    names = {node: _spelled(node.data) for node in program.constants if node not in set(arrays)}
+    names = {node: f"({name})" if name[0] == "-" else name for node, name in names.items()}
+    names |= _array_names(arrays, program.names) | {program.input: "x"}
+    lines = []
+    for number, step in enumerate(program.steps, 1):
+        assert step.op is not None
+        operands = [names[node] for node in step.inputs]
+        options = {key: _option(key, option) for key, option in step.options.items()}
+        names[step] = f"h{number}"
+        text = SOURCE[step.op].format(*operands, all=", ".join(operands), **options)
+        lines.append(f"h{number} = {text.removesuffix(' + 0.0')}")
+    lines.append(f"return {names[program.output]}")
+    if any(re.search(r"\brows\b", line) for line in lines):
+        lines.insert(0, "rows = len(x)")
+
+    row = program.input.shape[1:]
+    column = "    if x.ndim == 1:\n        x = x[:, None]  # A vector is the one column.\n"
+    vector = "    if x.shape[1:] == (1,):\n        x = x[:, 0]\n"
+    head = _FILE.format(
+        columns=f"\ncolumns = {columns!r}\n" if columns else "",
+        by_name=_BY_NAME if columns else "",
+        input=program.input.shape,
+        output=program.output.shape,
+        dtype=program.input.dtype,
+        is_one_row="x.shape in ((), (1,))" if row == (1,) else f"x.shape == {row}",
+        one_row=(1, *row),
+        as_column={(1,): column, (): vector}.get(row, ""),
+        row=row,
+        body=textwrap.indent("\n".join(lines), "    "),
+    )
+    used = {step.op for step in program.steps}
+    helpers = [text for op, text in _HELPERS.items() if op in used]
+    numbers = [f"\n{names[node]} = {_array(node.data)}" for node in arrays]
+    return "\n".join([head, *helpers, "\n".join(numbers), ""]).encode()
+
+
+def _array_names(arrays: list[Node], given: dict[Node, str]) -> dict[Node, str]:
+    """WEIGHT_0 for "0.weight", and so on. Only letters and digits of a user's name reach the source."""
+    taken: dict[str, Node] = {}
+    for node in arrays:
+        *place, last = re.findall("[A-Z0-9]+", given.get(node, "").upper()) or ["CONSTANT"]
+        name = "_".join(["CONSTANT", *place, last] if last[0].isdigit() else [last, *place])
+        taken[f"{name}__{len(taken)}" if name in taken else name] = node
+    return {node: name for name, node in taken.items()}
+
+
+def _option(key: str, option: Any) -> str:
+    if key == "dtype":
+        return f"np.{np.dtype(option)}"
+    if key == "index":
+        return ", ".join(map(_spelled, option)) or "()"
+    return _spelled(option[0] if key == "axis" and np.size(option) == np.ndim(option) == 1 else option)
+
+
+def _spelled(item: Any) -> str:
+    if isinstance(item, tuple):
+        return f"({', '.join(map(_spelled, item))}{',' * (len(item) == 1)})"
+    if isinstance(item, slice):
+        ends = ("" if end is None else _spelled(end) for end in (item.start, item.stop, item.step))
+        return ":".join(ends).removesuffix(":")
+    if isinstance(item, Ramp):
+        return f"{_spelled(item.first)} + np.multiply.outer(np.arange(rows), {_spelled(item.step)})"
+    if item is None or item is Ellipsis or isinstance(item, Rows):
+        return repr(item).replace("Ellipsis", "...")
+    return _array(item) if np.ndim(item) else re.sub("inf|nan", r"np.\g<0>", repr(np.asarray(item).item()))
+
+
+def _array(array: np.ndarray) -> str:
+    """An array in full precision."""
+    spell = "{:.9g}".format if array.dtype == np.float32 else repr
+    if array.size > 10_000 and array.dtype.kind == "f":
+        # Python needs about a kilobyte to compile each number of a list, so large arrays are text.
+        rows = "\n".join(" ".join(map(spell, row.tolist())) for row in array.reshape(len(array), -1))
+        return f'np.fromstring("""\n{rows}\n""", np.{array.dtype}, sep=" ").reshape({array.shape})'
+
+    def nested(items: Any, depth: int) -> str:
+        if not isinstance(items, list):
+            return re.sub("inf|nan", r"np.\g<0>", spell(items))
+        if depth or array.ndim == 1:
+            return f"[{', '.join(nested(item, 1) for item in items)}]"
+        return "[\n" + "".join(f"    {nested(item, 1)},\n" for item in items) + "]"
+
+    return f"np.array({nested(array.tolist(), 0)}, np.{array.dtype})"

@@ -1,0 +1,9 @@
+"""What NumPy's functions do with Values. Importing a module here registers its handlers.
+
+A handler takes NumPy's own argument names, in NumPy's order.
+"""
+
+from . import elementwise, linalg, plain, products, rearranging, reductions, shapes  # noqa: F401
+from .activations import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
+
+__all__ = ["log_softmax", "logsumexp", "relu", "sigmoid", "softmax", "softplus"]

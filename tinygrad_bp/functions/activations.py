@@ -1,0 +1,45 @@
+"""The functions that networks need and NumPy lacks. Values give Values, and anything else gives arrays."""
+
+from typing import Any
+
+from ..autograd import ops
+from ..autograd.convert import as_floats
+from ..autograd.value import Value, stacked
+
+
+def _floats(x: Any) -> Any:
+    return x if isinstance(x := stacked(x), Value) else as_floats(x)
+
+
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`, without overflow."""
+    return ops.sigmoid(_floats(x))
+
+
+def relu(x: Any) -> Any:
+    """`max(x, 0)`, with slope 0 at 0."""
+    return ops.relu(_floats(x))
+
+
+def softplus(x: Any) -> Any:
+    """`log(1 + exp(x))`, a smooth relu, without overflow."""
+    return ops.softplus(_floats(x))
+
+
+def softmax(x: Any, axis: Any = -1) -> Any:
+    """Probabilities from scores of any size, along an axis.
+
+    >>> softmax([1000, 1000])
+    array([0.5, 0.5])
+    """
+    return Value.softmax(_floats(x), axis)
+
+
+def log_softmax(x: Any, axis: Any = -1) -> Any:
+    """`log(softmax(x))`, finite even where the probability rounds to zero."""
+    return Value.log_softmax(_floats(x), axis)
+
+
+def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """`log(sum(exp(x)))`, without overflow."""
+    return Value.logsumexp(_floats(x), axis, keepdims)

@@ -1,0 +1,60 @@
+"""What the handlers share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..autograd.convert import as_numbers
+from ..autograd.dispatch import Unsupported
+from ..autograd.value import Value, stacked
+
+
+def operand(x: Any) -> Any:
+    """A Value or an array, from anything that NumPy would take for an array, lists of Values included."""
+    if isinstance(x, Value) or isinstance(x := stacked(x), Value):
+        return x
+    return as_numbers(x, "An argument")
+
+
+def prepared(a: Any, dtype: Any = None, out: Any = None) -> Any:
+    """An operand, after NumPy's usual `dtype` and `out` arguments."""
+    if out is not None:
+        raise Unsupported("out")
+    a = operand(a)
+    return a if dtype is None or a.dtype == dtype else a.astype(dtype)
+
+
+def reshaped(a: Any, shape: tuple[int, ...]) -> Any:
+    """`a.reshape(shape)`, with no node if nothing would change."""
+    return a if a.shape == shape else a.reshape(shape)
+
+
+def flat_if_none(a: Any, axis: int | None) -> tuple[Any, int]:
+    """An operand and one non-negative axis of it, where None means the flattened operand."""
+    if axis is None:
+        a, axis = reshaped(a, (a.size,)), 0
+    return a, np.lib.array_utils.normalize_axis_index(axis, a.ndim)
+
+
+def along(x: Any, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Any:
+    return x[(slice(None),) * axis + (slice(start, stop, step),)]
+
+
+def lowered(exact: Callable[..., Any], in_other_ops: Callable[..., Any]) -> Callable[..., Any]:
+    """A forward that is NumPy's own on arrays. A trace hands it Values, and gets simpler ops to compile."""
+
+    def forward(*inputs: Any, **options: Any) -> Any:
+        return (in_other_ops if any(isinstance(x, Value) for x in inputs) else exact)(*inputs, **options)
+
+    return forward
+
+
+def flat_at_zero(length: Any) -> Any:
+    """A length to divide by. Its cone has no slope at the tip, and dividing by infinity makes that 0."""
+    return np.where(length == 0, np.inf, length)
+
+
+def masked_by(weight: Any, x: Any) -> Any:
+    """`x` without the infinities and NaNs that a zero `weight` is about to cancel."""
+    return np.where((weight == 0) & ~np.isfinite(x), 0, x)

@@ -1,0 +1,178 @@
+"""NumPy's elementwise functions, beyond the core ones in `ops.py`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..autograd import ops
+from ..autograd.dispatch import HANDLERS, handles, on_numbers
+from ..autograd.op import Op
+from .common import flat_at_zero, lowered, operand, prepared
+
+LOG2, LOG10, DEGREE = math.log(2), math.log(10), math.pi / 180
+
+
+def _no_slope(g: Any, y: Any, a: Any, b: Any) -> Any:
+    return ops.flat(g, y, a)
+
+
+def _logaddexp(a: Any, b: Any) -> Any:
+    return np.maximum(a, b) + np.log1p(np.exp(-abs(np.where(a == b, 0, a - b))))
+
+
+def _over_squared_length(x: Any, other: Any) -> Any:
+    length = flat_at_zero(np.hypot(x, other))
+    return x / length / length
+
+
+# fmt: off
+square = Op("square", lambda x: x * x, lambda g, y, x: g * (2 * x), formula="{x} ** 2", slope="2·{x}")
+reciprocal = Op("reciprocal", lambda x: 1 / x, lambda g, y, x: -g * y * y, formula="1 / {x}", slope="-{y}²")
+cbrt = Op("cbrt", np.cbrt, lambda g, y, x: g / (3 * y * y), slope="1 / (3·{y}²)")
+exp2 = Op("exp2", lowered(np.exp2, lambda x: 2**x), lambda g, y, x: g * y * LOG2, slope="{y}·log(2)")
+expm1 = Op("expm1", lowered(np.expm1, lambda x: np.tanh(x / 2) * (np.exp(x) + 1)),
+           lambda g, y, x: g * np.exp(x), slope="exp({x})")
+log2 = Op("log2", lowered(np.log2, lambda x: np.log(x) / LOG2), lambda g, y, x: g / (x * LOG2),
+          slope="1 / ({x}·log(2))")
+log10 = Op("log10", lowered(np.log10, lambda x: np.log(x) / LOG10), lambda g, y, x: g / (x * LOG10),
+           slope="1 / ({x}·log(10))")
+logaddexp = Op("logaddexp", lowered(np.logaddexp, _logaddexp),
+               lambda g, y, a, b: g * ops.sigmoid(a - b), lambda g, y, a, b: g * ops.sigmoid(b - a),
+               slope=("sigmoid({a} - {b})", "sigmoid({b} - {a})"))
+
+tan = Op("tan", lowered(np.tan, lambda x: np.sin(x) / np.cos(x)), lambda g, y, x: g * (1 + y * y),
+         slope="1 + {y}²")
+arcsin = Op("arcsin", np.arcsin, lambda g, y, x: g / np.sqrt((1 - x) * (1 + x)), slope="1 / √(1 - {x}²)")
+arccos = Op("arccos", np.arccos, lambda g, y, x: -g / np.sqrt((1 - x) * (1 + x)), slope="-1 / √(1 - {x}²)")
+arctan = Op("arctan", np.arctan, lambda g, y, x: g / (1 + x * x), slope="1 / (1 + {x}²)")
+arctan2 = Op("arctan2", np.arctan2, lambda g, y, a, b: g * _over_squared_length(b, a),
+             lambda g, y, a, b: -g * _over_squared_length(a, b),
+             slope=("{b} / ({a}² + {b}²)", "-{a} / ({a}² + {b}²)"))
+hypot = Op("hypot", np.hypot, lambda g, y, a, b: g * (a / flat_at_zero(y)),
+           lambda g, y, a, b: g * (b / flat_at_zero(y)), slope=("{a} / {y}", "{b} / {y}"))
+deg2rad = Op("deg2rad", lambda x: x * DEGREE, lambda g, y, x: g * DEGREE, slope="π / 180")
+rad2deg = Op("rad2deg", lambda x: x * (1 / DEGREE), lambda g, y, x: g / DEGREE, slope="180 / π")
+
+cosh = Op("cosh", lowered(np.cosh, lambda x: (np.exp(x) + np.exp(-x)) / 2), lambda g, y, x: g * np.sinh(x),
+          slope="sinh({x})")
+sinh = Op("sinh", lowered(np.sinh, lambda x: np.tanh(x) * np.cosh(x)), lambda g, y, x: g * np.cosh(x),
+          slope="cosh({x})")
+arcsinh = Op("arcsinh", np.arcsinh, lambda g, y, x: g / np.hypot(x, 1), slope="1 / √({x}² + 1)")
+arccosh = Op("arccosh", np.arccosh, lambda g, y, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)),
+             slope="1 / √({x}² - 1)")
+arctanh = Op("arctanh", lowered(np.arctanh, lambda x: (np.log1p(x) - np.log1p(-x)) / 2),
+             lambda g, y, x: g / ((1 - x) * (1 + x)), slope="1 / (1 - {x}²)")
+
+ceil = Op("ceil", lambda x: -np.floor(-x), ops.flat, slope="0")
+rounded = Op("round", np.round, lambda g, y, x, decimals: ops.flat(g, y, x), slope="0")
+floor_divide = Op("//", np.floor_divide, _no_slope, _no_slope, formula="{a} // {b}", slope=("0", "0"))
+heaviside = Op("heaviside", np.heaviside, _no_slope, lambda g, y, a, b: np.where(a == 0, g, 0),
+               slope=("0", "[{a} = 0]"))
+remainder = Op("%", np.remainder, lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b),
+               formula="{a} % {b}", slope=("1", "-floor({a} / {b})"))
+fmod = Op("fmod", np.fmod, lambda g, y, a, b: g, lambda g, y, a, b: -g * np.round((a - y) / b),
+          slope=("1", "-trunc({a} / {b})"))
+copysign = Op("copysign", np.copysign, lambda g, y, a, b: g * np.sign(a) * np.sign(y), _no_slope,
+              slope=("sign({a})·sign({b})", "0"))
+
+clip = Op("clip", lambda x, low, high: np.minimum(np.maximum(x, low), high),
+          lambda g, y, x, low, high: np.where((x < low) | (x > high), 0, g),
+          lambda g, y, x, low, high: np.where((x < low) & (low <= high), g, 0),
+          lambda g, y, x, low, high: np.where((x > high) | (low > high), g, 0),
+          slope=("[{low} ≤ {x} ≤ {high}]", "[{x} < {low}]", "[{x} > {high}]"))
+# fmt: on
+
+for _name, _op in {**vars(ops), **globals()}.items():
+    if isinstance(_op, Op) and isinstance(getattr(np, _name, None), np.ufunc):
+        HANDLERS[getattr(np, _name)] = _op
+
+HANDLERS.update(
+    {
+        np.fabs: ops.absolute,
+        np.positive: ops.identity,
+        np.conjugate: ops.identity,
+        np.radians: deg2rad,
+        np.degrees: rad2deg,
+        np.real: lambda val: val,
+        np.fix: lambda x: ops.trunc(x),
+        np.rint: lambda x: rounded(x, decimals=0),
+        np.divmod: lambda x1, x2: (floor_divide(x1, x2), remainder(x1, x2)),
+        np.float_power: lambda x1, x2: prepared(x1, np.float64) ** prepared(x2, np.float64),
+        np.fmax: lambda x1, x2: np.maximum(*_without_nans(x1, x2)),
+        np.fmin: lambda x1, x2: np.minimum(*_without_nans(x1, x2)),
+        np.isinf: lambda x: abs(x) == np.inf,
+        np.logical_xor: lambda x1, x2: (operand(x1) != 0) != (operand(x2) != 0),
+        np.bitwise_and: lambda x1, x2: ops.logical_and(*_booleans(x1, x2)),
+        np.bitwise_or: lambda x1, x2: ops.logical_or(*_booleans(x1, x2)),
+        np.bitwise_xor: lambda x1, x2: ops.not_equal(*_booleans(x1, x2)),
+        np.invert: lambda x: ops.logical_not(*_booleans(x)),
+    }
+)
+
+
+def _booleans(*masks: Any) -> list[Any]:
+    operands = [operand(mask) for mask in masks]
+    if any(mask.dtype != bool for mask in operands):
+        raise TypeError("&, |, ^ and ~ join comparisons of Values. Put each in brackets: (x > 0) & (x < 1).")
+    return operands
+
+
+def _without_nans(a: Any, b: Any) -> tuple[Any, Any]:
+    a, b = operand(a), operand(b)
+    return ops.where(a != a, b, a), ops.where(b != b, a, b)
+
+
+@handles(np.round, np.around)
+def _round(a: Any, decimals: int = 0, out: Any = None) -> Any:
+    return rounded(prepared(a, None, out), decimals=decimals)
+
+
+@handles(np.clip)
+def _clip(
+    a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    return clip(prepared(a, None, out), -np.inf if low is None else low, np.inf if high is None else high)
+
+
+@handles(np.where)
+def _where(condition: Any, *branches: Any) -> Any:
+    if len(branches) == 1:
+        raise ValueError("np.where needs both branches: np.where(condition, if_true, if_false).")
+    return ops.where(condition, *branches) if branches else on_numbers(np.nonzero, condition)
+
+
+@handles(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    if len(condlist) != len(choicelist):
+        raise ValueError(f"np.select got {len(condlist)} conditions but {len(choicelist)} choices.")
+    for condition, choice in reversed(list(zip(condlist, choicelist))):
+        default = ops.where(condition, choice, default)
+    return default
+
+
+@handles(np.nan_to_num)
+def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    largest = float(np.finfo(x.dtype).max)
+    stand_ins = [nan, largest if posinf is None else posinf, -largest if neginf is None else neginf]
+    return _select([x != x, x == np.inf, x == -np.inf], stand_ins, x)
+
+
+@handles(np.polyval)
+def _polyval(p: Any, x: Any) -> Any:
+    x = operand(x)
+    total = np.zeros(x.shape, x.dtype)
+    for coefficient in operand(p):
+        total = total * x + coefficient
+    return total
+
+
+@handles(np.interp)
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    x, xp, fp = operand(x), operand(xp), operand(fp)
+    on_numbers(np.interp, x, xp, fp)  # NumPy checks the arguments.
+    end = np.clip(on_numbers(np.searchsorted, xp, x, "right"), 1, len(xp) - 1)
+    line = fp[end] + (x - xp[end]) * (fp[end] - fp[end - 1]) / flat_at_zero(xp[end] - xp[end - 1])
+    ends = [fp[0] if left is None else left, fp[-1] if right is None else right]
+    return _select([x < xp[0], x > xp[-1]], ends, line)

@@ -1,0 +1,84 @@
+"""NumPy's functions that only copy elements about. One forward and one rule serve them all.
+
+NumPy rearranges an array of positions, which then says where each element of the result comes from.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..autograd.array_ops import scatter_add
+from ..autograd.dispatch import HANDLERS, Unsupported, handles, on_numbers
+from ..autograd.op import Op
+from .common import operand
+
+Numbers = tuple[float, ...]
+
+
+def _gather(x: Any, positions: np.ndarray, fill: Numbers = ()) -> Any:
+    """Negative positions count back through `fill`, the constants that pad the result."""
+    flat = x.reshape(-1)
+    return (np.concatenate([flat, np.array(fill, x.dtype)]) if fill else flat)[positions]
+
+
+def _scatter(g: Any, y: Any, x: Any, positions: np.ndarray, fill: Numbers = ()) -> Any:
+    if not fill:
+        return scatter_add(g, positions, size=x.size).reshape(x.shape)
+    size = x.size + len(fill)
+    return scatter_add(g, positions % size, size=size)[: x.size].reshape(x.shape)
+
+
+def _positions(function: Any, x: Any, /, *args: Any, **kwargs: Any) -> np.ndarray:
+    """Counting from 1 leaves the zeros that NumPy pads with to become position -1."""
+    return np.asarray(on_numbers(function, np.arange(1, x.size + 1).reshape(x.shape), *args, **kwargs) - 1)
+
+
+def _rearrangement(function: Any, first: str) -> Callable[..., Any]:
+    op = Op(function.__name__, _gather, _scatter, kind="move")
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        x = operand(args[0] if args else kwargs.pop(first))
+        positions = _positions(function, x, *args[1:], **kwargs)
+        return op(x, positions=positions, **({"fill": (0,)} if (positions < 0).any() else {}))
+
+    return handler
+
+
+for _first, _functions in {
+    "a": (np.roll, np.repeat, np.diagonal, np.resize),
+    "m": (np.flip, np.fliplr, np.flipud, np.rot90, np.triu, np.tril),
+    "v": (np.diag, np.diagflat),
+    "A": (np.tile,),
+    "arr": (np.delete,),
+    "x": (np.lib.stride_tricks.sliding_window_view,),
+}.items():
+    HANDLERS.update({function: _rearrangement(function, _first) for function in _functions})
+
+pad = Op("pad", _gather, _scatter, kind="move")
+trace = Op(
+    "trace",
+    lambda x, positions: _gather(x, positions).sum(-1),
+    lambda g, y, x, positions: _scatter(np.broadcast_to(g[..., None], positions.shape), y, x, positions),
+    kind="other",
+    slope="I",
+)
+
+
+@handles(np.pad)
+def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    if mode in ("edge", "reflect", "symmetric", "wrap"):
+        return pad(array, positions=_positions(np.pad, array, pad_width, mode))
+    if mode != "constant":
+        raise Unsupported("mode", "Use constant, edge, reflect, symmetric or wrap.")
+    fill = operand(constant_values)
+    if not isinstance(fill, np.ndarray):
+        raise Unsupported("constant_values", "Join Values with np.concatenate.")
+    codes = np.arange(1 - fill.size, 1).reshape(fill.shape)
+    positions = _positions(np.pad, array, pad_width, constant_values=codes)
+    return pad(array, positions=positions, fill=tuple(fill.ravel().tolist()))
+
+
+@handles(np.trace)
+def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    return trace(a, positions=_positions(np.diagonal, a, offset, axis1, axis2))

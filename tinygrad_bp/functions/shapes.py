@@ -1,0 +1,152 @@
+"""NumPy's functions that reshape, join and split."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ..autograd import array_ops, ops
+from ..autograd.dispatch import HANDLERS, Unsupported, handles, numbers
+from ..autograd.value import Value
+from .common import along, flat_if_none, operand, prepared, reshaped
+
+
+@handles(np.reshape)
+def _reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Any:
+    shape = newshape if shape is None else shape
+    if type(shape) is not tuple:
+        shape = tuple(shape) if np.ndim(shape) else (shape,)
+    if order == "C":
+        return array_ops.reshape(a, shape=shape)
+    if order != "F":
+        raise Unsupported("order", "A Value has no memory layout: use 'C' or 'F'.")
+    return a.T.reshape(shape[::-1]).T
+
+
+@handles(np.transpose)
+def _transpose(a: Any, axes: Any = None) -> Any:
+    order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
+    return array_ops.transpose(a, axes=tuple(order))
+
+
+@handles(np.swapaxes)
+def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+    order = list(range(a.ndim))
+    i, j = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
+    order[i], order[j] = j, i
+    return array_ops.transpose(a, axes=tuple(order))
+
+
+@handles(np.moveaxis)
+def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
+    # In an array whose axis i has length i, the new shape is the new order.
+    return a.transpose(np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
+
+
+def _at_least(function: Any) -> Callable[..., Any]:
+    def handler(*arys: Any) -> Any:
+        results = [reshaped(a, function(getattr(a, "_data", a)).shape) for a in map(operand, arys)]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return handler
+
+
+HANDLERS.update({function: _at_least(function) for function in (np.atleast_1d, np.atleast_2d, np.atleast_3d)})
+HANDLERS.update(
+    {
+        np.ravel: lambda a, order="C": _reshape(a, (-1,), order),
+        np.expand_dims: lambda a, axis: a.reshape(np.expand_dims(a._data, axis).shape),
+        np.squeeze: lambda a, axis=None: a.reshape(np.squeeze(a._data, axis).shape),
+        np.matrix_transpose: lambda x: x.mT,
+        np.copy: lambda a: ops.identity(a),
+        np.astype: lambda x, dtype, *, copy=True: x.astype(dtype),
+        np.broadcast_to: lambda array, shape: array_ops.broadcast_to(array, shape=np.broadcast_shapes(shape)),
+    }
+)
+
+
+@handles(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any) -> Any:
+    arrays = [operand(a) for a in args]
+    shape = np.broadcast_shapes(*(a.shape for a in arrays))
+    return tuple(np.broadcast_to(a, shape) for a in arrays)
+
+
+@handles(np.meshgrid)
+def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    vectors = [operand(x) for x in xi]
+    lines = np.meshgrid(*(np.empty(x.size) for x in vectors), sparse=True, indexing=indexing)  # type: ignore[call-overload]
+    grids = tuple(x.reshape(line.shape) for x, line in zip(vectors, lines))
+    return grids if sparse else _broadcast_arrays(*grids)
+
+
+@handles(np.concatenate)
+def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
+    parts, axis = zip(*(flat_if_none(prepared(a, dtype, out), axis) for a in arrays))
+    return array_ops.concatenate(*parts, axis=axis[0])
+
+
+@handles(np.stack)
+def _stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) -> Any:
+    parts = [prepared(a, dtype, out) for a in arrays]
+    return array_ops.stack(*parts, axis=normalize_axis_index(axis, parts[0].ndim + 1))
+
+
+@handles(np.hstack)
+def _hstack(tup: Any, *, dtype: Any = None) -> Any:
+    parts = [np.atleast_1d(operand(a)) for a in tup]
+    return _concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
+
+
+@handles(np.column_stack)
+def _column_stack(tup: Any) -> Any:
+    return _concatenate([a.reshape(a.size, 1) if a.ndim < 2 else a for a in map(operand, tup)], 1)
+
+
+@handles(np.array_split)
+def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+    ary, axis = flat_if_none(ary, axis)
+    runs = np.array_split(np.arange(ary.shape[axis]), numbers(indices_or_sections))
+    return [along(ary, axis, *((int(run[0]), int(run[-1]) + 1) if run.size else (0, 0))) for run in runs]
+
+
+@handles(np.split)
+def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+    np.split(ary._data, numbers(indices_or_sections), axis)  # NumPy checks that the parts are equal.
+    return _array_split(ary, indices_or_sections, axis)
+
+
+HANDLERS.update(
+    {
+        np.vstack: lambda tup, *, dtype=None: _concatenate(
+            [np.atleast_2d(operand(a)) for a in tup], dtype=dtype
+        ),
+        np.dstack: lambda tup: _concatenate([np.atleast_3d(operand(a)) for a in tup], 2),
+        np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
+        np.vsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0),
+        np.hsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, min(ary.ndim - 1, 1)),
+    }
+)
+
+
+@handles(np.take)
+def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+    if mode != "raise":
+        raise Unsupported("mode", "Wrap or clip the indices first.")
+    a, axis = flat_if_none(prepared(a, None, out), axis)
+    indices = operand(indices)
+    return a[
+        (slice(None),) * axis
+        + (indices.astype(int) if indices.dtype == bool or not indices.size else indices,)
+    ]
+
+
+@handles(np.take_along_axis)
+def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    arr, axis = flat_if_none(arr, axis)
+    if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":
+        raise ValueError(f"np.take_along_axis needs integer indices with {arr.ndim} axes, like the array.")
+    index = list(np.indices(arr.shape, sparse=True))
+    index[axis] = indices if isinstance(arr, Value) else numbers(indices)
+    return arr[tuple(index)]

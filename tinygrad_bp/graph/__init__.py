@@ -1,0 +1,1 @@
+"""The one traced graph, and the walks over it."""
