@@ -1,0 +1,99 @@
+"""Model files and pickles that version 0.1.0 (commit 2c4958d) wrote still open, whole."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tinygrad_bp as bp
+from tests.released.models import COLUMNS, Own
+from tinygrad_bp import optim
+
+FOLDER = Path(__file__).parent / "0.1.0"
+with np.load(FOLDER / "expected.npz") as file:
+    EXPECTED = dict(file)
+X = EXPECTED["inputs"]
+MODELS = ["mlp", "ensemble", "float32", "tied_and_frozen", "own", "module", "own_module"]
+ESTIMATORS = ["regressor_lm", "regressor_adam", "regressor_after_backward", "classifier"]
+
+
+def opened(name):
+    if (FOLDER / f"{name}.npz").exists():
+        return bp.load(FOLDER / f"{name}.npz", Own(seed=1) if name == "own" else None)
+    if name not in MODELS:
+        pytest.importorskip("sklearn")
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+def assert_as_released(found, name):
+    """Equal but for rounding, which differs between processors."""
+    expected = EXPECTED[name]
+    if expected.dtype.kind == "f":
+        tolerance = 100 * np.finfo(expected.dtype).eps
+        np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, strict=True)
+    else:
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_predicts_as_it_did_and_again_after_todays_saving(name, tmp_path):
+    model = opened(name)
+    assert_as_released(model(X).data, name)
+    bp.save(model, tmp_path / "again.npz")
+    again = bp.load(tmp_path / "again.npz", Own(seed=2) if "own" in name else None)
+    assert_as_released(again(X).data, name)
+    assert_as_released(pickle.loads(pickle.dumps(model))(X).data, name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_trains_further(name):
+    model, targets = opened(name), EXPECTED[name][::-1]
+    bp.fit(model, X, targets, optim.SGD(model.parameters(), lr=0.001), epochs=3)
+    assert np.square(model(X).data - targets).sum() < np.square(EXPECTED[name] - targets).sum()
+
+
+@pytest.mark.parametrize("name", ["tied_and_frozen", "module"])
+def test_weights_stay_tied_and_frozen(name):
+    model = opened(name)
+    assert model[0] is model[4] and model[0].weight is model[2].weight
+    assert [name for name, _ in model.named_parameters()] == ["0.weight", "0.bias", "2.bias"]
+
+
+def test_a_pickled_module_keeps_its_gradients_and_can_compute_them_anew():
+    model = opened("module")
+    assert_as_released(model[0].weight.grad, "gradient")
+    model.zero_grad()
+    model(X).sum().backward()
+    assert_as_released(model[0].weight.grad, "gradient")
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_an_estimator_predicts_as_it_did_and_can_be_copied_and_refitted(name):
+    estimator = opened(name)
+    assert_as_released(estimator.predict(X), name)
+    assert_as_released(copy.deepcopy(estimator).predict(X), name)
+    assert "max_iter=5" in repr(estimator)
+    y = np.concatenate([EXPECTED[name]] * 5) if name != "classifier" else np.arange(20) % 2
+    assert estimator.fit(np.tile(X, (5, 1)), y).predict(X).shape == EXPECTED[name].shape
+
+
+def test_a_classifier_keeps_its_classes_and_probabilities():
+    classifier = opened("classifier")
+    assert classifier.classes_.tolist() == ["af", "apf", "other"]
+    assert_as_released(classifier.predict_proba(X), "probabilities")
+
+
+def test_an_estimator_keeps_its_histories():
+    history = opened("regressor_lm").histories_[0]
+    assert_as_released(np.asarray(history.loss), "losses")
+    assert "Levenberg" in str(history)
+
+
+def test_an_estimator_keeps_its_column_names():
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=COLUMNS)
+    regressor = opened("regressor_frame")
+    assert_as_released(regressor.predict(frame), "regressor_frame")
+    with pytest.raises(ValueError, match="feature names"):
+        regressor.predict(frame[COLUMNS[::-1]])
