@@ -1,9 +1,11 @@
-"""Reading drawings back from the SVG that Graphviz made of them."""
+"""Reading drawings back from what Graphviz made of them."""
 
+import re
 import shutil
 from importlib.util import find_spec
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -38,3 +40,9 @@ def groups(svg, kind):
 
 def texts(svg):
     return [line.text.strip() for line in ElementTree.fromstring(svg).iter(f"{SVG}text")]
+
+
+def boxes(drawing):
+    """A row for each node: the x and y of its centre (y points up), its width and its height."""
+    layout = drawing.pipe(format="plain").decode()
+    return np.array(re.findall(r"^node \S+ (\S+) (\S+) (\S+) (\S+) ", layout, re.MULTILINE), float)

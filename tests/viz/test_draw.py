@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
-from tests.viz.rendered import AWKWARD, groups, needs_graphviz, texts
+from tests.viz.rendered import AWKWARD, boxes, groups, needs_graphviz, texts
 from tinygrad_bp import Value, nn
 from tinygrad_bp.autograd import array_ops
 from tinygrad_bp.autograd.op import op_table
@@ -232,9 +232,12 @@ def test_a_chain_is_compact_and_can_run_downwards():
     y = Value(0.3)
     for _ in range(10):
         y = np.sin(y)
-    across, down = (re.search(rb'"(\d+)pt" height="(\d+)', svg(y, rankdir=way)) for way in ("LR", "TB"))
-    assert int(across[2]) < int(across[1]) < 11 * 150
-    assert int(down[1]) < int(down[2])
+    across, down = (boxes(bp.draw(y, rankdir=way)) for way in ("LR", "TB"))
+    assert len(across) == len(down) == 11
+    # Fonts set every size, so the gaps are measured in boxes.
+    x, height, width, _ = across.T
+    assert np.ptp(height) == 0 and 0 < np.diff(x).min() <= np.diff(x).max() < 2 * width.max()
+    assert (np.diff(down[:, 1]) < 0).all() and np.ptp(down[:, 0]) < np.ptp(down[:, 1])
 
 
 def test_render_needs_no_dot_and_writes_just_the_picture(tmp_path, monkeypatch):

@@ -15,13 +15,20 @@ from tinygrad_bp import Value, nn
 @pytest.fixture(scope="module")
 def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    stop = pytest.fail if os.environ.get("TINYGRAD_BP_FULL_TESTS") else pytest.skip
     if not (chromium and find_spec("playwright")):
-        stop = pytest.fail if os.environ.get("TINYGRAD_BP_FULL_TESTS") else pytest.skip
         stop("needs playwright, and chromium on the PATH")
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import Error, sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        try:  # Chromium crashes on a machine with no fonts, and Ubuntu's may be a stub that cannot start.
+            browser = playwright.chromium.launch(executable_path=chromium)
+            page = browser.new_page()
+            page.set_content("<p>Any text, <code>翼长</code> too</p><button>Go</button><input>")
+            page.screenshot()
+        except Error as error:
+            stop(f"this Chromium cannot show a page of plain text: {error}")
+        yield browser
 
 
 @pytest.fixture
