@@ -53,7 +53,10 @@ def he(inputs: int, outputs: int, rng: "np.random.Generator") -> tuple[Any, Any]
 
 
 def nguyen_widrow(inputs: int, outputs: int, rng: "np.random.Generator") -> tuple[Any, Any]:
-    """Spreads the steep parts of tanh units over inputs in [-1, 1], like MATLAB's `initnw`."""
+    """Spreads the steep parts of tanh units over inputs in [-1, 1].
+
+    MATLAB's `initnw` follows the same rule, and then doubles the weights and biases of a tanh layer.
+    """
     length = 0.7 * outputs ** (1 / inputs)
     weight = rng.uniform(-1, 1, (outputs, inputs))
     weight *= length / np.linalg.norm(weight, axis=1, keepdims=True)
