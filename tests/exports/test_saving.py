@@ -22,11 +22,11 @@ def assert_same_bits(a, b):
     assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
-def rewrite(path, parts=lambda parts: None, write=np.savez, **changes):
+def rewrite(path, objects=lambda objects: None, write=np.savez, **changes):
     with np.load(path) as file:
         arrays = dict(file)
     description = json.loads(arrays["__parts__"].item())
-    parts(description["parts"])
+    objects(description["objects"])
     write(path, **arrays | {"__parts__": json.dumps(description).encode()} | changes)
 
 
@@ -59,9 +59,10 @@ def test_a_loaded_model_trains_as_the_original(path):
     assert losses[0] == losses[1]
 
 
-def test_format_1_still_opens():
-    """The file is never rewritten: it stands for those that users have."""
-    model = bp.load(Path(__file__).with_name("format1.npz"))
+@pytest.mark.parametrize("name", ["format1.npz", "format2.npz"])
+def test_every_format_still_opens(name):
+    """The files are never rewritten: they stand for those that users have."""
+    model = bp.load(Path(__file__).with_name(name))
     x = np.array([[1.0, 2.0], [-3.0, 0.5]])
     z = (x - [1, -1]) * [0.5, 2]
     w, b = np.array([[0.25, -0.5], [1.5, 0.125]]), np.array([0.5, -1])
@@ -74,11 +75,28 @@ def test_format_1_still_opens():
     assert mlp[0].bias.dtype == np.float32 and model.parameters() == [mlp[0].weight]
 
 
+def test_plain_data_in_format_2_still_opens():
+    notes = bp.load(Path(__file__).with_name("format2.npz")).notes
+    assert notes.pop("rng").random() == np.random.default_rng(5).random()
+    assert notes.pop("labels").tolist() == ["a", None] and notes.pop("days").tolist() == [3, 4]
+    assert notes == {"columns": ("wing", "β"), "losses": [0.5] * 40, 3: {True}, "gain": np.float32(0.1)}
+
+
+def test_format_1_fills_an_instance_or_leaves_it_alone():
+    path = Path(__file__).with_name("format1.npz")
+    model = bp.load(path)
+    wanted = model(X[:, :2]).data
+    model.parameters()[0].data = np.zeros((2, 2))
+    assert_same_bits(bp.load(path, model)(X[:, :2]).data, wanted)
+    with pytest.raises(ValueError, match="the whole is a Sequential in the file, but a Linear"):
+        bp.load(path, nn.Linear(2, 2))
+
+
 def test_numpy_alone_reads_the_weights_by_their_state_dict_names(path):
     model = nn.MLP([3, 4, 1])
     bp.save(model, path)
     with np.load(path, allow_pickle=False) as file:
-        assert set(file) == {"__format__", "__parts__", *model.state_dict()}
+        assert {name for name in file if not name.startswith("__")} == set(model.state_dict())
         assert_same_bits(file["2.weight"], model[2].weight.data)
 
 
@@ -111,14 +129,6 @@ def test_plain_numbers_in_a_users_module_are_kept_too(path):
     assert_same_bits(fresh(X).data, wanted)
 
 
-def test_an_array_that_cannot_be_restored_is_an_error(path):
-    saved, fresh = Features(0), Features(1)
-    saved.waves, fresh.waves = tuple(saved.waves), tuple(fresh.waves)
-    bp.save(saved, path)
-    with pytest.raises(ValueError, match="inside a tuple"):
-        bp.load(path, fresh)
-
-
 class Tanh(nn.Module):
     """Named like a built-in layer."""
 
@@ -136,7 +146,7 @@ def test_a_users_own_code_needs_an_instance(layer, name, path):
         (nn.MLP([3, 3, 2]), r"'2.weight' is a Value, shape \[3, 3\] in the file"),
         (nn.MLP([3, 3, 3], "relu"), "'1' is a Tanh in the file, but a ReLU in the model"),
         (nn.MLP([3, 3, 3, 3]), "'3' is missing in the file"),
-        (nn.Sequential(*nn.MLP([3, 3, 3]), np.exp), "exp at 3"),
+        (nn.Sequential(*nn.MLP([3, 3, 3]), np.exp), "'3' is missing in the file, but the function exp"),
         (nn.Sequential(shared := nn.Linear(3, 3), nn.Tanh(), shared), "tied to 0.weight"),
     ],
 )
@@ -185,8 +195,8 @@ def test_a_foreign_file_is_named_as_such(write, path):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    np.savez(path, __format__=2)
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    np.savez(path, __format__=3)
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         bp.load(path)
 
 
@@ -197,14 +207,21 @@ def test_a_file_that_was_zipped_again_or_written_big_endian_opens(path):
     assert_same_bits(bp.load(path)(X).data, model(X).data)
 
 
-def doubling(parts):
-    """Each level holds the next one twice: a few lines that stand for 2⁶⁰ layers."""
-    parts.clear()
-    for depth in range(60):
-        name = ".".join("0" * depth)
-        parts[name] = {"type": "Sequential", "holds": [None, None]}
-        parts[f"{name}.1".lstrip(".")] = {"type": "Sequential", "same": f"{name}.0".lstrip(".")}
-    parts[".".join("0" * 60)] = {"type": "Tanh"}
+def chain(length, width):
+    """Each level holds the next one `width` times: a few lines can stand for millions of layers."""
+
+    def change(objects):
+        objects.clear()
+        for place in range(0, 2 * length, 2):
+            objects.append(built_in("Sequential", layers=[place + 1]))
+            objects.append({"kind": "list", "items": [[place + 2]] * width})
+        objects.append(built_in("Tanh"))
+
+    return change
+
+
+def built_in(name, **attributes):
+    return {"kind": "Module", "type": name, "from": "tinygrad_bp.nn", "attributes": attributes}
 
 
 @pytest.mark.parametrize(
@@ -215,12 +232,16 @@ def doubling(parts):
         ({"__format__": "one"}, "damaged"),
         ({"__parts__": b"[" * 100_000}, "damaged"),
         ({"__parts__": b"[]"}, "damaged"),
-        ({"parts": lambda parts: parts["weight"].update(shape=[10**6, 10**6])}, "damaged"),
-        ({"parts": lambda parts: parts["bias"].pop("trained")}, "damaged"),
-        ({"parts": lambda parts: parts[""].update(type="Conv2d")}, "damaged"),
-        ({"parts": lambda parts: parts[""].update(same="")}, "damaged"),
-        ({"parts": lambda parts: parts.update({"0." * 500: {"type": "Tanh"}})}, "too large"),
-        ({"parts": doubling}, "too large"),
+        ({"objects": lambda objects: objects[1].update(shape=[10**6, 10**6])}, "damaged"),
+        ({"objects": lambda objects: objects[2].update(trained="yes")}, "damaged"),
+        ({"objects": lambda objects: objects[2].update(objects[1])}, "damaged"),
+        ({"objects": lambda objects: objects[1].update(kind="eval")}, "damaged"),
+        ({"objects": lambda objects: objects[0].update(type="Transformer")}, "damaged"),
+        ({"objects": lambda objects: objects[0].update(type="mse_loss")}, "damaged"),
+        ({"objects": lambda objects: objects[0].update({"from": "pathlib", "type": "Path"})}, "damaged"),
+        ({"objects": lambda objects: objects[0]["attributes"].update(bias=[99])}, "damaged"),
+        ({"objects": chain(500, 1)}, "too large"),
+        ({"objects": chain(17, 2)}, "too large"),
         ({"weight": np.broadcast_to(0.0, (3000, 1000)), "write": np.savez_compressed}, "too large"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The `.npz` container: a format number, a JSON description and arrays of numbers. See docs/saving.md."""
+"""The `.npz` container: a format number, a JSON description and arrays. See docs/saving.md."""
 
 import math
 import os
@@ -9,8 +9,12 @@ import numpy as np
 
 from .atomic import Path, replacing
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES, MAX_DESCRIPTION = 2**32, 2**24
+
+
+class TooLarge(ValueError):
+    """A model is past the limits of a file."""
 
 
 def write(path: Path, description: Any, arrays: Mapping[str, Any]) -> None:
@@ -21,7 +25,7 @@ def write(path: Path, description: Any, arrays: Mapping[str, Any]) -> None:
     arrays = {"__format__": np.array(FORMAT), "__parts__": text, **arrays}
     size = sum(array.nbytes + 3 * len(name) + 512 for name, array in arrays.items())
     if size > MAX_BYTES or text.nbytes > MAX_DESCRIPTION:
-        raise ValueError("This model is too large to save: the limits are 4 GiB, and 16 MiB of layer names.")
+        raise TooLarge("This model is too large to save: the limits are 4 GiB, and 16 MiB of description.")
     # np.savez would take an array named "file" for its own argument.
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
@@ -61,6 +65,7 @@ class Reader:
                 f"{self.name} has format {version}, which is newer than the format {FORMAT} that this "
                 "version reads. Upgrade tinygrad_bp."
             )
+        self.format = int(version)
         text = self.array("__parts__", "S")
         if text.nbytes > MAX_DESCRIPTION:
             raise ValueError(f"{self.name} is too large: its description is over the limit of 16 MiB.")

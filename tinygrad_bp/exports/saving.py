@@ -1,241 +1,156 @@
-"""`save` and `load`. A model is described as its parts, each under its `state_dict` name."""
+"""`save` and `load`."""
 
 import os
-from collections.abc import Iterator
-from itertools import chain
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from .. import nn
-from ..autograd import Value
-from ..autograd.convert import FLOATS
-from ..autograd.value import assign, leaf, raw
+from ..optim.optimizer import Optimizer
 from . import archive
 from .atomic import Path
+from .modelfile import format1
+from .modelfile.code import Usage
+from .modelfile.describing import Description
+from .modelfile.limits import parts_of
+from .modelfile.records import ABSENT, Misfit, NotRestorable, Records
+from .modelfile.restoring import Restoration
 from .traced import check_module
 
-MAX_PARTS, MAX_DEPTH = 100_000, 100
-# For each built-in class: the attributes that hold its Values, or the list that holds its modules.
-_HOLDS: dict[type, Any] = {
-    nn.Linear: ("weight", "bias"),
-    nn.Rescale: ("offset", "scale"),
-    nn.Sequential: "layers",
-    nn.MLP: "layers",
-    nn.Ensemble: "members",
-    **dict.fromkeys((nn.Tanh, nn.Sigmoid, nn.ReLU, nn.Softmax), ()),
-}
-_BUILT_IN = {kind.__name__: kind for kind in _HOLDS}
-Parts = dict[str, dict[str, Any]]
+RESUME = (
+    "Load the model, build the optimiser on it, and then load both: "
+    "model = bp.load(path); optimizer = Adam(model.parameters()); bp.load(path, model, optimizer)."
+)
 
 
-def save(model: nn.Module, path: Path) -> None:
-    """Write a model's architecture and numbers to one `.npz` file, named exactly `path`.
+def save(model: nn.Module, path: Path, optimizer: Any = None) -> None:
+    """Write a model, with all that its attributes hold, to one `.npz` file named exactly `path`.
 
+    With its `optimizer`, training can go on later as if it had never stopped.
     The old file stays whole until the new one is complete. Nothing is pickled.
     """
     check_module(model, "save")
-    parts, items = _described(model)
-    arrays = {name: np.asarray(raw(item)) for name, item in items.items() if _has_array(parts[name])}
-    plain = {name: holder[key] for name, holder, key in _slots(items) if holder[key] is not None}
-    numbers = {name: "float" if type(item) is float else "numpy" for name, item in plain.items()}
-    arrays |= {name: np.asarray(raw(item)) for name, item in plain.items()}
-    archive.write(path, {"parts": parts, "numbers": numbers}, arrays)
+    whole = Description(model)
+    try:
+        _write(path, whole, model, optimizer)
+    except archive.TooLarge:
+        needed = Description(model, Usage(whole.code))
+        try:
+            _write(path, needed, model, optimizer)
+        except archive.TooLarge as error:
+            largest = needed.sizes.most_common(1)[0][0]
+            raise ValueError(f"{error} Its largest attribute is {largest!r}.") from None
+        warnings.warn(
+            f"The file had no room for {needed.left_out}, which the model's code does not read.", stacklevel=2
+        )
 
 
-def load(path: Path, model: nn.Module | None = None) -> Any:
+def _write(path: Path, description: Description, model: nn.Module, optimizer: Any) -> None:
+    contents = {"model": description.add(model), "objects": description.records}
+    if optimizer is not None:
+        names = _trained_by(optimizer, model)
+        if None in names:
+            raise ValueError(
+                "The optimiser trains Values that are not in this model, and they would be lost. "
+                "Pass the model's own optimiser, and keep every Value that it trains in an attribute."
+            )
+        state = description.add(dict(optimizer.state_dict()))
+        contents["optimizer"] = {"type": type(optimizer).__name__, "parameters": names, "state": state}
+    archive.write(path, contents, description.arrays)
+
+
+def load(
+    path: Path, model: nn.Module | None = None, optimizer: Any = None, *, keep: Collection[str] = ()
+) -> Any:
     """The model that `save` wrote, which predicts the same bit for bit.
 
     Built-in layers are rebuilt. A file holds no code, so for a model with your own classes or functions,
-    pass one that is built the same way: it is filled and returned. If loading fails, it is unchanged.
+    pass one that is built the same way: it is filled and returned. So is an `optimizer` built on it.
+    `keep` names attributes in which the model keeps what it has. If loading fails, nothing is changed.
     """
     if model is not None:
         check_module(model, "load")
+    elif optimizer is not None:
+        raise ValueError(f"An optimiser can only be loaded along with the model that it trains. {RESUME}")
     with open(os.fspath(path), "rb") as file:
         reader = archive.Reader(file)
-        try:
-            parts, numbers = _checked(reader)
-            arrays = {name: reader.array(name, "f") for name, part in parts.items() if _has_array(part)}
-            plain: dict[str, Any] = {name: reader.array(name, "fiub")[()] for name in numbers}
-            plain |= {name: float(plain[name]) for name, kind in numbers.items() if kind == "float"}
-            for name, array in arrays.items():
-                if array.dtype not in FLOATS or list(array.shape) != parts[name]["shape"]:
-                    raise reader.damaged(f"{name} is not the array that its description says")
-            target = _rebuilt(reader, parts, arrays) if model is None else model
-        except (KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise reader.damaged(f"its description makes no sense: {error!r}") from error
-
-    present, items = _described(target)
-    slots = [(name, holder, key) for name, holder, key in _slots(items) if name in plain]
-    difference = _difference(parts, present) or _stuck(slots, plain)
-    if difference:
-        what = "this model" if model is not None else "a model of built-in layers"
+        if reader.format == 1 and keep:
+            raise ValueError(f"{reader.name} has format 1, which keep does not apply to. Leave keep out.")
+        if optimizer is not None:
+            _check_optimizer(reader, optimizer, model)
+        if reader.format == 1:
+            return format1.load(reader, model)
+        with _explained(reader, model):
+            restoration = Restoration(Records(reader), model, {keep} if isinstance(keep, str) else set(keep))
+            loaded = restoration.plan(reader.description["model"])
+            if optimizer is not None:
+                state = restoration.restored(reader.description["optimizer"]["state"], ABSENT, "optimizer")
+    if unknown := set(restoration.keep) - restoration.kept:
         raise ValueError(
-            f"{reader.name} does not fit {what}: {difference}. "
-            "Pass a model that is built as the saved one was: bp.load(path, model)."
+            f"keep names {sorted(unknown)}, which neither the model nor the file has as attributes."
         )
-    for name, array in arrays.items():
-        value = items[name]
-        assign(value, array[()])
-        value.grad, value.requires_grad, value.name = None, parts[name]["trained"], parts[name].get("label")
-    for name, holder, key in slots:
-        if isinstance(holder[key], Value):
-            assign(holder[key], np.asarray(plain[name])[()])
-        elif not isinstance(holder, tuple):
-            holder[key] = plain[name]
-    return target
+    try:
+        restoration.apply()
+        parts_of(loaded, reader.name)
+        if optimizer is not None:
+            optimizer.load_state_dict(state)  # After the model, whose dtypes may have changed.
+    except BaseException:
+        restoration.undo()
+        raise
+    if restoration.skipped:
+        warnings.warn(
+            f"{restoration.skipped} could not be restored from {reader.name}; the model's code does not read "
+            "them. To restore one, pass a model that holds an object of the same class there.",
+            stacklevel=2,
+        )
+    return loaded
 
 
-def _described(model: nn.Module) -> tuple[Parts, dict[str, Any]]:
-    """What each Module and Value in a model is, and the things themselves. The model is named ""."""
-    parts: Parts = {}
-    items: dict[str, Any] = {}
-    first: dict[int, str] = {}
-    for name, item in chain([("", model)], model._walk()):
-        if isinstance(item, Value) and item.op is not None:
-            continue  # such as a remembered activation
-        if name in parts:
-            raise ValueError(f"Two parts of this model are both named {name!r}. Rename one.")
-        parts[name], items[name] = _part(item), item
-        if first.setdefault(id(item), name) != name:
-            parts[name]["same"] = first[id(item)]
-        _check_size(parts, name, "This model")
-    return parts, items
+def _trained_by(optimizer: Any, model: Any) -> list[str | None]:
+    """The model's name for each of an optimiser's parameters."""
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer must be an optimiser such as Adam(model.parameters()), not {optimizer!r}."
+        )
+    names = {id(value): name for name, value in reversed(model.named_values())}
+    return [names.get(id(parameter)) for parameter in optimizer.params]
 
 
-def _part(item: Any) -> dict[str, Any]:
-    if isinstance(item, Value):
-        label = {} if item.name is None else {"label": item.name}
-        return {"type": "Value", "shape": list(item.shape), "trained": bool(item.requires_grad), **label}
-    part: dict[str, Any] = {"type": type(item).__name__}
-    holds = _HOLDS.get(type(item))
-    if holds is None:
-        part["own"] = True
-    elif isinstance(holds, str):
-        # A plain function is no part of its own, so its name is kept here; a Module's place holds null.
-        part["holds"] = [
-            None if isinstance(inner, nn.Module) else getattr(inner, "__name__", type(inner).__name__)
-            for inner in getattr(item, holds)
-        ]
-    elif any(getattr(getattr(item, name), "op", None) for name in holds):
-        raise ValueError(f"{item!r} holds a computed Value, such as w.T. Compute it in a forward method.")
-    if isinstance(item, nn.Softmax):
-        part["axis"] = np.asarray(item.axis).tolist()
-    return part
-
-
-def _has_array(part: dict[str, Any]) -> bool:
-    return part["type"] == "Value" and "own" not in part and "same" not in part
-
-
-def _slots(items: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Where modules keep plain numbers, such as `self.mean = X.mean(0)`: (name, holder, key)."""
-    modules = {id(item): (name, item) for name, item in reversed(items.items())}.values()
-    holders: list[Any] = [(name, vars(item), True) for name, item in modules if isinstance(item, nn.Module)]
-    seen: set[int] = set()
-    for prefix, holder, is_module in holders:
-        for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            name = _inside(prefix, key)
-            if isinstance(item, list | tuple | dict) and id(item) not in seen:
-                seen.add(id(item))
-                holders.append((name, item, False))
-            elif _is_plain(item, is_module):
-                yield name, holder, key
-
-
-def _is_plain(item: Any, is_attribute: bool) -> bool:
-    if isinstance(item, Value):
-        return item.op is not None and item.scope is None  # computed, but not by a call of the model
-    if isinstance(item, np.ndarray):
-        return item.dtype.kind in "fiub"
-    # Scalars in lists are left out: they are logs, such as a history of losses.
-    return is_attribute and isinstance(item, float | np.floating | np.integer | None)
-
-
-def _inside(prefix: str, key: Any) -> str:
-    return f"{prefix}.{key}" if prefix else str(key)
-
-
-def _check_size(parts: Parts, name: str, what: str) -> None:
-    if len(parts) > MAX_PARTS or name.count(".") >= MAX_DEPTH:
+def _check_optimizer(reader: archive.Reader, optimizer: Any, model: Any) -> None:
+    names = _trained_by(optimizer, model)
+    with _explained(reader, model):
+        saved = reader.description.get("optimizer")
+        kind, saved_names = (saved["type"], saved["parameters"]) if saved else (None, None)
+    if kind is None:
+        raise ValueError(f"{reader.name} holds no optimiser. To save one: bp.save(model, path, optimizer).")
+    if kind != type(optimizer).__name__:
         raise ValueError(
-            f"{what} is too large: the limits are {MAX_PARTS:,} layers and Values, nested {MAX_DEPTH} deep."
+            f"{reader.name} holds the state of {kind}, not of {type(optimizer).__name__}. "
+            f"Pass {kind}(model.parameters()), or leave the optimiser out to start it afresh."
+        )
+    if names != saved_names:
+        trained = "Values that are not in this model" if None in names else names
+        raise ValueError(
+            f"The optimiser in {reader.name} trained {saved_names}, but this one has {trained}. {RESUME}"
         )
 
 
-def _checked(reader: archive.Reader) -> tuple[Parts, dict[str, str]]:
-    parts = reader.description["parts"]
-    for name, part in parts.items():
-        _check_size(parts, name, reader.name)
-        if _has_array(part) and not (type(part["trained"]) is bool and type(part.get("label", "")) is str):
-            raise TypeError(name)
-        if not all(isinstance(inner, str | None) for inner in part.get("holds", ())):
-            raise TypeError(name)
-    return parts, reader.description["numbers"]
-
-
-def _rebuilt(reader: archive.Reader, parts: Parts, arrays: dict[str, np.ndarray]) -> nn.Module:
-    for part in parts.values():
-        code = part["type"] if "own" in part else next(filter(None, part.get("holds", ())), None)
-        if code:
+@contextmanager
+def _explained(reader: archive.Reader, model: nn.Module | None) -> Iterator[None]:
+    """Turn what goes wrong in reading the description into an error with a remedy."""
+    try:
+        yield
+    except Misfit as misfit:
+        if model is None:
+            where = f" as {misfit.name!r}" if misfit.name else ""
             raise ValueError(
-                f"The model in {reader.name} uses {code}, and a file holds no code. "
-                "Build the model as before and pass it: bp.load(path, model)."
-            )
-    built: dict[str, Any] = {}
-
-    def build(name: str) -> Any:
-        part = parts[name]
-        built[name] = built[part["same"]] if "same" in part else new(name, part)
-        return built[name]
-
-    def new(name: str, part: dict[str, Any]) -> Any:
-        if part["type"] == "Value":
-            return leaf(arrays[name], True)
-        kind = _BUILT_IN[part["type"]]
-        module: Any = object.__new__(kind)  # The constructors would draw random weights.
-        holds = _HOLDS[kind]
-        if isinstance(holds, str):
-            prefix = name if holds == "layers" else _inside(name, holds)
-            setattr(module, holds, [build(_inside(prefix, i)) for i in range(len(part["holds"]))])
-            return module
-        for key in holds:
-            absent = key == "bias" and _inside(name, key) not in parts
-            setattr(module, key, None if absent else build(_inside(name, key)))
-        if kind is nn.Linear:
-            if module.weight.ndim != 2:
-                raise reader.damaged(f"the weight of {name!r} is no matrix")
-            module.out_features, module.in_features = module.weight.shape
-        if kind is nn.Softmax:
-            module.axis = tuple(part["axis"]) if isinstance(part["axis"], list) else part["axis"]
-        return module
-
-    model = build("")
-    if not isinstance(model, nn.Module):
-        raise reader.damaged("it holds no Module")
-    return model
-
-
-def _difference(saved: Parts, present: Parts) -> str | None:
-    """The first way, in words, in which two architectures differ."""
-
-    def words(part: dict[str, Any] | None) -> str:
-        if part is None:
-            return "missing"
-        details = [f"{key} {part[key]}" for key in ("shape", "axis") if key in part]
-        details += [f"{f} at {i}" for i, f in enumerate(part.get("holds", ())) if f]
-        details += [f"tied to {part['same']}"] if "same" in part and "shape" in part else []
-        return ", ".join([f"a {'Sequential' if part['type'] == 'MLP' else part['type']}", *details])
-
-    for name in saved | present:
-        if (there := words(saved.get(name))) != (here := words(present.get(name))):
-            return f"{repr(name) if name else 'the whole'} is {there} in the file, but {here} in the model"
-    return None
-
-
-def _stuck(slots: list[tuple[str, Any, Any]], plain: dict[str, Any]) -> str | None:
-    for name, holder, key in slots:
-        fixed = isinstance(holder, tuple) and isinstance(holder[key], np.ndarray)
-        if fixed and not np.array_equal(holder[key], plain[name], equal_nan=True):
-            return f"the array {name!r} differs, and cannot be replaced inside a tuple (use a list)"
-    return None
+                f"The model in {reader.name} uses {misfit.code or misfit.saved}{where}, and a file holds no "
+                "code. Build the model as before and pass it: bp.load(path, model)."
+            ) from None
+        remedy = "Pass a model that is built as the saved one was: bp.load(path, model)."
+        if isinstance(misfit, NotRestorable):
+            remedy += f" Or, if the model's own will do, add keep=[{misfit.name!r}]."
+        raise ValueError(f"{reader.name} does not fit this model: {misfit}. {remedy}") from None
+    except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise reader.damaged(f"its description makes no sense: {error!r}") from error
