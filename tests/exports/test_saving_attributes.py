@@ -198,6 +198,7 @@ CODE = [
         np.float64,
     ),
     *(scaled(2), scaled(3), lambda x: x + 1, lambda x: x - 1, lambda x, k=1: x * k, lambda x, k=2: x * k),
+    *(lambda x: (x if x else 1) + 2, lambda x: x if x else 1 + x, lambda x: (x if x else 1) + x),
     *(bp.jit(double), bp.jit(np.cos), types.MappingProxyType({"a": 1}), types.MappingProxyType({"a": 2})),
 ]
 

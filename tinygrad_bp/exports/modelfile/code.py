@@ -81,11 +81,16 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
     """What a function does, less the details of calls that differ between a script and a notebook."""
-    for step in _instructions(code):
-        if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
-            argument = None if step.opcode in dis.hasjrel else step.argval
-            argument = sorted(map(repr, argument)) if isinstance(argument, frozenset) else argument
-            yield step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
+    for step in steps:
+        argument = step.argval
+        if step.opcode in dis.hasjrel:
+            argument = sum(other.offset < argument for other in steps)
+        elif isinstance(argument, CodeType):
+            argument = list(_steps(argument))
+        elif isinstance(argument, frozenset):
+            argument = sorted(map(repr, argument))
+        yield step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument
 
 
 class Usage:
