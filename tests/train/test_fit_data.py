@@ -169,3 +169,50 @@ def test_pandas_rows_in_different_orders_are_refused():
     x = pytest.importorskip("pandas").Series([0.0, 1.0, 2.0])
     with pytest.raises(ValueError, match=r"Y\.loc\[X\.index\]"):
         bp.fit(nn.Linear(1, 1), x[::-1], 2 * x)
+
+
+class Bigram(nn.Module):
+    def __init__(self, look_up=lambda table, x: table[x]):
+        self.table, self.look_up = Value(np.zeros((5, 5))), look_up
+
+    def forward(self, x):
+        return self.look_up(self.table, x)
+
+
+IDS = np.arange(20) % 5
+
+
+@pytest.mark.parametrize(
+    ("x", "look_up"),
+    [
+        (IDS, lambda table, x: table[x]),
+        (IDS.tolist(), lambda table, x: table[x[:, 0]]),
+        (np.c_[IDS, IDS].astype(np.uint8), lambda table, x: table[x].sum(1)),
+    ],
+)
+def test_token_ids_index_a_table(x, look_up, compile):
+    model, y = Bigram(look_up), (IDS + 1) % 5
+    settings = {"epochs": 30, "batch_size": 8, "validation": (x[:5], y[:5]), "compile": compile}
+    history = bp.fit(model, x, y, loss=nn.cross_entropy, **settings)
+    assert model.table.data.argmax(1).tolist() == [1, 2, 3, 4, 0] and history.best_epoch == 30
+
+
+def test_token_ids_index_a_plain_array():
+    model = Bigram(lambda table, x: np.eye(5)[x] @ table)
+    assert bp.fit(model, IDS, 100 * np.eye(5)[IDS], validation=0.2, rng=0).final_loss < 1e-9
+
+
+def test_bad_token_ids_are_named():
+    with pytest.raises(IndexError, match="5 is out of bounds"):
+        bp.fit(Bigram(), IDS + 1, IDS, loss=nn.cross_entropy)
+    with pytest.raises(ValueError, match="validation X must hold whole numbers"):
+        bp.fit(Bigram(), IDS, IDS, loss=nn.cross_entropy, validation=(IDS / 2, IDS))
+
+
+def test_integer_pixels_train_exactly_as_floats_do_in_a_model_that_would_overflow_them():
+    def run(x):
+        rng = np.random.default_rng(0)
+        model = nn.Sequential(lambda x: x * x * rng.random() / 6e4, nn.Linear(2, 1, rng=0))
+        return bp.fit(model, x, Y, epochs=3).loss
+
+    assert run((100 * X).astype(np.uint8)) == run(100 * X)

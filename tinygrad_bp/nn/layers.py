@@ -76,14 +76,6 @@ class Linear(Module):
             )
         self.weight = Value(weights)
         self.bias = Value(biases) if bias else None
-        self._drawn = self._fingerprint()
-
-    def _fingerprint(self) -> bytes:
-        return self.weight._data.flat[:: self.weight.size // 64 + 1].astype(np.float32).tobytes()
-
-    def _is_as_drawn(self) -> bool:
-        """Whether the weights are still the initialiser's: neither trained, loaded nor set."""
-        return getattr(self, "_drawn", None) == self._fingerprint()
 
     def forward(self, x: Any) -> Value:
         if (node := linear_node(x, self.weight, self.bias)) is not None:

@@ -9,6 +9,8 @@ from ..autograd.convert import as_floats, as_numbers, position
 from ..autograd.value import raw
 from ..nn.losses import row_weights
 
+IDS = np.dtype(np.int64)
+
 
 class Table(NamedTuple):
     """Inputs, targets and, if the user gave any, row weights."""
@@ -25,10 +27,15 @@ class Table(NamedTuple):
         return Table(self.x[rows], self.y[rows], None if self.weights is None else self.weights[rows])
 
 
-def checked_table(x: Any, y: Any, weights: Any, dtype: np.dtype, prefix: str = "") -> Table:
+def checked_table(
+    x: Any, y: Any, weights: Any, dtype: np.dtype, x_dtype: np.dtype, prefix: str = ""
+) -> Table:
     """Finite, contiguous arrays with one row per sample. Integer targets stay so, to serve as labels."""
     _check_same_index(x, y, prefix)
-    x, y = _checked_array(x, f"{prefix}X", dtype), _checked_array(y, f"{prefix}Y", dtype, keep_integers=True)
+    x, y = (
+        _checked_array(x, f"{prefix}X", x_dtype),
+        _checked_array(y, f"{prefix}Y", dtype, keep_integers=True),
+    )
     if len(x) != len(y):
         transposed = x.shape[-1] == y.shape[-1] or x.shape[-1] == len(y) or len(x) == y.shape[-1]
         raise ValueError(
@@ -41,6 +48,17 @@ def checked_table(x: Any, y: Any, weights: Any, dtype: np.dtype, prefix: str = "
     table = table._replace(weights=row_weights(as_floats(raw(weights), dtype, "sample_weight"), len(x)))
     # A batch of nothing but weightless rows would have no mean.
     return table if table.weights.all() else table.take(table.weights > 0)
+
+
+def input_forms(x: Any, dtype: np.dtype) -> list[tuple[np.dtype, bool]]:
+    """How a model may want its inputs, likeliest first: the dtype, and whether a vector stays one.
+
+    Integers are measurements, unless the model fails on floats because it uses them as indices.
+    """
+    given = as_numbers(raw(x), "X")
+    if given.dtype.kind not in "iu":
+        return [(dtype, False)]
+    return [(dtype, False), *[(IDS, True)] * (given.ndim == 1), (IDS, False)]
 
 
 def _check_same_index(x: Any, y: Any, prefix: str) -> None:
@@ -59,6 +77,8 @@ def _checked_array(data: Any, name: str, dtype: np.dtype, keep_integers: bool = 
         raise ValueError(f"{name} is a single number. Pass a list or array with one row per sample.")
     if given.size == 0:
         raise ValueError(f"{name} is empty, with shape {given.shape}. Pass at least one sample.")
+    if dtype == IDS and given.dtype.kind == "f" and not (np.isfinite(given) & (given == given.round())).all():
+        raise ValueError(f"{name} must hold whole numbers, as the model uses them as indices.")
     with np.errstate(over="ignore"):
         whole = {"b": bool, "i": np.int64, "u": np.int64}.get(given.dtype.kind) if keep_integers else None
         array = np.ascontiguousarray(given, whole or dtype)
@@ -85,13 +105,15 @@ def check_same_columns(x: Any, y: Any, validation: Any) -> None:
             )
 
 
-def split(table: Table, validation: Any, rng: "np.random.Generator") -> tuple[Table, Table | None]:
+def split(
+    table: Table, validation: Any, dtype: np.dtype, rng: "np.random.Generator"
+) -> tuple[Table, Table | None]:
     """The training rows and the validation rows, for `fit`'s `validation` argument."""
     if validation is None:
         return table, None
     if isinstance(validation, tuple | list) and len(validation) in (2, 3):
         x, y, weights = (*validation, None)[:3]
-        held_out = checked_table(x, y, weights, table.x.dtype, "The validation ")
+        held_out = checked_table(x, y, weights, dtype, table.x.dtype, "The validation ")
         if held_out.x.shape[1:] != table.x.shape[1:]:
             raise ValueError(f"The validation X has shape {held_out.x.shape}, but X has {table.x.shape}.")
         return table, held_out

@@ -11,7 +11,7 @@ from .. import nn, optim
 from ..autograd.mode import switched
 from ..nn.init import generator
 from ..optim.optimizer import Optimizer, checked
-from .data import Table, check_same_columns, checked_table, split
+from .data import Table, check_same_columns, checked_table, input_forms, split
 from .eager import EagerLoop
 from .history import History
 from .native import first_order_loop
@@ -20,6 +20,7 @@ from .progress import Progress
 from .run import Run
 from .second_order import SQUARED_ERRORS, SecondOrderLoop, is_random, is_small
 from .stopping import StopRules
+from .units import RawUnitsLoop, StandardUnits, why_nothing_was_learned
 
 
 def fit(
@@ -51,6 +52,7 @@ def fit(
 
     Args:
         optimizer: By default Levenberg-Marquardt for a small squared-error problem, otherwise Adam.
+            Those, and your own Levenberg-Marquardt, make up for data that is far from ±1.
         loss: A function of (prediction, target), and of `sample_weight=` if rows have weights.
         epochs: The most passes over the data.
         goal: Stop once the loss on all training rows is this low.
@@ -79,35 +81,72 @@ def fit(
     epochs, patience = checked_count("epochs", epochs, least=0), checked_count("patience", patience)
     batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
 
-    params = optimizer.params if optimizer else model.parameters()  # type: ignore[attr-defined]
-    table = checked_table(X, Y, sample_weight, params[0].dtype if params else np.dtype(float))
-    # One draw, however long the run: later random numbers must not depend on which loop ran.
-    rng = np.random.default_rng(generator(rng).integers(2**63))
+    min_change = None if min_change is None else checked("min_change", min_change)
     check_same_columns(X, Y, validation)
-    train, held_out = split(table, validation, rng)
-    optimizer = optimizer or _default_optimizer(model, loss, train, batch_size, compile)
-    second_order = isinstance(optimizer, optim.LevenbergMarquardt)
-    # Levenberg-Marquardt's steps are also tiny while its damping falls, and it has a stop of its own.
-    min_change = (0 if second_order else 1e-12) if min_change is None else checked("min_change", min_change)
-    if second_order and (compile is True or (batch_size or train.rows) < train.rows):
+    params = optimizer.params if optimizer else model.parameters()  # type: ignore[attr-defined]
+    dtype = params[0].dtype if params else np.dtype(float)
+    # One draw, however long the run: later random numbers must not depend on which loop ran.
+    seed = generator(rng).integers(2**63)
+
+    def set_up(x_dtype: np.dtype, vector: bool) -> tuple[Problem, "np.random.Generator"]:
+        rng = np.random.default_rng(seed)
+        train, held_out = split(checked_table(X, Y, sample_weight, dtype, x_dtype), validation, dtype, rng)
+        if vector:
+            train = train._replace(x=train.x[:, 0])
+            held_out = held_out and held_out._replace(x=held_out.x[:, 0])
+        chosen = optimizer or _default_optimizer(model, loss, train, batch_size, compile)
+        return Problem(model, loss, chosen, train, held_out, batch_size, exact_loss=goal is not None), rng
+
+    with switched(recording=True), np.errstate(all="ignore"):  # Divergence has an error of its own.
+        problem, rng = _first_that_works(set_up, input_forms(X, dtype))
+        history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
+        second_order = isinstance(problem.optimizer, optim.LevenbergMarquardt)
+        # The user's own SGD or Adam takes the very steps that its settings describe.
+        units = StandardUnits(problem) if second_order or optimizer is None else None
+        loop = _loop(problem, units, history, compile, epochs)
+        if min_change is None:
+            # Levenberg-Marquardt's steps are also tiny while its damping falls, and it has a stop of its own.
+            min_change = 0 if second_order else 1e-12
+        rules = StopRules(goal, min_change, patience if problem.validation else None, problem.initial_loss)
+        shuffler = rng if shuffle and problem.batch_size < problem.train.rows else None
+        Run(loop, rules, history, epochs, shuffler, deadline, callback, Progress(progress, epochs)).complete()
+        if history.epochs and history.stop_reason != "goal":
+            history.learned_nothing = why_nothing_was_learned(problem, history.final_loss, units)
+    # Validation may have gone back to an earlier epoch.
+    history.effective_parameters = problem.optimizer.state.get("effective_parameters")
+    return history
+
+
+def _first_that_works(set_up: Callable[..., Any], forms: list[tuple[np.dtype, bool]]) -> Any:
+    """Set up with floats or, if the model cannot index by those, with integers."""
+    errors: list[Exception] = []
+    for form in forms:
+        try:
+            return set_up(*form)
+        except (IndexError, TypeError, ValueError) as error:
+            if not errors and isinstance(error, ValueError):
+                raise
+            errors.append(error)
+    raise errors[:2][-1]  # what the model says about the inputs as they were given
+
+
+def _loop(
+    problem: Problem, units: StandardUnits | None, history: History, compile: bool | str, epochs: int
+) -> EagerLoop:
+    if units and units.layers:
+        if units.last and isinstance(problem.optimizer, optim.Adam):
+            problem.optimizer.eps *= (
+                min(1.0, float(units.y.spread[0])) ** 2
+            )  # Small targets, small gradients.
+        return RawUnitsLoop(units, _loop(units.standard_problem(), None, history, compile, epochs))
+    if not isinstance(problem.optimizer, optim.LevenbergMarquardt):
+        return first_order_loop(problem, history, compile, epochs)
+    if compile is True or problem.batch_size < problem.train.rows:
         raise ValueError(
             "Levenberg-Marquardt takes all rows in each step and is not compiled. "
             f"Leave out {'compile=True' if compile is True else 'batch_size'}, or train with optim.Adam."
         )
-
-    with switched(recording=True), np.errstate(all="ignore"):  # Divergence has an error of its own.
-        problem = Problem(model, loss, optimizer, train, held_out, batch_size, exact_loss=goal is not None)
-        history = History(goal=goal, optimizer=type(optimizer).__name__)
-        if second_order:
-            loop: EagerLoop = SecondOrderLoop(problem, history)
-        else:
-            loop = first_order_loop(problem, history, compile, epochs)
-        rules = StopRules(goal, min_change, patience if held_out else None, problem.initial_loss)
-        shuffler = rng if shuffle and problem.batch_size < train.rows else None
-        Run(loop, rules, history, epochs, shuffler, deadline, callback, Progress(progress, epochs)).complete()
-    # Validation may have gone back to an earlier epoch.
-    history.effective_parameters = optimizer.state.get("effective_parameters")
-    return history
+    return SecondOrderLoop(problem, history)
 
 
 def _default_optimizer(

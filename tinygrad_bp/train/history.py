@@ -36,6 +36,8 @@ class History:
     compile_reason: str = ""
     effective_parameters: float | None = None
     """Under Bayesian regularisation, how many parameters the data pin down."""
+    learned_nothing: str = ""
+    """If the model ends no better than one answer for all rows, the likely cause; otherwise empty."""
 
     @property
     def epochs(self) -> int:
@@ -49,6 +51,8 @@ class History:
             if self.stop_reason
             else f"{self.optimizer} is at epoch {self.epochs}."
         ]
+        if self.learned_nothing:
+            lines.append(f"Nothing was learned: {self.learned_nothing}")
         if self.best_epoch is not None:
             lowest = self.val_loss[self.best_epoch - 1]
             lines.append(f"The best validation loss, {lowest:.6g}, was at epoch {self.best_epoch}.")

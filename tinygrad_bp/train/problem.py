@@ -1,6 +1,7 @@
 """One training job, in the terms that the eager, native and second-order loops share."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..autograd.graph import ancestors
 from ..autograd.value import assign, leaf, raw
 from ..nn.losses import LOSSES
 from ..optim.optimizer import Optimizer
+from . import loss_reader
 from .data import Table
 
 BUILT_IN = (
@@ -27,7 +29,7 @@ BUILT_IN = (
 )
 ROWS_AT_ONCE = 4096
 
-Snapshot = tuple[list[Any], dict[Any, Any]]
+Snapshot = tuple[list[Any], dict[Any, Any], list[Any]]
 
 
 def foreign_part(model: Any) -> Any:
@@ -59,14 +61,15 @@ class Problem:
             for _, part in model.named_modules()  # type: ignore[attr-defined]
         )
         prediction = self._predict(train.x)
-        self.output_shape = np.shape(prediction)
+        self.prediction = raw(prediction)  # before training
+        self.in_both_units: list[Any] = []  # for `StandardUnits`: weights as last seen, (raw, standard)
         target_shape = (-1, *self._target_shape(prediction, train))
         self.train, self.validation = train._replace(y=train.y.reshape(target_shape)), validation
         if validation and {validation.y.shape[1:], target_shape[1:]} == {(), (1,)}:
             self.validation = validation._replace(y=validation.y.reshape(target_shape))
         with no_grad():
             self.initial_loss = self.loss_of(prediction, self.train).item()
-            self._probe_loss(prediction)
+        self._read_loss()
         if self.validation:
             self.measure(self.validation)
         self._check_parameters()
@@ -109,29 +112,38 @@ class Problem:
                 loss = self.loss_of(
                     leaf(raw(prediction)[:16], True), few._replace(y=few.y.reshape(-1, *shape))
                 )
-            except (ValueError, IndexError):
+            except (ValueError, IndexError, TypeError):
                 return np.inf
             return max(node.size for node in ancestors(loss))
 
         return min((given, () if given else (1,)), key=largest_array)
 
-    def _probe_loss(self, prediction: Any) -> None:
-        """Learn whether the loss is a sum or a mean over rows, and whether it normalises row weights."""
-        self.adds_up = self.loss is nn.sse_loss
-        self.mean_weight = None
-        if self.batch_size == self.train.rows:
-            return
-        normalises = not self.adds_up
-        if self.loss not in LOSSES:
-            rows = np.arange(min(self.train.rows, 64))
-            few, twice = self.train.take(rows), np.tile(rows, 2)
-            once = abs(self.loss_of(prediction[rows], few).item())
-            self.adds_up = abs(self.loss_of(prediction[twice], self.train.take(twice)).item()) > 1.5 * once
-            if few.weights is not None:
-                heavier = few._replace(weights=2 * few.weights)
-                normalises = abs(self.loss_of(prediction[rows], heavier).item()) < 1.5 * once
-        if normalises and self.train.weights is not None:
-            self.mean_weight = leaf(self.train.weights.mean(), False)
+    def _read_loss(self) -> None:
+        """Batches must know whether the loss is a sum or a mean, and whether it normalises row weights."""
+        self.adds_up, self.mean_weight = False, None
+        if self.batch_size < self.train.rows:
+            reading = self.loss_of, self.prediction, self.train
+            self.adds_up = loss_reader.adds_up(*reading)
+            if self.train.weights is not None and loss_reader.normalises_weights(*reading):
+                self.mean_weight = leaf(self.train.weights.mean(), False)
+
+    @cached_property
+    def takes_errors(self) -> bool:
+        """Whether the predictions are in the targets' units, as they are not for class scores."""
+        return loss_reader.takes_errors(self.loss_of, self.prediction, self.train)
+
+    def loss_of_the_mean(self, prediction: Any = None) -> float:
+        """The loss of one answer for all rows: the mean target or, in other units, the mean prediction."""
+        train, shape = self.train, np.shape(self.prediction)
+        if shape[:1] != (train.rows,):
+            return np.nan
+        if self.takes_errors:
+            prediction = train.y.reshape(shape)
+        elif prediction is None:
+            prediction = raw(self._predict(train.x))
+        mean = np.average(prediction, 0, train.weights)
+        with no_grad():
+            return self.loss_of(leaf(np.full(shape, mean, float), False), train).item()
 
     def _check_parameters(self) -> None:
         held = self.model.held_values() if isinstance(self.model, nn.Module) else []
@@ -177,12 +189,12 @@ class Problem:
             return self.loss_of(self._predict(table.x), table).item()
 
     def snapshot(self) -> Snapshot:
-        return [raw(p) for p in self.optimizer.params], dict(self.optimizer.state)
+        return [raw(p) for p in self.optimizer.params], dict(self.optimizer.state), self.in_both_units
 
     def restore(self, snapshot: Snapshot) -> None:
         for p, data in zip(self.optimizer.params, snapshot[0]):
             assign(p, data)
-        self.optimizer.state = dict(snapshot[1])
+        self.optimizer.state, self.in_both_units = dict(snapshot[1]), snapshot[2]
 
 
 def movement(before: list[Any], after: list[Any]) -> tuple[Any, Any]:

@@ -7,15 +7,15 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value, no_grad
-from ..autograd.value import leaf, raw
+from ..autograd.value import raw
 from ..nn.losses import aligned
 from ..optim import LevenbergMarquardt
 from ..optim.jacobian import check_size
+from . import loss_reader
 from .data import Table
 from .eager import EagerLoop
 from .history import History
 from .problem import ROWS_AT_ONCE, Problem, foreign_part
-from .units import StandardUnits
 
 SQUARED_ERRORS = (nn.mse_loss, nn.sse_loss)
 
@@ -51,12 +51,10 @@ class SecondOrderLoop(EagerLoop):
             )
         parameters = sum(p.size for p in self.optimizer.params if p.requires_grad)
         check_size(min(problem.train.y.size, parameters), parameters)
-        self.units = StandardUnits(problem)
         history.compile_reason = "Levenberg-Marquardt has nothing to gain from compiling"
 
     def epoch(self, order: np.ndarray | None) -> float:
-        with self.units.in_force():
-            cost = self.optimizer.step(self._residuals) * self.units.y_spread**2
+        cost = self.optimizer.step(self._residuals)
         self.settled = self.optimizer.stop_reason is not None
         self.history.effective_parameters = self.optimizer.effective_parameters
         return cost * self.loss_per_square
@@ -65,7 +63,7 @@ class SecondOrderLoop(EagerLoop):
         train = self.problem.train
         height = ROWS_AT_ONCE if self.problem.independent_rows else train.rows
         for start in range(0, train.rows, height):
-            part = self.units.scaled(train.take(slice(start, start + height)))
+            part = train.take(slice(start, start + height))
             prediction, target = aligned("Levenberg-Marquardt", self.problem.model(part.x), part.y)
             yield _weighted(prediction - target, part)
 
@@ -78,23 +76,11 @@ def _weighted(errors: Any, table: Table) -> Any:
 
 def _loss_per_square(problem: Problem) -> float:
     """The loss as a multiple of the weighted sum of squared errors, which it must be."""
-    train = problem.train
-    if problem.loss in SQUARED_ERRORS:
-        mean_weight = 1.0 if train.weights is None else float(train.weights.mean(dtype=np.float64))
-        return 1.0 if problem.loss is nn.sse_loss else 1 / (train.y.size * mean_weight)
-    multiples = []
-    if problem.loss not in nn.losses.LOSSES:  # The user's own: try it on small and large errors.
-        rng = np.random.default_rng(0)
-        shape = problem.output_shape if np.prod(problem.output_shape) == train.y.size else train.y.shape
-        for size in (1e-3, 1.0, 1e3):
-            prediction = train.y + size * (1 + abs(train.y).max()) * rng.normal(size=train.y.shape)
-            with no_grad():
-                loss = problem.loss_of(leaf(prediction.reshape(shape), False), train).item()
-            multiples.append(loss / float((_weighted(prediction - train.y, train) ** 2).sum()))
-    if not (multiples and multiples[0] > 0 and np.allclose(multiples, multiples[0], rtol=1e-5, atol=0)):
+    multiple = loss_reader.per_square(problem.loss_of, problem.prediction, problem.train)
+    if multiple is None:
         name = getattr(problem.loss, "__name__", "this loss")
         raise ValueError(
             f"Levenberg-Marquardt minimises squared errors, and {name} is something else. "
             "Use loss=nn.mse_loss or nn.sse_loss, or train with optim.Adam."
         )
-    return multiples[1]
+    return multiple
