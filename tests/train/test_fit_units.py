@@ -135,3 +135,20 @@ def test_data_near_one_trains_as_under_the_users_own_adam():
     bp.fit(ours, U, WAVE, epochs=5, batch_size=8, rng=0)
     bp.fit(theirs, U, WAVE, optim.Adam(theirs.parameters()), epochs=5, batch_size=8, rng=0)
     assert_array_equal(weights(ours), weights(theirs))
+
+
+def test_a_loss_that_calls_the_model_gets_it_in_raw_units():
+    model = nn.MLP([1, 5, 1], rng=0)
+
+    def loss(p, t):
+        return nn.mse_loss(p, t) + nn.mse_loss(model([[5000.0]]), [[200.0]])
+
+    history = bp.fit(model, X, Y, loss=loss, epochs=3, goal=0)
+    assert history.loss[-1] == pytest.approx(loss(model(X), Y).item())
+
+
+def test_validation_goes_back_to_the_best_weights_in_raw_units(compile):
+    model, wrong = nn.MLP([1, 10, 1], rng=0), 200 + 30 * U
+    history = bp.fit(model, X, Y, batch_size=8, validation=(X, wrong), rng=0, compile=compile)
+    assert history.stop_reason == "validation"
+    assert error(model, X, wrong) == pytest.approx(min(history.val_loss), rel=1e-9)

@@ -39,12 +39,7 @@ def end_layers(problem: Problem) -> Ends:
     x = leaf(rows, True) if rows.dtype.kind == "f" else rows
     try:
         output = problem.model(x)
-    except (
-        TypeError,
-        ValueError,
-        AttributeError,
-        IndexError,
-    ):  # It needs a plain array, which hides its use.
+    except Exception:  # The model needs a plain array, whose uses the graph does not show.
         output = problem.model(x := rows)
     if not isinstance(output, Value):
         return Ends([], [])
@@ -53,6 +48,8 @@ def end_layers(problem: Problem) -> Ends:
         for parent in parents(node):
             users[parent].append(node)
     trained = {p for p in problem.optimizer.params if p.requires_grad and len(users[p]) == 1}
+    # A loss may penalise the weights or call the model itself, and it means them in the user's units.
+    trained -= set(ancestors(problem.loss_of(leaf(problem.prediction, True), problem.train)))
     layers = {
         node: Layer(*node.inputs[1:])
         for node in ancestors(output)
