@@ -63,6 +63,8 @@ FORMULAS = {
     "convolution": lambda m, x: sliding_window_view(np.pad(x, ((0, 0), (1, 1))), 3, axis=1) @ m.square.bias,
     "einsum": lambda m, x: np.einsum("bi,oi->bo", x, m.square.weight) / x.std(axis=1, keepdims=True),
     "elu": lambda m, x: np.where(x > 0, np.arctan(m.square(x)), np.expm1(np.clip(x, -1, 0))).cumsum(axis=1),
+    "twins": lambda m, x: (h := np.tanh(m.square(np.concatenate([x, -x]))))[: len(x)] * h[len(x) :],
+    "tiled": lambda m, x: np.tile(m.square.bias, (len(x), 1)) * x[np.arange(len(x)), 1][:, None],
     "own op": lambda m, x: cube(m.square(x)).detach(),
     "recurrent": recurrent,
     "layer norm": layer_norm,

@@ -8,7 +8,7 @@ import pytest
 
 import tinygrad_bp as bp
 from tests.exports.models import MODELS, Net, X
-from tests.exports.readers import EXPORTS, READERS, from_equations, from_onnx, from_python
+from tests.exports.readers import EXPORTS, READERS, from_equations, from_python
 from tinygrad_bp import Value, nn
 
 
@@ -67,6 +67,25 @@ def test_float32_is_refused_where_an_offset_swamps_the_column(read, column, tmp_
     assert not list(tmp_path.iterdir())
     x = X[:, :2] * [1, 270] + [0, mean_in]
     np.testing.assert_allclose(read(model, tmp_path)(x), model(x).data, rtol=1e-12)
+
+
+@pytest.mark.parametrize("sizes", [[2, 4, 1], [2, 1]])
+def test_float32_is_refused_for_a_network_fitted_on_unix_times(sizes, tmp_path):
+    x, model = X[:, :2] * [1, 270] + [0, 1.7e9], nn.MLP(sizes)
+    bp.fit(
+        model, x, np.sin(X[:, 1]), bp.optim.LevenbergMarquardt(model.parameters()), epochs=5, progress=False
+    )
+    example = x if len(sizes) == 2 else None  # With no hidden layer, the weights do not tell the range.
+    with pytest.raises(ValueError, match=r"cannot resolve input column 1.*float64 model"):
+        from_python(copy.deepcopy(model).astype(np.float32), tmp_path, example=example)
+    np.testing.assert_allclose(from_python(model, tmp_path)(x), model(x).data, atol=1e-7)
+
+
+def test_float32_serves_where_signals_fade_or_a_bias_is_large(tmp_path):
+    faded, prices = nn.MLP([3, *[4] * 20, 1], "sigmoid", init=nn.init.fan_in), nn.Linear(3, 1)
+    prices.bias.data = [5e5]
+    for model in (faded.astype(np.float32), prices.astype(np.float32)):
+        np.testing.assert_allclose(from_python(model, tmp_path)(X), model(X).data, rtol=1e-5)
 
 
 def test_float32_serves_for_years_prices_and_constant_columns(tmp_path):
@@ -150,6 +169,25 @@ def test_an_embedding_table_is_looked_up_by_the_input(read, tmp_path):
     np.testing.assert_allclose(read(model, tmp_path, example=x)(x), model(Value(x)).data, rtol=1e-13)
 
 
+@pytest.mark.parametrize("read", EXPORTS)
+@pytest.mark.parametrize("shape", [(40,), (20, 2)])
+def test_an_integer_example_gives_integer_inputs_to_a_model_that_needs_them(read, shape, tmp_path):
+    model = Net(lambda m, x: m.square(np.tanh(m.square.weight[x])))
+    x = np.random.default_rng(0).integers(-3, 3, shape)
+    np.testing.assert_allclose(read(model, tmp_path, example=x[:2])(x), model(x).data, rtol=1e-13)
+
+
+def test_python_predict_does_not_round_floats_to_integer_inputs(tmp_path):
+    with pytest.raises(TypeError, match="Cannot cast"):
+        from_python(Net(lambda m, x: m.square.weight[x]), tmp_path, example=[0, 1])([0.5, 1])
+
+
+@pytest.mark.parametrize("read", EXPORTS)
+def test_an_integer_example_leaves_other_models_their_floats(read, tmp_path):
+    model = nn.MLP([3, 4, 1])
+    np.testing.assert_allclose(read(model, tmp_path, example=[[1, 2, 3]])(X), model(X).data, rtol=1e-12)
+
+
 def test_an_example_that_the_model_refuses_gets_the_models_error(tmp_path):
     with pytest.raises(ValueError, match=r"\(3, 40\).*x\.T"):
         bp.export(nn.Linear(3, 1), tmp_path / "net.py", example=X.T)
@@ -159,12 +197,6 @@ def test_an_example_that_the_model_refuses_gets_the_models_error(tmp_path):
 def test_float32_network_between_float64_rescalings(read, tmp_path):
     model = nn.Sequential(nn.Rescale([1, 2, 3], [1, 1, 1]), nn.MLP([3, 4, 1]).astype(np.float32))
     np.testing.assert_allclose(read(model, tmp_path)(X), model(X).data, rtol=1e-12)
-
-
-@pytest.mark.parametrize("read", EXPORTS)
-def test_statistics_of_the_batch_follow_its_size(read, tmp_path):
-    model = Net(lambda m, x: m.square(x - x.sum(axis=0) / (len(x) + 1)) + (x @ x.T).reshape(len(x), -1) @ x)
-    np.testing.assert_allclose(read(model, tmp_path)(X), model(X).data, rtol=1e-10)
 
 
 @pytest.mark.parametrize("read", EXPORTS)
@@ -245,6 +277,17 @@ def test_vector_example_is_one_row_or_one_column_as_the_model_reads_it(tmp_path)
         (lambda m, x: np.stack([m.square(row) for row in x]), "loops over rows"),
         (lambda m, x: x * np.arange(len(x))[:, None], "number of rows"),
         (lambda m, x: x if len(x) > 1 else -x, "number of rows"),
+        (lambda m, x: x if len(x) < 32 else 2 * x, "number of rows"),
+        (lambda m, x: x if len(x) < 20_000 else 2 * x, "number of rows"),
+        (lambda m, x: 2 * x if 10 < len(x) < 30 else x, "number of rows"),
+        (lambda m, x: x / len(x), "number of rows"),
+        (lambda m, x: x * min(1, 300 / x.shape[0]), "number of rows"),
+        (lambda m, x: x[:100], "other rows.*`index`"),
+        (lambda m, x: x[: 10**12], "other rows.*`index`"),
+        (lambda m, x: x[::-1], "other rows.*`index`"),
+        (lambda m, x: x - x[-50:].mean(0), "other rows.*`index`"),
+        (lambda m, x: m.square(x - x.mean(axis=0)), "other rows.*`(mean|sum)`"),
+        (lambda m, x: x @ x.T @ x, "other rows.*`@`"),
         (lambda m, x: x if x.sum() > 0 else -x, "np.where"),
         (lambda m, x: (x, x), "one array"),
         (lambda m, x: x.sum(), "one array"),
@@ -255,11 +298,6 @@ def test_what_no_fixed_graph_can_do_is_refused_and_writes_nothing(read, formula,
     with pytest.raises((TypeError, ValueError), match=message):
         read(Net(formula), tmp_path, example=X)
     assert not list(tmp_path.iterdir())
-
-
-def test_onnx_refuses_to_reorder_rows(tmp_path):
-    with pytest.raises(bp.TraceError, match="free batch size"):
-        from_onnx(Net(lambda m, x: x[::-1]), tmp_path, example=X)
 
 
 def test_export_names_the_suffixes_that_it_knows(tmp_path):

@@ -141,7 +141,7 @@ def test_bad_options_are_named(options, message):
 
 
 def test_a_model_that_mixes_rows_has_no_equations():
-    with pytest.raises(ValueError, match="other rows"):
+    with pytest.raises(bp.TraceError, match="other rows"):
         bp.equations(Net(lambda m, x: m.square(x - x.mean(axis=0))))
 
 

@@ -1,10 +1,10 @@
 """A traced model as an ONNX graph.
 
-It uses only operators that onnxruntime runs in float64 as well as float32.
+It uses only operators that onnxruntime, from 1.20 on, runs in float64 as well as float32.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ import numpy as np
 from ..autograd import Op, TraceError, array_ops, ops
 from ..extras import require
 from ..functions import elementwise
+from ..graph.row_rules import Rows
+from ..graph.rows import resolved
 from ..graph.trace import Node
-from .traced import Program, Ramp, Rows, resolved
+from .traced import Program
 
 OPSET, IR_VERSION = 13, 7
 MAX_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB.
@@ -48,20 +50,23 @@ class _Writer:
             return plus
         return self("Add", self("Mul", self("Gather", self("Shape", "x"), np.int64(0)), one - plus), plus)
 
+    def transpose(self, x: str, order: Sequence[int]) -> str:
+        # Older onnxruntimes swap the axes of whatever Transpose feeds a Gemm, even one that keeps them.
+        return x if list(order) == sorted(order) else self("Transpose", x, perm=list(order))
+
+    def product(self, *factors: tuple[str, tuple[Any, ...]]) -> str:
+        # They also fuse a Transpose into a MatMul that lacks float64. A Reshape keeps the two apart.
+        return self("MatMul", *(self.reshape(x, shape) for x, shape in factors))
+
     def reshape(self, x: str, shape: tuple[Any, ...]) -> str:
-        if len(_batch_axes(shape)) == 1:
-            shape = tuple(-1 if isinstance(n, Rows) else n for n in shape)
-        return self("Reshape", x, self.lengths(shape))
-
-
-def _batch_axes(shape: tuple[Any, ...]) -> list[int]:
-    return [axis for axis, n in enumerate(shape) if isinstance(n, Rows)]
+        return self("Reshape", x, np.array([-1 if isinstance(n, Rows) else n for n in shape], np.int64))
 
 
 def _linear(w: _Writer, step: Node, x: str, weight: str, bias: str) -> str:
     if len(step.shape) == len(step.inputs[1].shape) == 2 and step.inputs[2].shape in ((), step.shape[1:]):
         return w("Gemm", x, weight, bias, transB=1)
-    return w("Add", w("MatMul", x, w("Transpose", weight)), bias)
+    left, right = step.inputs[0].shape, step.inputs[1].shape[::-1]
+    return w("Add", w.product((x, left), (w("Transpose", weight), right)), bias)
 
 
 def _log1p(w: _Writer, step: Node, x: str) -> str:
@@ -72,11 +77,17 @@ def _log1p(w: _Writer, step: Node, x: str) -> str:
     return w("Add", w("Log", total), w("Where", w("Less", w("Abs", x), one), lost, one * 0))
 
 
+def _cos(w: _Writer, step: Node, x: str) -> str:
+    # Older onnxruntimes have it in float32 alone. This is 1 - 2·sin²(x / 2).
+    sin = w("Sin", w("Mul", x, step.dtype.type(0.5)))
+    return w("Sub", step.dtype.type(1), w("Mul", w("Add", sin, sin), sin))
+
+
 def _arctan(w: _Writer, step: Node, x: str) -> str:
     # onnxruntime has it in float32 alone. Adding the tangent of what is left brings it to full precision.
     rough = w("Cast", w("Atan", w("Cast", x, to=w.type(np.float32))), to=w.type(step.dtype))
     x = w("Clip", x, step.dtype.type(-1e30), step.dtype.type(1e30))
-    sin, cos = w("Sin", rough), w("Cos", rough)
+    sin, cos = w("Sin", rough), _cos(w, step, rough)
     return w("Add", rough, w("Div", w("Sub", w("Mul", x, cos), sin), w("Add", cos, w("Mul", x, sin))))
 
 
@@ -104,27 +115,17 @@ def _softmax(w: _Writer, step: Node, x: str) -> str:
 
 
 def _index(w: _Writer, step: Node, x: str) -> str:
-    """Any index that treats all rows alike, as one Gather from the flattened rows."""
+    """One Gather from the flattened rows, which the index treats all alike."""
     source, index = step.inputs[0].shape, step.options["index"]
-    before, after = _batch_axes(source), _batch_axes(step.shape)
-    if len(source) == len(index) == 1 and isinstance(ramp := index[0], Ramp):
-        rows = w("Range", np.int64(0), w.reshape(w.lengths((Rows(),)), ()), np.int64(1))
-        steps = w("Mul", w.reshape(rows, (-1, *[1] * ramp.step.ndim)), ramp.step.astype(np.int64))
-        return w("Gather", x, w("Add", steps, ramp.first.astype(np.int64)))
+    before, after = ([i for i, n in enumerate(s) if isinstance(n, Rows)] for s in (source, step.shape))
+    one_row = tuple(1 if isinstance(n, Rows) else n for n in source)
+    picks = np.arange(math.prod(one_row), dtype=np.int64).reshape(one_row)[index]
     if not before:
-        return w(
-            "Gather", w.reshape(x, (-1,)), np.arange(math.prod(source), dtype=np.int64).reshape(source)[index]
-        )
-    if len(before) == len(after) == 1 and source[before[0]] == step.shape[after[0]]:
-        others = [axis for axis in range(len(source)) if axis not in before]
-        size = math.prod(source[axis] for axis in others)
-        places = np.arange(2 * size, dtype=np.int64).reshape(2, *(source[axis] for axis in others))
-        picked = np.moveaxis(np.moveaxis(places, 0, before[0])[resolved(index, 2)], after[0], 0)
-        if np.array_equal(picked[:1] + size, picked[1:]):
-            flat = w.reshape(w("Transpose", x, perm=before + others), (-1, size))
-            order = [*range(1, after[0] + 1), 0, *range(after[0] + 1, picked.ndim)]
-            return w("Transpose", w("Gather", flat, np.asarray(picked[0]), axis=1), perm=order)
-    raise TraceError("This model picks or reorders rows, so its ONNX graph cannot have a free batch size.")
+        return w("Gather", w.reshape(x, (-1,)), picks)
+    others = [axis for axis in range(len(source)) if axis not in before]
+    flat = w.reshape(w.transpose(x, before + others), (-1, math.prod(one_row)))
+    order = [*range(1, after[0] + 1), 0, *range(after[0] + 1, picks.ndim)]
+    return w.transpose(w("Gather", flat, picks.squeeze(after[0]), axis=1), order)
 
 
 def _stack(w: _Writer, step: Node, *parts: str) -> str:
@@ -137,19 +138,20 @@ def _stack(w: _Writer, step: Node, *parts: str) -> str:
 # fmt: off
 OPERATORS: dict[Op, str | Callable[..., str]] = {
     ops.add: "Add", ops.subtract: "Sub", ops.multiply: "Mul", ops.divide: "Div", ops.power: "Pow",
-    ops.negative: "Neg", ops.exp: "Exp", ops.log: "Log", ops.sqrt: "Sqrt", ops.sin: "Sin", ops.cos: "Cos",
+    ops.negative: "Neg", ops.exp: "Exp", ops.log: "Log", ops.sqrt: "Sqrt", ops.sin: "Sin", ops.cos: _cos,
     ops.tanh: "Tanh", ops.relu: "Relu", ops.absolute: "Abs", ops.sign: "Sign",
     ops.floor: "Floor", ops.maximum: "Max", ops.minimum: "Min", ops.where: "Where", ops.log1p: _log1p,
     ops.less: "Less", ops.less_equal: "LessOrEqual", ops.greater: "Greater", ops.equal: "Equal",
     ops.greater_equal: "GreaterOrEqual", ops.logical_and: "And", ops.logical_or: "Or",
     ops.not_equal: lambda w, step, a, b: w("Not", w("Equal", a, b)),
     ops.astype: lambda w, step, x: x,  # Every operand is cast before it gets here.
-    array_ops.matmul: "MatMul", array_ops.linear: _linear, array_ops.index: _index, array_ops.stack: _stack,
+    array_ops.matmul: lambda w, step, a, b: w.product((a, step.inputs[0].shape), (b, step.inputs[1].shape)),
+    array_ops.linear: _linear, array_ops.index: _index, array_ops.stack: _stack,
     array_ops.sum: _reduction("ReduceSum"), array_ops.mean: _reduction("ReduceMean"),
     array_ops.max: _reduction("ReduceMax"), array_ops.min: _reduction("ReduceMin"),
     array_ops.softmax: _softmax, array_ops.gather: "Gather", elementwise.arctan: _arctan,
     array_ops.reshape: lambda w, step, x: w.reshape(x, step.shape),
-    array_ops.transpose: lambda w, step, x: w("Transpose", x, perm=list(step.options["axes"])),
+    array_ops.transpose: lambda w, step, x: w.transpose(x, step.options["axes"]),
     array_ops.broadcast_to: lambda w, step, x: w("Expand", x, w.lengths(step.shape)),
     array_ops.concatenate: lambda w, step, *parts: w("Concat", *parts, axis=step.options["axis"]),
 }
@@ -175,11 +177,7 @@ def onnx_model(program: Program, columns: list[str]) -> bytes:
     if sum(np.asarray(node.data).nbytes for node in program.constants) > MAX_BYTES:
         raise ValueError("An ONNX file holds at most 2 GiB. Export a float32 copy, or use bp.save.")
     names = {program.input: "x"}
-    for node in program.constants:
-        if isinstance(node.data, Rows):
-            names[node] = w("Cast", w.reshape(w.lengths((node.data,)), ()), to=w.type(node.dtype))
-        else:
-            names[node] = w.constant(node.data, program.names.get(node, "constant"))
+    names |= {node: w.constant(node.data, program.names.get(node, "constant")) for node in program.constants}
     for step in program.steps:
         assert step.op is not None
         operands = [

@@ -9,8 +9,9 @@ import numpy as np
 from ..autograd import Op, array_ops, ops
 from ..autograd.op import op_table
 from ..functions import elementwise, reductions
+from ..graph.row_rules import Rows
 from ..graph.trace import Node
-from .traced import Program, Ramp, Rows
+from .traced import Program
 
 MAX_NUMBERS = 10_000_000
 _INFIX = (
@@ -64,13 +65,15 @@ import numpy as np
 
 def predict(x):
     """The outputs, of shape {output}, for inputs of shape {input}. One row alone gives one row."""
-{by_name}    x = np.asarray(x, dtype=np.{dtype})
+{by_name}    x = {as_array}
     if {is_one_row}:
         return predict(x.reshape({one_row}))[0]
 {as_column}    if x.shape[1:] != {row}:
         raise ValueError(f"predict needs an input of shape {input}, not {{x.shape}}. Rows are samples.")
 {body}
 '''
+
+_AS_ARRAY = {"f": "np.asarray(x, dtype=np.{})", "i": 'np.asarray(x).astype(np.{}, casting="same_kind")'}
 
 # One row of a DataFrame has names too, as keys; but the keys of a lone column are its row numbers.
 _BY_NAME = """\
@@ -110,7 +113,7 @@ def python_source(program: Program, columns: list[str]) -> bytes:
         by_name=_BY_NAME if columns else "",
         input=program.input.shape,
         output=program.output.shape,
-        dtype=program.input.dtype,
+        as_array=_AS_ARRAY[program.input.dtype.kind].format(program.input.dtype),
         is_one_row="x.shape in ((), (1,))" if row == (1,) else f"x.shape == {row}",
         one_row=(1, *row),
         as_column={(1,): column, (): vector}.get(row, ""),
@@ -147,8 +150,6 @@ def _spelled(item: Any) -> str:
     if isinstance(item, slice):
         ends = ("" if end is None else _spelled(end) for end in (item.start, item.stop, item.step))
         return ":".join(ends).removesuffix(":")
-    if isinstance(item, Ramp):
-        return f"{_spelled(item.first)} + np.multiply.outer(np.arange(rows), {_spelled(item.step)})"
     if item is None or item is Ellipsis or isinstance(item, Rows):
         return repr(item).replace("Ellipsis", "...")
     return _array(item) if np.ndim(item) else re.sub("inf|nan", r"np.\g<0>", repr(np.asarray(item).item()))

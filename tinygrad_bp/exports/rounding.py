@@ -13,17 +13,16 @@ ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu, ops.softplus)
 PRODUCTS = (array_ops.linear, array_ops.matmul)
 
 
-def working_inputs(program: Program) -> list[np.ndarray]:
-    """Batches in the model's own units: those that centre its first layer, before and after the weights."""
-    batches = []
-    for kinds in (PRODUCTS, (*ACTIVATIONS, array_ops.softmax)):
-        fed = (step.inputs[0] for step in program.steps if step.op in kinds)
-        batches.append(_centring(program, next((node for node in fed if node.op), program.output)))
-    return batches
+def first_layer(program: Program) -> list[Node | None]:
+    """What the first weights take and what the first activation takes, where those are computed."""
+    return [
+        next((step.inputs[0] for step in program.steps if step.op in kinds and step.inputs[0].op), None)
+        for kinds in (PRODUCTS, (*ACTIVATIONS, array_ops.softmax))
+    ]
 
 
-def _centring(program: Program, node: Node) -> np.ndarray:
-    """Rows that bring `node` to within about 1 of zero, by Newton's method."""
+def working_inputs(program: Program, node: Node) -> np.ndarray:
+    """A batch in the model's own units: rows that bring `node` to within about 1 of 0, by Newton's method."""
     row = program.input.shape[1:]
     width = math.prod(row)
     centre, unit = np.ones(width), np.ones(width)

@@ -11,11 +11,12 @@ import numpy as np
 from ..autograd import Op, array_ops, ops
 from ..autograd.convert import as_floats
 from ..autograd.value import raw
+from ..graph.rows import resolved
 from ..graph.trace import Node
 from ..nn import Module
 from .notation import ATOM, FORMS, Notation, Text, as_names, check_counts, check_distinct
-from .rounding import ACTIVATIONS, PRODUCTS, round_numbers, working_inputs
-from .traced import Program, Rows, agree, check_module, program_of, resolved
+from .rounding import ACTIVATIONS, PRODUCTS, first_layer, round_numbers, working_inputs
+from .traced import Program, check_module, program_of
 
 MAX_TERMS, MAX_INPUTS = 200_000, 2_000
 _REDUCTIONS = {array_ops.sum: ops.add, array_ops.max: ops.maximum, array_ops.min: ops.minimum}
@@ -61,14 +62,9 @@ def equations(
     check_counts(inputs, outputs, math.prod(row), math.prod(resolved(program.output.shape, 1)))
 
     _fold_constants(program)
-    batches = working_inputs(program)
+    batches = [working_inputs(program, node or program.output) for node in first_layer(program)]
     if example is not None:
         batches.append(np.resize(as_floats(raw(example), np.float64), batches[0].shape))
-    if not all(agree(program.run(x[:4]), [program.run(one[None]) for one in x[:4]]) for x in batches):
-        raise ValueError(
-            "This model's output for one row depends on the other rows, as after x.mean(axis=0), so it has "
-            "no equations for a single row. Use fixed statistics, as nn.Rescale does."
-        )
     round_numbers(program, digits, batches)
     return _Expansion(program).written(Notation(latex), inputs, outputs)
 
@@ -89,7 +85,7 @@ def _terms_in(step: Node) -> int:
 def _fold_constants(program: Program) -> None:
     """Work out what depends on the parameters alone, in float64 as a reader of the equations would."""
     for node in program.constants:
-        if not isinstance(node.data, Rows) and node.dtype.kind == "f":
+        if node.dtype.kind == "f":
             node.data = np.asarray(node.data, np.float64)
     for step in program.steps:
         assert step.op is not None
@@ -121,7 +117,7 @@ class _Expansion:
         self.terms: list[_Term] = []
         shape = resolved(program.input.shape, 1)
         self.inputs = [_Term() for _ in range(math.prod(shape))]
-        known = {node: np.asarray(resolved(node.data, 1)).astype(object) for node in program.constants}
+        known = {node: np.asarray(node.data).astype(object) for node in program.constants}
         known[program.input] = np.array(self.inputs).reshape(shape)
         for step in program.steps:
             assert step.op is not None
