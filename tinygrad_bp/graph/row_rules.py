@@ -63,7 +63,7 @@ def rule_for(node: Node, place: Place) -> Rule | None:
         return None
     if node.op is array_ops.reshape:
         source = _place_by_stride(node.inputs[0].shape, place.stride(node.shape), place.count)
-        return source and Rule([(node.inputs[0], source)], lambda x: _reshaped(x, shape))
+        return Rule([(node.inputs[0], source)], lambda x: _reshaped(x, shape)) if source else None
     axes = _operand_axes(node, place)
     places = [None if axis is None else replace(place, axis=axis) for axis in axes]
     if any(places) or node.op is array_ops.broadcast_to:
