@@ -1,12 +1,10 @@
 """Drawing and diagnosing graphs of 100,000 nodes, against the time that a person will wait."""
 
 import tempfile
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import Row, race, report
+from harness import Row, Task, ours, race
 
 import tinygrad_bp as bp
 from tinygrad_bp import Value
@@ -40,16 +38,22 @@ GRAPHS = {
 }
 
 
-def rows() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
-        for name, build in GRAPHS.items():
-            y = build()
-            drawn, diagnosed = race(
-                partial(bp.draw, y, Path(folder, "y.svg")), partial(bp.diagnose, y), rounds=2
-            )
+def drawing(name, path):
+    np.seterr(all="ignore")
+    y = GRAPHS[name]()
+    return Task(lambda: bp.draw(y, path))
+
+
+def diagnosis(name):
+    np.seterr(all="ignore")
+    y = GRAPHS[name]()
+    return Task(lambda: bp.diagnose(y))
+
+
+def rows():
+    with tempfile.TemporaryDirectory() as folder:
+        for name in GRAPHS:
+            contestants = ours(drawing, name, Path(folder, "y.svg")), ours(diagnosis, name)
+            drawn, diagnosed = race(*contestants, cold=True, turns=1)
             yield Row(f"draw 100,000 nodes: {name}", drawn, "limit", 5.0, target=1)
             yield Row(f"diagnose 100,000 nodes: {name}", diagnosed, "limit", 2.0, target=1)
-
-
-if __name__ == "__main__":
-    report(rows())

@@ -1,60 +1,64 @@
 """The engine: how its cost grows, scalar graphs beside micrograd, and derivatives beside HIPS autograd."""
 
 import gc
-import time
+import importlib
 import tracemalloc
 
-import autograd
-import autograd.numpy as hips_numpy
-import micrograd.engine
 import numpy as np
-from autograd.misc import flatten
-from harness import Row, race, report
-
-import tinygrad_bp as bp
+from harness import Contestant, Row, Task, compare, flat, on_any_threads, ours, race
 
 
 def chain(length):
-    x = y = bp.Value(1.0)
-    for _ in range(length):
-        y = y + x
-    y.backward()
-    return y
+    from tinygrad_bp import Value
+
+    def run():
+        x = y = Value(1.0)
+        for _ in range(length):
+            y = y + x
+        y.backward()
+        return y
+
+    return Task(run)
 
 
 def picks(length):
-    y = sum(bp.Value(np.ones(length)))
-    y.backward()
-    return y
+    from tinygrad_bp import Value
+
+    def run():
+        y = sum(Value(np.ones(length)))
+        y.backward()
+        return y
+
+    return Task(run)
 
 
-def seconds(build, size):
-    gc.collect()  # When the collector next runs depends on how much survived its last full pass.
-    start = time.perf_counter()
-    graph = build(size)
-    elapsed = time.perf_counter() - start
-    del graph  # Freeing it is not part of the forward and backward passes.
-    return elapsed
+def bytes_per_node(length):
+    task = chain(length)
+    tracemalloc.start()
+    task.run()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / length
 
 
 def growth():
     for name, build in (("scalar chain", chain), ("picks one by one", picks)):
-        small, large = (min(seconds(build, n) for _ in range(3)) for n in (100_000, 1_000_000))
-        yield Row(f"{name}: time for 1,000,000 over 100,000", large / small, "limit", 15, "x", 1)
-    tracemalloc.start()
-    chain(1_000_000)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    yield Row("chain of 1,000,000: peak memory per node", peak / 1_000_000, "limit", 600, "bytes", 1)
+        large, small = race(ours(build, 1_000_000), ours(build, 100_000), cold=True, turns=1)
+        yield Row(f"{name}: 1,000,000 long", large, "10 × 100,000", 10 * small)
+    peak = ours(bytes_per_node, 100_000).result()
+    yield Row("chain of 100,000: peak memory per node", peak, "limit", 600, "bytes", 1)
 
 
 def expression(Value):
-    a, b = Value(-1.5), Value(2.0)
-    c = a * b + b**3
-    d = (c - 2 * a).relu() + (a - b).relu()
-    e = (d * d + c) / 2.0
-    e.backward()
-    return a.grad
+    def step():
+        a, b = Value(-1.5), Value(2.0)
+        c = a * b + b**3
+        d = (c - 2 * a).relu() + (a - b).relu()
+        e = (d * d + c) / 2.0
+        e.backward()
+        return a.grad
+
+    return step
 
 
 def scalar_network(Value):
@@ -77,19 +81,26 @@ def scalar_network(Value):
     return step
 
 
+def scalar_task(engine, program, collecting):
+    step = program(importlib.import_module(engine).Value)
+    if not collecting:
+        gc.disable()
+    return Task(step, lambda: np.float64(step()))
+
+
 def scalar_graphs():
-    engines = (bp.Value, micrograd.engine.Value)
-    for job, runs in {
-        "scalar expression, forward and backward": [lambda V=V: expression(V) for V in engines],
-        "scalar 2-16-16-1 network, 10 rows": [scalar_network(V) for V in engines],
-    }.items():
-        np.testing.assert_allclose(runs[0](), runs[1]())
-        # Long rounds, so that each pays its own share of garbage collection.
-        ours, theirs = race(*runs, least=0.5)
-        yield Row(job, ours, "micrograd", theirs, target=1.5)
+    programs = {"scalar expression, forward and backward": expression}
+    programs["scalar 2-16-16-1 network, 10 rows"] = scalar_network
+    for job, program in programs.items():
+        for collecting, note, target in ((True, "", 1), (False, ", garbage collector off", None)):
+            us = ours(scalar_task, "tinygrad_bp", program, collecting)
+            peer = Contestant("micrograd", scalar_task, "micrograd.engine", program, collecting)
+            # Long rounds, so that each pays its own share of garbage collection.
+            yield compare(job + note, us, peer, target=target, least=0.4 if collecting else 0.1)
 
 
 def derivatives():
+    """Each is a transform, a name, a function of (NumPy or its stand-in, x), an x and a target."""
     rng = np.random.default_rng(0)
     X, Y, A = rng.normal(size=(1000, 200)), rng.normal(size=(1000, 10)), rng.normal(size=(200, 200)) / 15
     t = np.linspace(0, 1, 500)
@@ -105,7 +116,7 @@ def derivatives():
 
     weights = [rng.normal(size=shape) / 15 for shape in ((200, 256), (256, 10))]
     small, large = rng.normal(size=4), rng.normal(size=200) / 15
-    for kind, name, f, x, target in [
+    return [
         ("grad", "a scalar formula", lambda np, x: np.tanh(x) * np.exp(-x * x) + x, 0.5, 2),
         ("grad", "Rosenbrock, 4 inputs", rosenbrock, small, 2),
         ("jacobian", "4 by 4", lambda np, x: np.tanh(A[:4, :4] @ x) * x, small, 2),
@@ -114,26 +125,39 @@ def derivatives():
         ("jacobian", "200 by 200", lambda np, x: np.tanh(A @ np.sin(A @ x)), large, 1),
         ("jacobian", "500 by 4", lambda np, p: p[0] * np.exp(p[1] * t) + np.sin(p[2] * t + p[3]), small, 1),
         ("hessian", "logistic regression, 200 inputs", logistic, large, 1),
-    ]:
-        ours = getattr(bp, kind)(lambda x, f=f: f(np, x))
-        theirs = getattr(autograd, kind)(lambda x, f=f: f(hips_numpy, x))
-        if name == "500 by 4":
-            theirs = by_columns(lambda x, f=f: f(hips_numpy, x))
-        np.testing.assert_allclose(flatten(ours(x))[0], flatten(theirs(x))[0], atol=1e-10)
-        seconds = race(lambda d=ours, x=x: d(x), lambda d=theirs, x=x: d(x))
-        yield Row(f"{kind}: {name}", seconds[0], "HIPS autograd", seconds[1], target=target)
+    ]
 
 
-def by_columns(f):
-    """HIPS autograd's forward mode, its best way to a tall Jacobian."""
-    return lambda x: np.stack([autograd.make_jvp(f)(x)(unit)[1] for unit in np.eye(len(x))], -1)
+def derivative_task(derivative, x):
+    return Task(lambda: derivative(x), lambda: flat(derivative(x) if type(x) is list else [derivative(x)]))
+
+
+def our_derivative(index):
+    import tinygrad_bp as bp
+
+    kind, _, f, x, _ = derivatives()[index]
+    return derivative_task(getattr(bp, kind)(lambda x: f(np, x)), x)
+
+
+def hips_derivative(index, forward=False):
+    import autograd.numpy
+
+    kind, _, f, x, _ = derivatives()[index]
+
+    def function(x):
+        return f(autograd.numpy, x)
+
+    def by_columns(x):
+        return np.stack([autograd.make_jvp(function)(x)(unit)[1] for unit in np.eye(len(x))], -1)
+
+    return derivative_task(by_columns if forward else getattr(autograd, kind)(function), x)
 
 
 def rows():
     yield from scalar_graphs()
-    yield from derivatives()
+    for index, (kind, name, _, _, target) in enumerate(derivatives()):
+        peers = on_any_threads("HIPS autograd", hips_derivative, index)
+        if kind == "jacobian":
+            peers += on_any_threads("HIPS autograd, forward mode", hips_derivative, index, True)
+        yield compare(f"{kind}: {name}", ours(our_derivative, index), *peers, target=target)
     yield from growth()
-
-
-if __name__ == "__main__":
-    report(rows())

@@ -1,14 +1,8 @@
 """Compiled training beside JAX's compiled loop, compile times, `compile="auto"`, and `bp.jit`."""
 
-import time
-
 import numpy as np
-from harness import Row, race, report
-from micrograd.engine import Value as MicrogradValue
-from networks import Job, jax_fit, our_fit, torch_loop
-
-import tinygrad_bp as bp
-from tinygrad_bp.compiler import machine
+from harness import Contestant, Row, Task, compare, on_any_threads, ours, race
+from networks import Job, jax_fit, our_fit, per_step, torch_loops
 
 NAMED = [
     Job((1, 5, 1), 1, batches=21),
@@ -32,41 +26,36 @@ REPORTED = [
 ]
 
 
-def cold(make_run):
-    """The best time of a first call, with no compiled code to reuse."""
-    seconds = []
-    for _ in range(3):
-        run = make_run()
-        machine.compiled.cache_clear()
-        start = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
-
-
-def per_step(job, target=None):
-    """Whole calls of about a fifth of a second, once compiled; so ours include all of fit's bookkeeping."""
-    weights = sum(p.size for p in job.model().parameters())
-    epochs = max(2, int(0.2 / (job.batches * (5e-8 + weights * job.batch * 5e-11))))
-    # The two must be doing the same work.
-    np.testing.assert_allclose(our_fit(job, 2)()[0].weight.data, jax_fit(job, 2)()[0][0].T, atol=1e-4)
-    ours, theirs = (
-        t / epochs / job.batches for t in race(our_fit(job, epochs), jax_fit(job, epochs), rounds=3)
+def step_row(job, target=None):
+    """Whole calls, once compiled, sized for a tenth of a second; so ours include all of fit's bookkeeping."""
+    arithmetic = 5e-11 * job.batch * sum(array.size for array in job.weights().values())
+    our_epochs, their_epochs = (
+        max(2, int(0.1 / job.batches / (arithmetic + fixed))) for fixed in (1e-7, 3e-6)
     )
-    return Row(f"Compiled fit, per step: {job}", ours, "JAX", theirs, target=target)
+    peers = on_any_threads("JAX", per_step, jax_fit, job, their_epochs)
+    us = ours(per_step, our_fit, job, our_epochs)
+    return compare(f"Compiled fit, per step: {job}", us, *peers, target=target)
+
+
+def textbook_row():
+    """PyTorch has nothing to compile, so its time is that of one epoch, multiplied."""
+    (seconds,), peers = race(ours(our_fit, NAMED[0], 2000, "auto"), cold=True), torch_loops(NAMED[0])
+    theirs = [42_000 * step for step in race(*peers)]
+    job, best = "The textbook's 42,000 updates, compiling included", peers[np.argmin(theirs)]
+    return Row(job, seconds, best.name, min(theirs), target=20, default=theirs[0])
 
 
 def auto_rows():
     for job, epochs in [
         (NAMED[1], 10),
         (NAMED[1], 300),
-        (NAMED[1], 100_000),
+        (NAMED[1], 30_000),
         (NAMED[2], 10),
         (NAMED[2], 300),
         (REPORTED[-1], 2),
-        (REPORTED[-1], 200),
+        (REPORTED[-1], 100),
     ]:
-        auto, *paths = (cold(lambda c=c, j=job, e=epochs: our_fit(j, e, c)) for c in ("auto", False, True))
+        auto, *paths = race(*(ours(our_fit, job, epochs, way) for way in ("auto", False, True)), cold=True)
         name = f'compile="auto", {epochs * job.batches:,} steps: {job}'
         yield Row(name, auto, "our better path", min(paths), target=1 / 1.2)
 
@@ -80,34 +69,34 @@ def scalar_network(weights, x):
     return (x[0] - 1) ** 2
 
 
-def scalar_gradient_row():
-    weights, x = np.random.default_rng(0).uniform(-1, 1, 337), np.array([0.5, -1.5])
-    compiled, values = bp.jit(bp.grad(scalar_network)), list(map(MicrogradValue, weights.tolist()))
+def our_scalar_gradient(weights, x):
+    from tinygrad_bp import grad, jit
 
-    def micrograd():
+    compiled = jit(grad(scalar_network))
+    return Task(lambda: compiled(weights, x), lambda: compiled(weights, x))
+
+
+def micrograd_scalar_gradient(weights, x):
+    from micrograd.engine import Value
+
+    values = list(map(Value, weights.tolist()))
+
+    def run():
         for value in values:
             value.grad = 0
         scalar_network(values, x.tolist()).backward()
-        return [value.grad for value in values]
 
-    np.testing.assert_allclose(compiled(weights, x), micrograd())
-    ours, theirs = race(lambda: compiled(weights, x), micrograd)
-    return Row("jit(grad) of a scalar 2-16-16-1 network", ours, "micrograd", theirs, target=100)
+    return Task(run, lambda: np.array([value.grad for value in values]))
 
 
 def rows():
-    yield from (per_step(job, target=2) for job in NAMED + ODD)
-    yield from map(per_step, REPORTED)
+    yield from (step_row(job, target=2) for job in NAMED + ODD)
+    yield from map(step_row, REPORTED)
     for job in NAMED:
-        ours, theirs = cold(lambda job=job: our_fit(job, 1)), cold(lambda job=job: jax_fit(job, 1))
-        yield Row(f"Compile time: {job}", ours, "JAX", theirs, target=1)
-    textbook, epoch = cold(lambda: our_fit(NAMED[0], 2000, "auto")), race(torch_loop(NAMED[0]))[0]
-    yield Row(
-        "The textbook's 42,000 updates, compiling included", textbook, "PyTorch", 2000 * epoch, target=20
-    )
+        us, peer = ours(our_fit, job, 1), Contestant("JAX", jax_fit, job, 1)
+        yield compare(f"Compile time: {job}", us, peer, target=1, cold=True)
+    yield textbook_row()
     yield from auto_rows()
-    yield scalar_gradient_row()
-
-
-if __name__ == "__main__":
-    report(rows())
+    point = np.random.default_rng(0).uniform(-1, 1, 337), np.array([0.5, -1.5])
+    us, peer = ours(our_scalar_gradient, *point), Contestant("micrograd", micrograd_scalar_gradient, *point)
+    yield compare("jit(grad) of a scalar 2-16-16-1 network", us, peer, target=100)

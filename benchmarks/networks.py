@@ -1,13 +1,11 @@
-"""The same training job, written for us, PyTorch and JAX."""
+"""The same training job, written for us, PyTorch and JAX. Each answers with how far the weights moved."""
 
 import copy
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-
-import tinygrad_bp as bp
-from tinygrad_bp import nn, optim
+from harness import Task, flat, on_any_threads
 
 RATE = 0.001
 
@@ -34,33 +32,26 @@ class Job(NamedTuple):
             return x, rng.integers(self.sizes[-1], size=rows)
         return x, rng.normal(size=(rows, self.sizes[-1])).astype(self.dtype)
 
-    def model(self):
-        return nn.MLP(self.sizes, init=nn.init.fan_in, rng=0).astype(self.dtype)
-
-    def optimizer(self, model):
-        return (optim.Adam if self.adam else optim.SGD)(model.parameters(), lr=RATE)
-
-    @property
-    def loss(self):
-        return nn.cross_entropy if self.classify else nn.mse_loss
+    def weights(self):
+        """The starting `state_dict`."""
+        rng, state = np.random.default_rng(1), {}
+        for i, (inputs, outputs) in enumerate(pairwise(self.sizes)):
+            for name, shape in (("weight", (outputs, inputs)), ("bias", outputs)):
+                state[f"{2 * i}.{name}"] = (rng.uniform(-1, 1, shape) / inputs**0.5).astype(self.dtype)
+        return state
 
 
-def our_fit(job, epochs, compile=True):
-    start, (x, y) = job.model(), job.data()
-
-    def run():
-        model = copy.deepcopy(start)
-        options = {"batch_size": job.batch, "shuffle": False, "progress": False, "min_change": 0}
-        history = bp.fit(model, x, y, job.optimizer(model), job.loss, epochs, compile=compile, **options)
-        assert history.epochs == epochs
-        return model
-
-    return run
+def moved(start, state):
+    return flat(np.asarray(state[name]) - start[name] for name in start)
 
 
-def plain_loop(model, optimizer, loss, x, y, job):
+def in_batches(x, y, size):
+    return [(x[i : i + size], y[i : i + size]) for i in range(0, len(x), size)]
+
+
+def plain_loop(job, model, optimizer, loss, x, y):
     """One epoch of the loop that people write by hand, which reads the same for us and for PyTorch."""
-    batches = [(x[i : i + job.batch], y[i : i + job.batch]) for i in range(0, len(x), job.batch)]
+    batches = in_batches(x, y, job.batch)
 
     def run():
         for inputs, targets in batches:
@@ -68,12 +59,42 @@ def plain_loop(model, optimizer, loss, x, y, job):
             loss(model(inputs), targets).backward()
             optimizer.step()
 
-    return run
+    return Task(run, lambda: moved(job.weights(), model.state_dict()), len(batches))
+
+
+def our_model(job):
+    from tinygrad_bp import nn
+
+    model = nn.MLP(job.sizes).astype(job.dtype)
+    model.load_state_dict(job.weights())
+    return model
+
+
+def our_optimizer_and_loss(job, model):
+    from tinygrad_bp import nn, optim
+
+    optimizer = (optim.Adam if job.adam else optim.SGD)(model.parameters(), lr=RATE)
+    return optimizer, nn.cross_entropy if job.classify else nn.mse_loss
 
 
 def our_loop(job):
-    model = job.model()
-    return plain_loop(model, job.optimizer(model), job.loss, *job.data(), job)
+    model = our_model(job)
+    return plain_loop(job, model, *our_optimizer_and_loss(job, model), *job.data())
+
+
+def our_fit(job, epochs, compile=True):
+    from tinygrad_bp import fit
+
+    start, (x, y) = our_model(job), job.data()
+    options = {"batch_size": job.batch, "shuffle": False, "progress": False, "min_change": 0}
+
+    def run(epochs=epochs):
+        model = copy.deepcopy(start)
+        history = fit(model, x, y, *our_optimizer_and_loss(job, model), epochs, compile=compile, **options)
+        assert history.epochs == epochs
+        return model
+
+    return Task(run, lambda: moved(job.weights(), run(1).state_dict()))
 
 
 def torch_model(job):
@@ -81,55 +102,31 @@ def torch_model(job):
 
     layers = [layer for pair in pairwise(job.sizes) for layer in (torch.nn.Linear(*pair), torch.nn.Tanh())]
     model = torch.nn.Sequential(*layers[:-1]).to(getattr(torch, np.dtype(job.dtype).name))
-    model.load_state_dict({name: torch.from_numpy(array) for name, array in job.model().state_dict().items()})
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in job.weights().items()})
     return model
 
 
-def torch_loop(job):
+def torch_loop(job, options):
     import torch
 
     model, functional = torch_model(job), torch.nn.functional
-    optimizer = (torch.optim.Adam if job.adam else torch.optim.SGD)(model.parameters(), lr=RATE)
+    optimizer = (torch.optim.Adam if job.adam else torch.optim.SGD)(model.parameters(), lr=RATE, **options)
     loss = functional.cross_entropy if job.classify else functional.mse_loss
-    return plain_loop(model, optimizer, loss, *map(torch.from_numpy, job.data()), job)
+    return plain_loop(job, model, optimizer, loss, *map(torch.from_numpy, job.data()))
+
+
+def torch_loops(job):
+    """PyTorch's plain loop, with each of its optimisers' implementations."""
+    settings = {"PyTorch": {}, "PyTorch, foreach": {"foreach": True}, "PyTorch, fused": {"fused": True}}
+    return [each for name in settings for each in on_any_threads(name, torch_loop, job, settings[name])]
+
+
+def per_step(fit, job, epochs, *options):
+    return fit(job, epochs, *options)._replace(steps=epochs * job.batches)
 
 
 def jax_fit(job, epochs):
-    """`jit` over `fori_loop`, with the data on the device and weights stored (in, out), as JAX prefers."""
-    import jax
-    import jax.numpy as jnp
+    import in_jax
 
-    jax.config.update("jax_enable_x64", True)
-    arrays = [jnp.asarray(array.T) for array in job.model().state_dict().values()]
-    start = list(zip(arrays[::2], arrays[1::2]))
-    x, y = (jnp.asarray(a.reshape(job.batches, job.batch, *a.shape[1:])) for a in job.data())
-
-    def loss(layers, h, target):
-        for weight, bias in layers[:-1]:
-            h = jnp.tanh(h @ weight + bias)
-        h = h @ layers[-1][0] + layers[-1][1]
-        if job.classify:
-            return -jnp.take_along_axis(jax.nn.log_softmax(h), target[:, None], 1).mean()
-        return ((h - target) ** 2).mean()
-
-    @jax.jit
-    def train(layers, x, y):
-        def step(i, carried):
-            layers, means, squares = carried
-            gradients = jax.grad(loss)(layers, x[i % job.batches], y[i % job.batches])
-            if job.adam:
-                t = (i + 1).astype(job.dtype)
-                means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
-                squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, gradients)
-                gradients = jax.tree.map(
-                    lambda m, v: m / (1 - 0.9**t) / (jnp.sqrt(v / (1 - 0.999**t)) + 1e-8), means, squares
-                )
-            return jax.tree.map(lambda p, g: p - RATE * g, layers, gradients), means, squares
-
-        zeros = jax.tree.map(jnp.zeros_like, layers) if job.adam else None
-        return jax.lax.fori_loop(0, epochs * job.batches, step, (layers, zeros, zeros))[0]
-
-    def run():
-        return jax.block_until_ready(train(start, x, y))
-
-    return run
+    loss = in_jax.cross_entropy if job.classify else in_jax.mse
+    return in_jax.fit(in_jax.mlp, loss, job.weights(), *job.data(), job.batch, epochs, job.adam)

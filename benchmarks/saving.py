@@ -2,51 +2,56 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import torch
-from harness import Row, race, report
-
-import tinygrad_bp as bp
-from tinygrad_bp import nn
+from harness import Contestant, Task, compare, on_any_threads, ours
+from networks import Job, our_model, torch_model
 
 
-def compare(sizes: list[int], folder: Path) -> Iterator[Row]:
-    ours = nn.MLP(sizes, rng=0).astype(np.float32)
-    layers = [layer for pair in pairwise(sizes) for layer in (torch.nn.Linear(*pair), torch.nn.Tanh())]
-    theirs = torch.nn.Sequential(*layers[:-1])
-    our_file, their_file, draft = folder / "net.npz", folder / "net.pt", folder / "draft.pt"
+def our_file(job, path, loading):
+    from tinygrad_bp import load, save
 
-    def torch_save_safely() -> None:
+    model = our_model(job)
+    save(model, path)
+    return Task((lambda: load(path, model)) if loading else (lambda: save(model, path)))
+
+
+def torch_save(job, path, atomically):
+    import torch
+
+    model, draft = torch_model(job), path.with_suffix(".draft")
+
+    def safely():
         """What bp.save promises: the old file stays until the new one is on the disk."""
         with open(draft, "wb") as file:
-            torch.save(theirs.state_dict(), file)
+            torch.save(model.state_dict(), file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(their_file)
+        draft.replace(path)
 
-    name = "-".join(map(str, sizes))
-    save, plain, safe = race(
-        lambda: bp.save(ours, our_file),
-        lambda: torch.save(theirs.state_dict(), their_file),
-        torch_save_safely,
-    )
-    yield Row(f"Save {name}", save, "PyTorch", plain)
-    yield Row(f"Save {name}, atomically", save, "PyTorch", safe)
-    load, torch_load = race(
-        lambda: bp.load(our_file, ours), lambda: theirs.load_state_dict(torch.load(their_file))
-    )
-    yield Row(f"Load {name}", load, "PyTorch", torch_load)
+    return Task(safely if atomically else lambda: torch.save(model.state_dict(), path))
 
 
-def rows() -> Iterator[Row]:
+def torch_load(job, path, mmap):
+    import torch
+
+    model = torch_model(job)
+    torch.save(model.state_dict(), path)
+    return Task(lambda: model.load_state_dict(torch.load(path, mmap=mmap)))
+
+
+def rows():
     with tempfile.TemporaryDirectory() as folder:
-        for sizes in ([8, 32, 32, 1], [784, 2048, 2048, 10]):
-            yield from compare(sizes, Path(folder))
-
-
-if __name__ == "__main__":
-    report(rows())
+        npz, pt = Path(folder, "net.npz"), Path(folder, "net.pt")
+        for sizes in ((8, 32, 32, 1), (784, 2048, 2048, 10)):
+            job, name = Job(sizes, 1, np.float32), "-".join(map(str, sizes))
+            for atomically in (False, True):
+                us, peer = (
+                    ours(our_file, job, npz, False),
+                    Contestant("PyTorch", torch_save, job, pt, atomically),
+                )
+                yield compare(f"Save {name}{', atomically' * atomically}", us, peer)
+            peers = on_any_threads("PyTorch", torch_load, job, pt, False)
+            peers += on_any_threads("PyTorch, mmap", torch_load, job, pt, True)
+            yield compare(f"Load {name}", ours(our_file, job, npz, True), *peers)

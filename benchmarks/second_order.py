@@ -6,48 +6,53 @@ The NIST rows need the folder of reference data in TINYGRAD_BP_DATA.
 import contextlib
 import io
 import runpy
-import time
 import tracemalloc
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyrenn
-import scipy.optimize
-from harness import Row, race, report
-
-import tinygrad_bp as bp
-from tinygrad_bp import nn, optim
+from harness import Contestant, Row, Task, compare, on_any_threads, ours, race, seconds_for
+from networks import Job
 
 ROOT = Path(__file__).parents[1]
+NIST = runpy.run_path(str(ROOT / "tests" / "train" / "nist.py"))
+TIGHT = {"jac": "cs", "max_nfev": 10_000, "ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
+SCIPY_SETTINGS = {
+    "SciPy": {},
+    "SciPy, tuned": TIGHT,
+    "SciPy, tuned, x_scale": TIGHT | {"x_scale": "jac"},
+    "SciPy, tuned, MINPACK": TIGHT | {"method": "lm", "x_scale": "jac"},
+}
 
 
-def textbook_curve() -> Iterator[Row]:
+def our_curve(x, y, goal, seed):
+    from tinygrad_bp import fit, nn, optim
+
+    model = nn.MLP([1, 5, 1], rng=seed)
+    fit(model, x, y, optim.LevenbergMarquardt(model.parameters()), nn.sse_loss, goal=goal)
+
+
+def pyrenn_curve(x, y, goal, seed):
+    import pyrenn
+
+    np.random.seed(seed)
+    with contextlib.redirect_stdout(io.StringIO()):
+        pyrenn.train_LM(x, y, pyrenn.CreateNN([1, 5, 1]), k_max=1000, E_stop=goal)
+
+
+def median_seconds(train, *problem):
+    return np.median([seconds_for(partial(train, *problem, seed)) for seed in range(25)])
+
+
+def textbook_curve():
     example = runpy.run_path(str(ROOT / "examples" / "sine_fit.py"))
-    x, y, goal = (example[name] for name in ("X", "Y", "GOAL"))
-
-    def ours(seed: int) -> None:
-        model = nn.MLP([1, 5, 1], rng=seed)
-        bp.fit(model, x, y, optim.LevenbergMarquardt(model.parameters()), nn.sse_loss, goal=goal)
-
-    def theirs(seed: int) -> None:
-        np.random.seed(seed)
-        with contextlib.redirect_stdout(io.StringIO()):
-            pyrenn.train_LM(x, y, pyrenn.CreateNN([1, 5, 1]), k_max=1000, E_stop=goal)
-
-    def seconds(run: Callable[[int], None], seed: int) -> float:
-        start = time.perf_counter()
-        run(seed)
-        return time.perf_counter() - start
-
-    medians = np.median(
-        [[seconds(run, seed) for run in (ours, theirs)] for seed in range(25)], axis=0
-    ).tolist()
-    yield Row("1-5-1 to SSE 1e-4, median of 25 starts", medians[0], "pyrenn", medians[1], target=20)
+    problem = [example[name] for name in ("X", "Y", "GOAL")]
+    seconds = ours(median_seconds, our_curve, *problem).result()
+    theirs = Contestant("pyrenn", median_seconds, pyrenn_curve, *problem).result()
+    return Row("1-5-1 to SSE 1e-4, median of 25 starts", seconds, "pyrenn", theirs, target=20)
 
 
-def step_by_hand(x: np.ndarray, y: np.ndarray, weights: list[np.ndarray]) -> float:
+def step_by_hand(x, y, weights):
     """The Jacobian from its formulas, one damped solve, and the trial that decides on the step."""
     w1, b1, w2, b2 = weights
     hidden = np.tanh(x @ w1.T + b1)
@@ -62,59 +67,81 @@ def step_by_hand(x: np.ndarray, y: np.ndarray, weights: list[np.ndarray]) -> flo
     return errors @ errors
 
 
-def table(rows: int) -> tuple[np.ndarray, np.ndarray]:
+def table(rows):
     x = np.random.default_rng(0).uniform(-1, 1, (rows, 8))
     return x, np.sin(x.sum(1))
 
 
-def steps(x: np.ndarray, y: np.ndarray, count: int) -> None:
-    model = nn.MLP([8, 20, 1], rng=0)
-    bp.fit(model, x, y, optim.LevenbergMarquardt(model.parameters()), epochs=count, progress=False)
+def steps_by_hand(rows, count):
+    x, y = table(rows)
+    weights = list(Job((8, 20, 1), rows).weights().values())
+    return Task(lambda: [step_by_hand(x, y, weights) for _ in range(count)], steps=count)
 
 
-def large_tables() -> Iterator[Row]:
-    x, y = table(10_000)
-    weights = list(nn.MLP([8, 20, 1], rng=0).state_dict().values())
-    ours, theirs = race(partial(steps, x, y, 10), partial(step_by_hand, x, y, weights))
-    yield Row("LM step, 8-20-1, 10,000 rows", ours / 10, "NumPy by hand", theirs, target=1 / 1.5)
+def our_steps(rows, count):
+    from tinygrad_bp import fit, nn, optim
 
-    x, y = table(1_000_000)
-    whole, tenth = race(partial(steps, x, y, 1), partial(steps, x[:100_000], y[:100_000], 1), rounds=3)
-    yield Row("LM step, 8-20-1, 1,000,000 rows", whole, "10 × 100,000 rows", 10 * tenth, target=10 / 12)
+    x, y = table(rows)
+
+    def run():
+        model = nn.MLP([8, 20, 1], rng=0)
+        fit(model, x, y, optim.LevenbergMarquardt(model.parameters()), epochs=count, progress=False)
+
+    return Task(run, steps=count)
+
+
+def megabytes_for_a_step(rows):
+    task = our_steps(rows, 1)
     tracemalloc.start()
-    steps(x, y, 1)
+    task.run()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    yield Row("LM step, 1,000,000 rows, memory beyond the data", peak / 1e6, "the limit", 500, "MB", target=1)
+    return peak / 1e6
 
 
-def nist_problems() -> Iterator[Row]:
-    nist = runpy.run_path(str(ROOT / "tests" / "train" / "nist.py"))
-    if nist["FOLDER"] is None:
-        return
-    runs = [(problem, start) for problem in map(nist["load"], nist["MODELS"]) for start in problem.starts]
+def large_tables():
+    us, peers = ours(our_steps, 10_000, 10), on_any_threads("NumPy by hand", steps_by_hand, 10_000, 10)
+    yield compare("LM step, 8-20-1, 10,000 rows", us, *peers, target=1 / 1.5)
+    whole, tenth = race(ours(our_steps, 1_000_000, 1), ours(our_steps, 100_000, 1), turns=1)
+    yield Row("LM step, 8-20-1, 1,000,000 rows", whole, "10 × 100,000 rows", 10 * tenth, target=10 / 12)
+    peak = ours(megabytes_for_a_step, 1_000_000).result()
+    yield Row("LM step, 1,000,000 rows, memory beyond the data", peak, "the limit", 500, "MB", target=1)
+
+
+def nist_fits(solver):
+    """How many of the 54 fits the solver misses at 6 digits, and its best seconds for them all."""
+    runs = [(problem, start) for problem in map(NIST["load"], NIST["MODELS"]) for start in problem.starts]
 
     @np.errstate(all="ignore")
-    def solved(solver: Callable) -> int:
+    def missed():
         answers = ((solver(problem.residuals, start).x, problem.certified) for problem, start in runs)
-        return sum(np.allclose(found, certified, rtol=1e-6, atol=0) for found, certified in answers)
+        return sum(not np.allclose(found, certified, rtol=1e-6, atol=0) for found, certified in answers)
 
-    tight = dict.fromkeys(["ftol", "xtol", "gtol"], 1e-15)
-    peers = {
-        "SciPy, defaults": scipy.optimize.least_squares,
-        "SciPy, tuned": partial(scipy.optimize.least_squares, jac="cs", max_nfev=10_000, **tight),
-    }
-    for name, peer in peers.items():
-        ours, theirs = race(partial(solved, bp.least_squares), partial(solved, peer), rounds=3)
-        job = f"54 NIST fits, {solved(bp.least_squares)} to 6 digits (the peer: {solved(peer)})"
-        yield Row(job, ours, name, theirs)
+    return missed(), min(seconds_for(missed) for _ in range(3))
 
 
-def rows() -> Iterator[Row]:
-    yield from textbook_curve()
+def our_nist_fits():
+    from tinygrad_bp import least_squares
+
+    return nist_fits(least_squares)
+
+
+def scipy_nist_fits(settings):
+    from scipy.optimize import least_squares
+
+    return nist_fits(partial(least_squares, **settings))
+
+
+def nist_rows():
+    missed, seconds = ours(our_nist_fits).result()
+    for name, settings in SCIPY_SETTINGS.items():  # A row each, since they trade digits for time.
+        they_missed, theirs = Contestant(name, scipy_nist_fits, settings).result()
+        job = f"54 NIST fits, {54 - missed} to 6 digits (the peer: {54 - they_missed})"
+        yield Row(job, seconds, name, theirs)
+
+
+def rows():
+    yield textbook_curve()
     yield from large_tables()
-    yield from nist_problems()
-
-
-if __name__ == "__main__":
-    report(rows())
+    if NIST["FOLDER"]:
+        yield from nist_rows()

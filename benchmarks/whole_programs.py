@@ -4,9 +4,10 @@ import compileall
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import Row, race, report
+from harness import Row, ours, seconds_for
 
 import tinygrad_bp
 
@@ -33,6 +34,17 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True).stdout
 
 
+def best_seconds(*commands, turns):
+    timings = [[seconds_for(lambda c=command: python(*c)) for command in commands] for _ in range(turns)]
+    return map(min, zip(*timings))
+
+
+def peak_memory(paths):
+    """Nothing is timed, so these run at once. They start from a small process, whose peak they inherit."""
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(lambda path: python("-c", LONG_RUN, path).split(), paths))
+
+
 def rows():
     compileall.compile_dir(Path(tinygrad_bp.__file__).parent, quiet=1)  # as pip has done for NumPy
     for statement, target in (
@@ -40,18 +52,13 @@ def rows():
         ("from tinygrad_bp import Value, nn, optim", 1 / 1.5),
         ("from tinygrad_bp import *", None),
     ):
-        ours, theirs = race(
-            lambda s=statement: python("-c", s), lambda: python("-c", "import numpy"), rounds=9
-        )
-        yield Row(f"python -c '{statement}'", ours, "import numpy", theirs, target=target)
+        seconds, theirs = best_seconds(["-c", statement], ["-c", "import numpy"], turns=9)
+        yield Row(f"python -c '{statement}'", seconds, "import numpy", theirs, target=target)
     with tempfile.TemporaryDirectory() as out:
         for name in ("sine_fit.py", "mosquito.py"):
-            (seconds,) = race(lambda name=name: python(EXAMPLES / name, "--out", out), rounds=3)
+            (seconds,) = best_seconds([EXAMPLES / name, "--out", out], turns=3)
             yield Row(f"{name}, with its pictures", seconds, "the limit", 3, target=1)
-    for path in ("plain loop", "eager fit", "compiled fit"):
-        before, after = map(float, python("-c", LONG_RUN, path).split())
+    paths = "plain loop", "eager fit", "compiled fit"
+    for path, peaks in zip(paths, ours(peak_memory, paths).result()):
+        before, after = map(float, peaks)
         yield Row(f"Peak memory after a million steps: {path}", after, "ours before them", before, "MB", 0.95)
-
-
-if __name__ == "__main__":
-    report(rows())
