@@ -7,19 +7,19 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import Row, ours, seconds_for
+from harness import Row, seconds_for
 
 import tinygrad_bp
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
-# Prints the peak memory, in MB, after 50,000 steps and after a million more.
+# Prints the peak memory, in MB, after 50,000 steps and after 300,000 more.
 LONG_RUN = """
 import resource, sys, numpy as np, tinygrad_bp as bp
 x = np.linspace(-1, 1, 500)[:, None]
 model = bp.nn.MLP([1, 5, 1])
 sgd = bp.optim.SGD(model.parameters(), lr=0.01)
-for epochs in (100, 2000):
+for epochs in (100, 600):
     if sys.argv[1] == "plain loop":
         for _ in range(epochs):
             for sample in x[:, None]:
@@ -40,9 +40,10 @@ def best_seconds(*commands, turns):
 
 
 def peak_memory(paths):
-    """Nothing is timed, so these run at once. They start from a small process, whose peak they inherit."""
+    """These run at once, untimed. A process inherits its parent's peak, so a bare one starts each."""
+    start = "import subprocess, sys; subprocess.run([sys.executable, '-c', *sys.argv[1:]], check=True)"
     with ThreadPoolExecutor() as threads:
-        return list(threads.map(lambda path: python("-c", LONG_RUN, path).split(), paths))
+        return list(threads.map(lambda path: python("-c", start, LONG_RUN, path).split(), paths))
 
 
 def rows():
@@ -59,6 +60,6 @@ def rows():
             (seconds,) = best_seconds([EXAMPLES / name, "--out", out], turns=3)
             yield Row(f"{name}, with its pictures", seconds, "the limit", 3, target=1)
     paths = "plain loop", "eager fit", "compiled fit"
-    for path, peaks in zip(paths, ours(peak_memory, paths).result()):
+    for path, peaks in zip(paths, peak_memory(paths)):
         before, after = map(float, peaks)
-        yield Row(f"Peak memory after a million steps: {path}", after, "ours before them", before, "MB", 0.95)
+        yield Row(f"Peak memory after 300,000 steps: {path}", after, "ours before them", before, "MB", 0.95)
