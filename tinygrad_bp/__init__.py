@@ -3,14 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .autograd import Op, TraceError, Value, grad, hessian, jacobian, jvp, no_grad, value_and_grad
+import numpy as _np
+
+from .autograd import Op, TraceError, Value, grad, no_grad, value_and_grad
 from .functions import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 
 if TYPE_CHECKING:
     from . import nn, optim
     from .compiler import jit
     from .exports import equations, export, load, save
-    from .nn.init import manual_seed
+    from .graph import hessian, jacobian, jvp, scan, vmap
+    from .nn.randomness import manual_seed
     from .train import DivergenceError, History
     from .train.fit import fit
     from .train.least_squares import least_squares
@@ -47,16 +50,19 @@ __all__ = [
     "plot_predictions",
     "relu",
     "save",
+    "scan",
     "sigmoid",
     "softmax",
     "softplus",
     "value_and_grad",
+    "vmap",
 ]
 
 # The floors above the engine load on first use, so a program pays only for what it calls.
 _FLOORS = {
     "compiler": ("jit",),
-    "nn.init": ("manual_seed",),
+    "graph": ("vmap", "scan", "jacobian", "hessian", "jvp"),
+    "nn.randomness": ("manual_seed",),
     "train": ("fit", "least_squares", "History", "DivergenceError"),
     "exports": ("save", "load", "equations", "export"),
     "viz": ("draw", "draw_network", "explain", "diagnose", "gradcheck", "plot_history", "plot_predictions"),
@@ -75,3 +81,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+# Once glibc has freed one large block, it reuses blocks up to that size instead of mapping fresh pages
+# for each. A graph frees all its arrays at once, so this saves much of the time of large steps.
+_np.empty(30 * 2**20, _np.uint8)

@@ -106,14 +106,14 @@ def test_a_scalar_node_takes_under_600_bytes():
     assert peak / 20_000 < 600
 
 
-def test_leaves_accumulate_and_inner_nodes_show_the_latest_pass():
+def test_every_grad_adds_up_but_old_gradients_are_not_passed_on_again():
     x = Value(2.0)
     h = x * 3
     y = h * x
     y.backward()
     assert (x.grad, h.grad) == (12, 2)
     y.backward()
-    assert (x.grad, h.grad) == (24, 2)
+    assert (x.grad, h.grad) == (24, 4)
 
 
 def test_two_losses_share_a_node():

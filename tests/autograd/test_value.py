@@ -1,7 +1,5 @@
 import copy
 import pickle
-import subprocess
-import sys
 import threading
 import tracemalloc
 
@@ -247,22 +245,6 @@ def test_slips_with_grad_and_op_name_their_cause():
         bp.grad(lambda x: (x, {"also": x}))(1.0)
     with pytest.raises(TypeError, match="lambda g, y, x"):
         bp.Op("short", np.sin, lambda g, x: g * np.cos(x))
-
-
-def test_the_collector_is_eased_only_while_a_huge_graph_lives():
-    script = """
-import gc, tinygrad_bp as bp
-usual, x = gc.get_threshold(), bp.Value(1.0)
-for _ in range(50_000):
-    y = x + x
-print(gc.get_threshold() == usual)
-for _ in range(50_000):
-    y = y + x
-print(gc.get_threshold()[2] > usual[2] or usual[2] == 0)
-del y
-print(gc.get_threshold() == usual)
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True"] * 3
 
 
 def test_relu_passes_a_nan_on_to_the_gradient():

@@ -9,7 +9,7 @@ import tinygrad_bp as bp
 from tinygrad_bp import Value
 from tinygrad_bp.autograd import array_ops, ops
 from tinygrad_bp.autograd.op import op_table
-from tinygrad_bp.compiler import elementwise, function, fuse
+from tinygrad_bp.compiler import elementwise, fuse, version
 
 pytest.importorskip("llvmlite")
 pytest.importorskip("hypothesis")
@@ -25,7 +25,7 @@ DTYPES = [np.float64, np.float32]
 def native_code_answers_for_itself():
     """A compiled function falls back on Python to word an error. That must not hide a wrong answer here."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(function._Version, "_run_python", lambda *_: pytest.fail("fell back on Python"))
+        patch.setattr(version.Version, "_run_python", lambda *_: pytest.fail("fell back on Python"))
         yield
 
 

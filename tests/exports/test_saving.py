@@ -105,7 +105,7 @@ def test_saving_and_loading_draw_no_random_numbers(path):
     bp.manual_seed(3)
     bp.save(model, path)
     bp.load(path)
-    assert nn.init.generator().random() == np.random.default_rng(3).random()
+    assert nn.randomness.generator().random() == np.random.default_rng(3).random()
 
 
 class Features(nn.Module):

@@ -11,7 +11,9 @@ from tests.autograd.cases import CASES, Pick, call_of
 from tests.autograd.reference import as_one_number
 from tinygrad_bp.autograd import array_ops, ops
 from tinygrad_bp.autograd.op import op_table
-from tinygrad_bp.graph.trace import trace
+from tinygrad_bp.graph.interpreter import run
+from tinygrad_bp.graph.simplify import simplified
+from tinygrad_bp.graph.trace import trace as traced
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
@@ -23,16 +25,12 @@ MUST_OPEN = {
 }
 
 
+def trace(f, examples, primitives, careful=False):
+    return simplified(traced(f, list(map(np.asarray, examples)), careful), primitives)
+
+
 def replay(graph, arrays):
-    known = dict(zip(graph.arguments, arrays))
-
-    def numbers(node):
-        return known.get(node, node.data)
-
-    for node in graph.steps:
-        known[node] = np.asarray(node.op.forward(*map(numbers, node.inputs), **node.options))
-    assert all(numbers(node).all() for node in graph.assumptions)
-    return [numbers(node) for node in graph.outputs]
+    return run(graph, [np.asarray(x)[()] for x in arrays])
 
 
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
@@ -43,13 +41,13 @@ def test_a_trace_is_refused_or_right_for_other_numbers(function):
         f, examples = call_of(function, Pick(random.Random(seed), 0))
         others = call_of(function, Pick(random.Random(seed), 1))[1]
         gradient = bp.grad(as_one_number(f), tuple(range(len(examples))))
-        for traced, primitives in ((f, CORE), (gradient, CORE), (gradient, op_table())):
+        for tried, primitives in ((f, CORE), (gradient, CORE), (gradient, op_table())):
             try:
-                graph = trace(traced, examples, primitives, careful=seed == 2)
+                graph = trace(tried, examples, primitives, careful=seed == 2)
             except bp.TraceError:
                 assert function not in MUST_OPEN
                 continue
-            for got, expected in zip(replay(graph, others), traced(*others), strict=True):
+            for got, expected in zip(replay(graph, others), tried(*others), strict=True):
                 assert got.shape == np.shape(expected)
                 assert_allclose(got, expected, rtol=1e-9, atol=1e-11)
 

@@ -170,8 +170,8 @@ def test_compile_true_names_what_it_cannot_trace_and_moves_nothing():
     [
         (nn.Linear(3, 2), {"epochs": 10_000}, True, "long enough"),
         (nn.Linear(3, 2), {"epochs": 10}, False, "too short"),
-        (Homemade(), {"epochs": 10_000}, False, "Homemade may have Python side effects"),
-        (nn.Linear(3, 2), {"epochs": 10_000, "loss": lambda p, t: nn.mse_loss(p, t)}, False, "side effects"),
+        (Homemade(), {"epochs": 10_000}, True, "long enough"),
+        (nn.Linear(3, 2), {"epochs": 10_000, "loss": lambda p, t: nn.mse_loss(p, t)}, True, "long enough"),
     ],
 )
 def test_auto_says_which_loop_ran_and_why(model, options, compiled, why):

@@ -1,112 +1,121 @@
-"""The part of `Value` that makes it feel like an ndarray: methods, comparisons and NumPy's protocols."""
+"""What makes a Value feel like an ndarray: operators, methods and NumPy's protocols."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, Self
 
 import numpy as np
 
 from . import array_ops, dispatch, ops
 from .convert import float_dtype
-from .graph import parents
 from .indexing import pick
 from .mode import mode
-from .op import Op
+from .op import Op, Operand
 
-if TYPE_CHECKING:
-    from .value import Value
-
-
-def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
-    if reflected:
-        return lambda self, other: function(other, self)
-    return lambda self, other: function(self, other)
+Method = Callable[..., Any]
 
 
-def _equality(op: Op) -> Callable[[Any, Any], Any]:
-    return lambda self, other: NotImplemented if other is None or isinstance(other, str) else op(self, other)
+def _unary(op: Op) -> Method:
+    def method(self: Operand) -> Any:
+        return self.__record_op__(op, self)
+
+    method.__doc__ = f"The {op.name} of each element."
+    return method
 
 
-def _numpy(function: Any) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return dispatch.call(function, (self, *args), kwargs)
+def _binary(op: Op) -> tuple[Method, Method]:
+    """The methods for `self + other` and `other + self`, or another operator."""
+
+    def method(self: Operand, other: Any) -> Any:
+        if getattr(other, "__array_ufunc__", True) is None:  # NumPy's sign for "leave operators to me"
+            return NotImplemented
+        return self.__record_op__(op, self, other)
+
+    return method, lambda self, other: self.__record_op__(op, other, self)
+
+
+def _ufunc(function: np.ufunc) -> tuple[Method, Method]:
+    """The same for an operator whose op is declared in `functions/`."""
+
+    def method(self: Operand, other: Any) -> Any:
+        return NotImplemented if getattr(other, "__array_ufunc__", True) is None else function(self, other)
+
+    return method, lambda self, other: function(other, self)
+
+
+def _equality(op: Op) -> Method:
+    compare = _binary(op)[0]
+    return lambda self, other: NotImplemented if isinstance(other, str | None) else compare(self, other)
+
+
+def _numpy(function: Any, name: str = "") -> Method:
+    def method(self: Operand, *args: Any, **kwargs: Any) -> Any:
+        return dispatch.call(function, (self, *args), kwargs, f"x.{name or function.__name__}")
 
     method.__doc__ = f"The same as np.{function.__name__}(self, ...)."
     return method
 
 
-class ArrayMethods:
+class ArrayMethods(Operand):
     __slots__ = ()
     __pandas_priority__ = 5000  # so that `series * value` comes here
-    _data: Any
-    data: Any
-    grad: Any
-    name: str | None
-    requires_grad: bool
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._data.shape
 
     @property
     def ndim(self) -> int:
-        return self._data.ndim
+        return len(self.shape)
 
     @property
     def size(self) -> int:
-        return self._data.size
+        return math.prod(self.shape)
 
     @property
-    def dtype(self) -> np.dtype:
-        return self._data.dtype
-
-    @property
-    def T(self) -> Value:
+    def T(self) -> Self:
         return self.transpose()
 
     @property
-    def mT(self) -> Value:
+    def mT(self) -> Self:
         return self.swapaxes(-1, -2)
 
-    @property
-    def label(self) -> str | None:
-        """`name`, as micrograd programs spell it."""
-        return self.name
-
-    @label.setter
-    def label(self, name: str) -> None:
-        self.name = name  # type: ignore[misc]  # Value has the slot.
-
-    # What micrograd's drawing recipe reads.
-    _prev = property(lambda self: set(parents(self)))
-    _op = property(lambda self: self.op.name if self.op else "")
-
-    __invert__ = _numpy(np.invert)
-
-    __matmul__, __rmatmul__ = _binary(array_ops.matmul), _binary(array_ops.matmul, reflected=True)
-    __mod__, __rmod__ = _binary(np.remainder), _binary(np.remainder, reflected=True)
-    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _binary(np.floor_divide, reflected=True)
-    __lt__, __le__ = _binary(ops.less), _binary(ops.less_equal)
-    __gt__, __ge__ = _binary(ops.greater), _binary(ops.greater_equal)
+    __add__, __radd__ = _binary(ops.add)
+    __sub__, __rsub__ = _binary(ops.subtract)
+    __mul__, __rmul__ = _binary(ops.multiply)
+    __truediv__, __rtruediv__ = _binary(ops.divide)
+    __pow__, __rpow__ = _binary(ops.power)
+    __matmul__, __rmatmul__ = _binary(array_ops.matmul)
+    __mod__, __rmod__ = _ufunc(np.remainder)
+    __floordiv__, __rfloordiv__ = _ufunc(np.floor_divide)
+    __and__, __rand__ = _ufunc(np.bitwise_and)
+    __or__, __ror__ = _ufunc(np.bitwise_or)
+    __xor__, __rxor__ = _ufunc(np.bitwise_xor)
+    __lt__, __le__ = _binary(ops.less)[0], _binary(ops.less_equal)[0]
+    __gt__, __ge__ = _binary(ops.greater)[0], _binary(ops.greater_equal)[0]
     __eq__, __ne__ = _equality(ops.equal), _equality(ops.not_equal)
-    __and__ = __rand__ = _binary(np.bitwise_and)
-    __or__ = __ror__ = _binary(np.bitwise_or)
-    __xor__ = __rxor__ = _binary(np.bitwise_xor)
     __hash__ = object.__hash__
+    __neg__, __pos__, __abs__ = _unary(ops.negative), _unary(ops.identity), _unary(ops.absolute)
+    __invert__ = _numpy(np.invert)
+    __getitem__ = pick
+
+    exp, log, sqrt, abs = _unary(ops.exp), _unary(ops.log), _unary(ops.sqrt), _unary(ops.absolute)
+    sin, cos, tanh = _unary(ops.sin), _unary(ops.cos), _unary(ops.tanh)
+    sigmoid, relu, softplus = _unary(ops.sigmoid), _unary(ops.relu), _unary(ops.softplus)
+    copy = _unary(ops.identity)
 
     sum, mean, prod, var, std = map(_numpy, (np.sum, np.mean, np.prod, np.var, np.std))
     max, min, argmax, argmin, argsort = map(_numpy, (np.max, np.min, np.argmax, np.argmin, np.argsort))
     cumsum, cumprod, any, all, clip = map(_numpy, (np.cumsum, np.cumprod, np.any, np.all, np.clip))
-    ravel, flatten, squeeze, swapaxes = map(_numpy, (np.ravel, np.ravel, np.squeeze, np.swapaxes))
-    dot, trace, diagonal, take = map(_numpy, (np.dot, np.trace, np.diagonal, np.take))
-    repeat, round = map(_numpy, (np.repeat, np.round))
+    ravel, squeeze, swapaxes, repeat = map(_numpy, (np.ravel, np.squeeze, np.swapaxes, np.repeat))
+    dot, trace, diagonal, take, round = map(_numpy, (np.dot, np.trace, np.diagonal, np.take, np.round))
+    flatten = _numpy(np.ravel, "flatten")
 
-    def reshape(self, *shape: Any, order: str = "C") -> Value:
+    def detach(self) -> Self:
+        """The same numbers, with no way back for gradients."""
+        return ops.detach(self)
+
+    def reshape(self, *shape: Any, order: str = "C") -> Self:
         """The same elements in another shape: `x.reshape(2, -1)` or `x.reshape((2, -1))`."""
         return dispatch.call(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order), {})
 
-    def transpose(self, *axes: Any) -> Value:
+    def transpose(self, *axes: Any) -> Self:
         """Reverse the axes, or put them in the given order."""
         return dispatch.call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
@@ -116,21 +125,19 @@ class ArrayMethods:
             return ops.astype(ops.detach(self), dtype=np.dtype(dtype))
         return ops.astype(self, dtype=float_dtype(dtype))
 
-    def softmax(self, axis: Any = -1) -> Value:
+    def softmax(self, axis: Any = -1) -> Self:
         """Probabilities from scores, along an axis. Safe for scores of any size."""
         return array_ops.softmax(self, axis=dispatch.axes(axis, self.ndim))
 
-    def log_softmax(self, axis: Any = -1) -> Value:
+    def log_softmax(self, axis: Any = -1) -> Self:
         """`log(softmax(x))`, finite even where the probability rounds to zero."""
         return array_ops.log_softmax(self, axis=dispatch.axes(axis, self.ndim))
 
-    def logsumexp(self, axis: Any = None, keepdims: bool = False) -> Value:
+    def logsumexp(self, axis: Any = None, keepdims: bool = False) -> Self:
         """`log(sum(exp(x)))`, without overflow."""
         return array_ops.logsumexp(self, axis=dispatch.axes(axis, self.ndim), keepdims=keepdims)
 
-    __getitem__ = pick
-
-    def __setitem__(self, index: Any, item: Any) -> NoReturn:
+    def __setitem__(self, index: Any, item: Any) -> None:
         raise TypeError(
             "Item assignment (x[i] = ...) would rewrite a Value's history. Build a new Value with np.where, "
             "np.stack or np.concatenate, or write to x.data[i] to change the numbers alone."
@@ -139,28 +146,28 @@ class ArrayMethods:
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("A scalar Value has no length and cannot be iterated over.")
-        return len(self._data)
+        return self.shape[0]
 
-    def __iter__(self) -> Iterator[Value]:
+    def __iter__(self) -> Iterator[Self]:
         return map(self.__getitem__, range(len(self)))
 
     def item(self) -> float:
         """The one number in this Value, as a Python float with no gradient."""
         if self.size != 1:
             raise ValueError(f"item() needs one number, but this Value has shape {self.shape}. Use .data.")
-        return self.data.item()
+        return self.__numbers__().item()
 
     def __bool__(self) -> bool:
-        return bool(self.data)
+        return bool(self.__numbers__())
 
     def tolist(self) -> Any:
         """The numbers as nested Python lists, with no gradient."""
-        return self.data.tolist()
+        return self.__numbers__().tolist()
 
     def __int__(self) -> int:
         return int(self.item())
 
-    def __round__(self, decimals: int = 0) -> Value:
+    def __round__(self, decimals: int = 0) -> Self:
         return self.round(decimals)
 
     def __float__(self) -> float:
@@ -169,12 +176,13 @@ class ArrayMethods:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self._refuse_to_lose_gradient("a plain array (as np.array([x, y]) and array.dot(x) do)", ".detach()")
-        return np.array(self.data, dtype)
+        return np.array(self.__numbers__(), dtype)
 
     @property
     def _mask(self) -> np.bool_:
         # np.ma takes any object's `_data` without calling __array__, but it asks for this too.
         self._refuse_to_lose_gradient("a masked array (as np.ma and masked_array * x do)", ".detach()")
+        self.__numbers__()
         return np.False_
 
     def _refuse_to_lose_gradient(self, target: str, way_out: str) -> None:
@@ -182,7 +190,7 @@ class ArrayMethods:
             raise TypeError(
                 f"Turning a Value into {target} would lose its gradient. To keep it, use np.* functions: "
                 f"np.stack makes one Value of a list, and @ multiplies. "
-                f" For the numbers alone, use .data or {way_out}."
+                f"For the numbers alone, use .data or {way_out}."
             )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -193,18 +201,3 @@ class ArrayMethods:
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
-
-    def __repr__(self) -> str:
-        def shown(data: Any) -> str:
-            return np.array2string(data, separator=", ", prefix=" " * 11) if np.ndim(data) else str(data)
-
-        parts = [f"data={shown(self._data)}"]
-        if self.grad is not None and not self.ndim:
-            parts.append(f"grad={self.grad}")
-        if self.name is not None:
-            parts.append(f"name={self.name!r}")
-        if self.dtype != np.float64:
-            parts.append(f"dtype={self.dtype}")
-        if not self.requires_grad:
-            parts.append("requires_grad=False")
-        return f"Value({', '.join(parts)})"

@@ -4,11 +4,10 @@
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .convert import Array, Scalar
 from .op import Op
 
 Axes = tuple[int, ...]
@@ -58,27 +57,12 @@ def _log_softmax(x: Any, axis: Axes) -> Any:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-def _product(a: Any, b: Any) -> Any:
-    """`a @ b`. On plain matrices `dot` starts twice as fast, but a lone zero in it would hide NaNs."""
-    plain = type(a) is Array is type(b) and a.ndim == 2 == b.ndim
-    return a.dot(b) if plain and (a.size != 1 or a.item()) and (b.size != 1 or b.item()) else a @ b
-
-
-def _linear(x: Any, w: Any, b: Any) -> Any:
-    y = _product(x, w.T)
-    return y + (b[None] if type(b) is Array and y.ndim == 2 else b)  # One row then needs no broadcasting.
-
-
-def sum_of_squares(x: Any) -> Any:
-    return np.vdot(x, x) if type(x) is Array else (x * x).sum()
-
-
 def _matmul_left_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
     if b.ndim == 1:
         return g[..., None] * b
     if a.ndim == 1 and b.ndim > 2:
         return (b @ g[..., None])[..., 0]
-    return _product(g, b.mT)
+    return g @ b.mT
 
 
 def _matmul_right_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
@@ -86,14 +70,31 @@ def _matmul_right_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
         return g[..., None] * a if b.ndim == 1 else a[:, None] * g[..., None, :]
     if b.ndim == 1:
         return g @ a if a.ndim == 2 else (g[..., None, :] @ a)[..., 0, :]
-    return _product(a.mT, g)
+    return a.mT @ g
 
 
-class Piece(NamedTuple):
-    """A gradient that is zero outside `index`. Kept apart, so that n picks from a Value cost n, not n²."""
+class Pieces:
+    """A gradient that is zero outside some indices. Kept apart, n picks from a Value cost n, not n²."""
 
-    index: Any
-    gradient: Any
+    __array_ufunc__ = None  # so that `array + pieces` comes here
+
+    def __init__(self, index: Any, gradient: Any, shape: tuple[int, ...]) -> None:
+        self.indices, self.gradients, self.shape, self.dtype = [index], [gradient], shape, gradient.dtype
+        self.rest: Any = None
+
+    def __add__(self, other: Any) -> "Pieces":
+        if type(other) is Pieces:
+            self.indices += other.indices
+            self.gradients += other.gradients
+        else:
+            self.rest = other if self.rest is None else self.rest + other
+        return self
+
+    __radd__ = __add__
+
+    def whole(self) -> Any:
+        total = scatter(*self.gradients, indices=tuple(self.indices), shape=self.shape)
+        return total if self.rest is None else self.rest + total
 
 
 def _scatter(*pieces: Any, indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
@@ -103,18 +104,12 @@ def _scatter(*pieces: Any, indices: tuple[Any, ...], shape: tuple[int, ...]) -> 
             np.add.at(total, index, piece)  # an array may name one element twice
         else:
             total[index] += piece
-    return total
+    return total[()]
 
 
 def _concatenate_rule(g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
     ends = np.cumsum([part.shape[axis] for part in parts]).tolist()
     return [g[(slice(None),) * axis + (slice(start, end),)] for start, end in zip([0, *ends], ends)]
-
-
-def _broadcast_to(x: Any, shape: tuple[int, ...]) -> Any:
-    if type(x) is Scalar:  # as every sum's rule asks; NumPy's own way takes five times as long
-        return Array(shape, x.dtype, x, 0, (0,) * len(shape))
-    return np.broadcast_to(x, shape)
 
 
 def _scatter_add(x: Any, positions: Any, size: int) -> Any:
@@ -140,8 +135,8 @@ log_softmax = Op("log_softmax", _log_softmax,
 
 matmul = Op("@", np.matmul, _matmul_left_rule, _matmul_right_rule,
             kind="product", formula="{a} @ {b}", slope=("{g} @ {b}ᵀ", "{a}ᵀ @ {g}"))
-linear = Op("linear", _linear, lambda g, y, x, w, b: _product(g, w),
-            lambda g, y, x, w, b: g[..., None] * x if x.ndim == 1 else _product(g.mT, x),
+linear = Op("linear", lambda x, w, b: x @ w.T + b, lambda g, y, x, w, b: g @ w,
+            lambda g, y, x, w, b: g[..., None] * x if x.ndim == 1 else g.mT @ x,
             lambda g, y, x, w, b: g,
             kind="product", formula="{x} @ {w}ᵀ + {b}", slope=("{g} @ {w}", "{g}ᵀ @ {x}", "{g}"))
 
@@ -149,13 +144,13 @@ reshape = Op("reshape", lambda x, shape: x.reshape(shape), lambda g, y, x, shape
              kind="move")
 transpose = Op("transpose", lambda x, axes: x.transpose(axes),
                lambda g, y, x, axes: g.transpose(sorted(range(len(axes)), key=axes.__getitem__)), kind="move")
-broadcast_to = Op("broadcast_to", _broadcast_to, lambda g, y, x, shape: g, kind="move")
-index = Op("index", lambda x, index: x[index], lambda g, y, x, index: Piece(index, g), kind="move")
+broadcast_to = Op("broadcast_to", np.broadcast_to, lambda g, y, x, shape: g, kind="move")
+index = Op("index", lambda x, index: x[index], lambda g, y, x, index: Pieces(index, g, x.shape), kind="move")
 scatter = Op("scatter", _scatter, lambda g, y, *pieces, indices, shape: [g[index] for index in indices],
              kind="move", variadic=True)
 concatenate = Op("concatenate", lambda *parts, axis: np.concatenate(parts, axis), _concatenate_rule,
                  kind="move", variadic=True)
-stack = Op("stack", lambda *parts, axis: np.stack(parts, axis) if axis else np.array(parts),
+stack = Op("stack", lambda *parts, axis: np.stack(parts, axis),
            lambda g, y, *parts, axis: [g[(slice(None),) * axis + (i,)] for i in range(len(parts))],
            kind="move", variadic=True)
 

@@ -9,6 +9,12 @@ FLOATS = FLOAT64, FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
 Array, Scalar = np.ndarray, np.float64  # Looking a name up in NumPy takes as long as a scalar product.
 
 
+class StandIn:
+    """What a trace puts in the place of an array: it has a shape and a dtype, but no numbers yet."""
+
+    __slots__ = ()
+
+
 def float_dtype(dtype: Any) -> np.dtype:
     """Check a dtype that the user asked for."""
     if np.dtype(dtype) not in FLOATS:
@@ -16,9 +22,9 @@ def float_dtype(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
-def as_numbers(data: Any, what: str = "The data") -> np.ndarray:
+def as_numbers(data: Any, what: str = "The data") -> Any:
     """An array of real numbers, with integers and booleans kept. It may share memory with `data`."""
-    if type(data) is not Array:
+    if type(data) is not Array and not isinstance(data, StandIn):
         if hasattr(data, "toarray"):
             raise TypeError(f"{what} is a sparse matrix. Pass its .toarray().")
         if hasattr(data, "mask") and isinstance(data, np.ndarray):
@@ -49,6 +55,11 @@ def as_floats(data: Any, dtype: Any = None, what: str = "The data") -> Any:
         dtype = array.dtype if array.dtype in FLOATS else np.float64
     array = array.astype(dtype)
     return array if array.ndim else array[()]
+
+
+def blank(x: Any) -> np.ndarray:
+    """An array with the shape and dtype of `x` that takes no memory, for asking NumPy about shapes."""
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
 
 
 def position(index: tuple[int, ...]) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .mode import TraceError, mode
-from .op import Op
+from .op import Op, Operand
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 
@@ -19,6 +20,7 @@ _WAYS_ROUND = {
     "where": "Select with np.where(mask, x, other) instead.",
     "dim": "NumPy calls it axis.",
     "keepdim": "NumPy calls it keepdims.",
+    "initial": "Combine it with the result yourself, as in x.sum() + initial.",
     "dtype": "Convert with x.astype(dtype) instead.",
 }
 
@@ -37,41 +39,57 @@ def handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
     return register
 
 
-def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "") -> Any:
     """What `function(*args, **kwargs)` gives when a Value is among the arguments."""
     try:
         handler = HANDLERS.get(function)
         if handler is None:
             raise Unsupported("")
-        return handler(*args, **_honoured(handler, kwargs)) if kwargs else handler(*args)
+        return _handled(function, handler, args, kwargs, method)
     except Unsupported as refusal:
         keyword, *remedy = refusal.args
-    except TraceError as error:
-        raise TraceError(
-            f"{_name_of(function)} cannot be compiled or exported: what it does depends on its numbers. "
-            "Build it from comparisons, np.where and arithmetic."
-        ) from error
-    if mode.trace is None and not _needs_the_graph(function, args, kwargs):
+    what = f"{method or _name_of(function)}{f' with this {keyword}=' if keyword else ''}"
+    way_round = remedy[0] if remedy else _WAYS_ROUND.get(keyword, "Build what it does from other functions.")
+    if not _needs_the_graph(function, args, kwargs):
         return on_numbers(function, *args, **kwargs)
-    raise (TypeError if mode.trace is None else TraceError)(
-        f"{_name_of(function)}{f' with this {keyword}=' if keyword else ''} is not supported on Values. "
-        f"{remedy[0] if remedy else _WAYS_ROUND.get(keyword, 'Leave that argument out.')} "
-        "If no gradient should flow through it, pass x.data."
+    raise TypeError(
+        f"{what} is not supported on Values. {way_round} If no gradient should flow through it, pass x.data."
     )
 
 
-def _honoured(handler: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords to pass on. One that the handler lacks may only be dropped if it asks for nothing."""
-    known = _keywords(handler)
-    for keyword, setting in kwargs.items():
-        if (keyword == "out" or not (keyword in known or "kwargs" in known)) and setting is not None:
-            raise Unsupported(keyword)
-    return {key: setting for key, setting in kwargs.items() if key in known or "kwargs" in known}
+def _handled(function: Any, handler: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: str) -> Any:
+    """Call a handler, which may take fewer arguments than NumPy's function does."""
+    most, known = _takes(handler)
+    if len(args) > most or (kwargs and "kwargs" not in known):
+        usual = _parameters(function)
+        if len(args) > max(most, len(usual)):
+            names = ", ".join(list(usual)[bool(method) :])
+            raise TypeError(f"{method or _name_of(function)} got too many arguments. It takes ({names}).")
+        args, kwargs = args[:most], dict(zip(list(usual)[most:], args[most:])) | kwargs
+        for keyword, setting in list(kwargs.items()):
+            if keyword == "out" or keyword not in known:
+                default = usual[keyword].default if keyword in usual else None
+                if not (setting is None or (type(setting) is type(default) and setting == default)):
+                    raise Unsupported(keyword)
+                del kwargs[keyword]
+    return handler(*args, **kwargs)
+
+
+def _parameters(function: Any) -> Any:
+    try:
+        return {} if isinstance(function, np.ufunc) else inspect.signature(function).parameters
+    except ValueError:  # Some that are written in C have no signature.
+        return {}
 
 
 @functools.cache
-def _keywords(handler: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(() if isinstance(handler, Op) else inspect.signature(handler).parameters)
+def _takes(handler: Callable[..., Any]) -> tuple[int, frozenset[str]]:
+    """How many arguments a handler takes by position, and the names of all."""
+    if isinstance(handler, Op):
+        return handler.arity, frozenset()
+    spec = inspect.getfullargspec(handler)
+    names = frozenset([*spec.args, *spec.kwonlyargs, spec.varkw or ""])
+    return sys.maxsize if spec.varargs else len(spec.args), names
 
 
 def _name_of(function: Any) -> str:
@@ -85,7 +103,7 @@ def _name_of(function: Any) -> str:
 def _values_in(item: Any) -> list[Any]:
     if isinstance(item, list | tuple):
         return [value for inner in item for value in _values_in(inner)]
-    return [item] if hasattr(item, "__record_op__") else []
+    return [item] if isinstance(item, Operand) else []
 
 
 def _needs_the_graph(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -99,15 +117,19 @@ def numbers(item: Any) -> Any:
     """`item` with each Value in it replaced by its numbers, read-only. A trace refuses this."""
     if type(item) in (list, tuple):
         return type(item)(map(numbers, item))
-    if not hasattr(item, "__record_op__"):
+    if not isinstance(item, Operand):
         return item
-    data = item._data if mode.trace is None else item.data
-    return np.broadcast_to(data.copy() if item._lent else data, data.shape) if data.ndim else data
+    data = item.__numbers__()
+    return np.broadcast_to(data, data.shape) if data.ndim else data
 
 
 def on_numbers(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a NumPy function outside the graph."""
-    return function(*numbers(args), **{keyword: numbers(setting) for keyword, setting in kwargs.items()})
+    try:
+        args, kwargs = numbers(args), {keyword: numbers(setting) for keyword, setting in kwargs.items()}
+    except TraceError as error:
+        raise TraceError(f"{_name_of(function)} cannot be compiled, mapped or exported. {error}") from None
+    return function(*args, **kwargs)
 
 
 def axes(axis: Any, ndim: int) -> tuple[int, ...]:

@@ -6,52 +6,61 @@ from typing import Any
 import numpy as np
 
 from . import array_ops
-from .mode import TraceError, holds, mode
+from .mode import TraceError, holds
+from .op import Operand
 
 
 def pick(x: Any, index: Any) -> Any:
     parts = tuple(map(_frozen, index)) if isinstance(index, tuple) else (_frozen(index),)
-    if mode.trace is not None and any(map(_is_value, parts)):
+    if any(_is_computed(part) for part in parts):
         return array_ops.gather(x.reshape(-1), _traced_positions(x.shape, parts))
     return array_ops.index(x, index=parts)
 
 
-def _is_value(part: Any) -> bool:
-    return hasattr(part, "serial")
+def _is_computed(part: Any) -> bool:
+    """Under a trace, an index may be a stand-in whose numbers change from call to call."""
+    return isinstance(part, Operand)
 
 
 def _frozen(part: Any) -> Any:
     """One part of an index, safe from later changes by the caller."""
     if part is None or part is Ellipsis or isinstance(part, int | slice | np.integer):
         return part
-    if not _is_value(part):
+    if not _is_computed(part):
         array = np.array(part)
         return array if array.size or array.dtype == bool else array.astype(np.intp)
     if part.dtype.kind == "f":
         raise IndexError("A Value holds floats, so it cannot be an index. Use index.astype(int).")
     if part.dtype == bool:
-        raise TraceError("x[mask] cannot be compiled: its length varies. Use np.where(mask, x, 0).")
-    return part
+        raise TraceError("x[mask] cannot be traced: its length varies. Use np.where(mask, x, 0).")
+    return part.astype(np.intp)
 
 
 def _traced_positions(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Any:
     """The flat positions that an index picks, as a graph over the parts that change from call to call."""
-    at_zero = tuple(np.zeros(part.shape, np.intp) if _is_value(part) else part for part in parts)
-    positions = np.arange(math.prod(shape)).reshape(shape)[at_zero]
+    at_zero = tuple(np.zeros(part.shape, np.intp) if _is_computed(part) else part for part in parts)
+    positions = flat_positions(shape, at_zero)
     widths = [_axes_used(part) for part in parts]
     widths = [len(shape) - sum(widths) if part is Ellipsis else n for part, n in zip(parts, widths)]
     for i, part in enumerate(parts):
-        if _is_value(part):
+        if _is_computed(part):
             axis = sum(widths[:i])
             length = shape[axis]
-            if not holds((part >= -length) & (part < length)):
-                raise IndexError(f"An index is out of bounds for axis {axis} with size {length}.")
+            holds((part >= -length) & (part < length))
             # Index a ramp along this axis to learn which element of `part` each result comes from.
             ramp = np.arange(part.size).reshape(-1, *[1] * (len(shape) - axis - 1))
             ramp = np.broadcast_to(ramp, (*shape[:axis], part.size, *shape[axis + 1 :]))
             which = ramp[(*at_zero[:i], np.arange(part.size).reshape(part.shape), *at_zero[i + 1 :])]
             steps = np.where(part < 0, part + length, part).reshape(-1)[which]
             positions = positions + steps * math.prod(shape[axis + 1 :])
+    return positions
+
+
+def flat_positions(shape: tuple[int, ...], index: tuple[Any, ...]) -> Any:
+    """Where each element of `x[index]` lies in `x.ravel()`. It costs the result's size, not that of `x`."""
+    positions = np.broadcast_to(np.intp(0), shape)[index]
+    for axis, along in enumerate(np.indices(shape, sparse=True)):
+        positions = positions + np.broadcast_to(along, shape)[index] * math.prod(shape[axis + 1 :])
     return positions
 
 

@@ -1,33 +1,23 @@
-"""What the current thread is doing with its graph: recording it or not, tracing it, inside which module."""
+"""What the current thread is doing: recording a graph or not, and under which observer."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
-# A call of a module: the module, the scope that it was called in, and the caller's code and offset.
-Scope = tuple[Any, Any, Any, int]
+from .observer import Observer
 
 
 class TraceError(TypeError):
     """A function does something that a fixed graph cannot repeat."""
 
 
-@dataclass
-class Trace:
-    """A recording that will be replayed on other numbers, so Python may not look at these ones."""
-
-    start: int  # the serial of the first Value made under this trace
-    careful: bool = False  # spell out the repair of 0 × NaN in gradients, rather than assume none arises
-    assumptions: list[Any] = field(default_factory=list)  # conditions that a replay must check
-
-
 class Mode(threading.local):
-    recording = True
-    differentiating = False  # inside grad, jacobian and their kin
-    trace: Trace | None = None
-    scope: Scope | None = None
+    def __init__(self) -> None:
+        self.recording = True
+        self.differentiating = False  # inside grad and its kin
+        self.fitting = False  # inside a training loop, which will want gradients too
+        self.observer = Observer()
 
 
 mode = Mode()
@@ -50,8 +40,5 @@ def no_grad() -> AbstractContextManager[None]:
 
 
 def holds(condition: Any) -> bool:
-    """Whether a check on the data is true everywhere. A trace notes it, to be checked at each replay."""
-    if mode.trace is not None and hasattr(condition, "_data"):
-        mode.trace.assumptions.append(condition)
-        condition = condition._data
-    return bool(condition.all())
+    """Whether a check on the user's data is true everywhere. A trace puts it off until there are numbers."""
+    return mode.observer.holds(condition)

@@ -12,10 +12,23 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from .convert import as_floats
+
 Rule = Callable[..., Any]
 Kind = Literal["elementwise", "move", "axis", "product", "other"]
 
 _declared: "WeakValueDictionary[tuple[str, str], Op]" = WeakValueDictionary()
+
+
+class Operand:
+    """A Value, or a trace's stand-in for an array: something that records the ops that it is given to."""
+
+    __slots__ = ()
+    requires_grad: bool
+    shape: Any
+    dtype: Any
+    __record_op__: Callable[..., Any]  # (op, *inputs, **options) -> the result
+    __numbers__: Callable[..., Any]  # the numbers inside, for plain NumPy; a trace has none, and raises
 
 
 class Op:
@@ -74,19 +87,19 @@ class Op:
         self.built_in = self.module.startswith("tinygrad_bp.")
         if not self.built_in:
             _check_rules(name, () if variadic else rules)
-            self.forward = _guarded(forward, any(rules))
-            self.rules = tuple(rule and _guarded(rule, False) for rule in rules)
+            self.forward = _users_forward(name, forward, any(rules))
+            self.rules = tuple(rule and _users_rule(name, rule, variadic) for rule in rules)
         _declared[self.module, name] = self
 
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, /, *inputs: Any, **options: Any) -> Any:
         """Record the op if any input is a Value; on plain arrays, just compute it."""
         for x in inputs:
-            if hasattr(x, "__record_op__"):
+            if isinstance(x, Operand):
                 if options and not self.built_in:  # The caller may change an array before backward runs.
                     options = {
                         key: copy(v) if type(v) in (np.ndarray, list) else v for key, v in options.items()
                     }
-                return x.__record_op__(self, inputs, options or None)
+                return x.__record_op__(self, *inputs, **options)
         return self.forward(*inputs, **options)
 
     @property
@@ -118,23 +131,41 @@ def _check_rules(name: str, rules: tuple[Rule | None, ...]) -> None:
             )
 
 
-def _guarded(function: Callable[..., Any], floats_out: bool) -> Callable[..., Any]:
-    """A user's forward or rule, made safe. It gets copies, since the graph's arrays are shared.
+def _copies(arrays: tuple[Any, ...]) -> list[Any]:
+    """What a user's forward or rule gets, since it may write to arrays that the graph shares."""
+    return [x.copy() if type(x) is np.ndarray else x for x in arrays]
 
-    With `floats_out`, an integer or boolean result becomes floats, which can carry a gradient.
-    """
 
-    @functools.wraps(function)
-    def guarded(*arrays: Any, **options: Any) -> Any:
-        y = function(*[x.copy() if type(x) is np.ndarray else x for x in arrays], **options)
-        if floats_out and hasattr(y, "dtype") and y.dtype.kind in "iub":
-            return y.astype(np.result_type(1.0, *(x.dtype for x in arrays if hasattr(x, "dtype"))))
+def _users_forward(name: str, forward: Callable[..., Any], has_rules: bool) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def guarded(*operands: Any, **options: Any) -> Any:
+        y = forward(*_copies(operands), **options)
+        if not isinstance(y, np.ndarray | np.generic | Operand):
+            traced = type(y) in (list, tuple) and any(isinstance(item, Operand) for item in y)
+            y = np.stack(y) if traced else as_floats(y, what=f"The result of {name}")
+        if has_rules and y.dtype.kind in "iub":  # Only floats can carry a gradient.
+            return y.astype(np.result_type(1.0, *(x.dtype for x in operands if hasattr(x, "dtype"))))
         return y
 
     return guarded
 
 
+def _users_rule(name: str, rule: Rule, variadic: bool) -> Rule:
+    def as_array(share: Any) -> Any:
+        if share is None and not variadic:
+            raise TypeError(f"A rule of {name} returned None, not a gradient.")
+        return share if share is None or hasattr(share, "shape") else np.asarray(share, float)
+
+    @functools.wraps(rule)
+    def guarded(*arrays: Any, **options: Any) -> Any:
+        answer = rule(*_copies(arrays), **options)
+        return [as_array(share) for share in answer] if variadic else as_array(answer)
+
+    return guarded
+
+
 def _find(module: str, name: str) -> Op:
+    module = module.replace(".autograd.functions.", ".functions.")  # as older pickles name it
     importlib.import_module(module)
     return _declared[module, name]
 

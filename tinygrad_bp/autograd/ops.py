@@ -9,10 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .convert import Scalar
 from .op import Op
-
-ZERO = Scalar(0)
 
 
 def _power_base_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
@@ -25,10 +22,6 @@ def _power_base_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
 def _sigmoid(x: Any) -> Any:
     small = np.exp(-abs(x))  # exp(-|x|) cannot overflow.
     return np.maximum(small, x >= 0) / (1 + small)
-
-
-def _relu(x: Any) -> Any:
-    return (ZERO if x <= 0 else x) if type(x) is Scalar else np.maximum(x, 0)
 
 
 def _share_if_larger(g: Any, a: Any, b: Any) -> Any:
@@ -61,7 +54,7 @@ cos = Op("cos", np.cos, lambda g, y, x: -g * np.sin(x), slope="-sin({x})")
 
 tanh = Op("tanh", np.tanh, lambda g, y, x: g * (1.0 - y * y), slope="1 - {y}²")
 sigmoid = Op("sigmoid", _sigmoid, lambda g, y, x: g * (y * (1 - y)), slope="{y}·(1 - {y})")
-relu = Op("relu", _relu, lambda g, y, x: g * np.sign(y), slope="[{x} > 0]")
+relu = Op("relu", lambda x: np.maximum(x, 0), lambda g, y, x: g * np.sign(y), slope="[{x} > 0]")
 softplus = Op("softplus", lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
               lambda g, y, x: g * sigmoid(x), slope="sigmoid({x})")
 
@@ -83,6 +76,8 @@ identity = Op("identity", lambda x: x, lambda g, y, x: g, formula="{x}", slope="
 # The backward pass gives every gradient its Value's dtype, so this rule has nothing to do.
 astype = Op("astype", lambda x, dtype: x.astype(dtype), lambda g, y, x, dtype: g, formula="{x}", slope="1")
 detach = Op("detach", lambda x: x, None)
+# A Value with other numbers in it, as it was before an update or will be after one. It is still that Value.
+refilled = Op("refilled", lambda x, numbers: numbers, lambda g, y, x, numbers: g, None, slope="1")
 # fmt: on
 
 # Tests have no derivative, so they give plain booleans: `if x > 0` and `x[x > 0]` just work.

@@ -6,22 +6,28 @@ from typing import Any
 Structure = Any  # hashable: None for a leaf, else (type, keys, the structures inside)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, vectors: bool = False) -> tuple[list[Any], Structure]:
     """The leaves of a tree, and the structure that `unflatten` needs.
 
     A list of plain numbers, or of such lists, is data as people type it: one leaf, not many.
+    With `vectors`, so is a list of scalars of any kind, such as Values.
     """
     leaves: list[Any] = []
-    return leaves, _visit(tree, leaves)
+    return leaves, _visit(tree, leaves, vectors)
 
 
-def _visit(item: Any, leaves: list[Any]) -> Structure:
+def _visit(item: Any, leaves: list[Any], vectors: bool) -> Structure:
     if isinstance(item, dict):
-        return dict, tuple(item), tuple([_visit(inner, leaves) for inner in item.values()])
-    if isinstance(item, tuple | list) and _typed_shape(item) is None:
-        return type(item), None, tuple([_visit(inner, leaves) for inner in item])
+        return dict, tuple(item), tuple([_visit(inner, leaves, vectors) for inner in item.values()])
+    if isinstance(item, tuple | list) and _typed_shape(item) is None and not (vectors and _is_vector(item)):
+        return type(item), None, tuple([_visit(inner, leaves, vectors) for inner in item])
     leaves.append(item)
     return None
+
+
+def _is_vector(item: Any) -> bool:
+    scalars = (isinstance(x, int | float) or getattr(x, "shape", None) == () for x in item)
+    return type(item) is list and bool(item) and all(scalars)
 
 
 def _typed_shape(item: Any) -> tuple[int, ...] | None:

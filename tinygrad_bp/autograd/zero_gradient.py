@@ -1,52 +1,68 @@
 """One convention: an incoming gradient of exactly zero contributes zero, whatever the local slope.
 
 It is why `where(x > 0, sqrt(x), 0)` has a usable gradient. Floating point says 0 × inf and 0 × NaN
-are NaN, so a share needs a second look only if its gradient holds a zero and it holds a NaN.
+are NaN, so a backward pass that ends in a NaN is run again, with a second look at each share.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy import count_nonzero, inf
 
 from .array_ops import with_axes
-from .convert import Array, Scalar
+from .backward import Shares, fitted, propagate, shares, whole
+from .convert import Array
 from .mode import mode
 from .ops import relu
+from .storage import raw
 
 
-def needs_care(op: Any, g: Any) -> bool:
-    """Whether the shares of `g` need looking at."""
-    if op.kind == "move":
-        return False
-    if mode.trace is not None:
-        return mode.trace.careful  # A trace cannot look at the numbers, so it is told what to assume.
-    if type(g) is Scalar:
-        return not g or (op is relu and not -inf < g < inf)
-    g = g if type(g) is Array else getattr(g, "_data", g)
-    # Counting starts sooner, but comparing runs faster.
-    return op is relu or (count_nonzero(g) < g.size if g.size < 4096 else (g == 0).any())
+def gradients_of(root: Any, seed: Any) -> dict[Any, Any]:
+    """`propagate`, under the convention."""
+    return with_care_if_needed(lambda shares: propagate(root, seed, shares), lambda node: not node.live)
 
 
-def assume_no_nan(gradient: Any) -> None:
-    """Have a trace that was told to take no care check, at each replay, that none was needed."""
-    if mode.trace is not None and not mode.trace.careful:
-        mode.trace.assumptions.append(gradient == gradient)
+def with_care_if_needed(
+    backward: Callable[[Shares], dict[Any, Any]], is_wanted: Callable[[Any], bool]
+) -> dict[Any, Any]:
+    """Run `backward(shares)`, and again with care if a gradient that is wanted holds a NaN."""
+    gradients, observer = backward(shares), mode.observer
+    for node, g in gradients.items():
+        if is_wanted(node) and not observer.rules_out(has_nan(g)):
+            return backward(careful_shares)
+    return gradients
 
 
-def has_nan(array: Any) -> bool:
-    if type(array) is Array:
-        array = array.item(array.argmax()) if array.size else 0  # argmax stops at a NaN, and copies nothing.
-    return array != array
+def has_nan(x: Any) -> Any:
+    if type(x := raw(x)) is Array:
+        x = x.item(x.argmax()) if x.size else 0  # argmax stops at a NaN, and copies nothing.
+    return x != x
 
 
-def without_idle_nans(share: Any, node: Any, i: int, g: Any, operands: tuple[Any, ...]) -> Any:
-    """Zero the NaNs in input `i`'s share that only zeros of `g` lead to."""
+def careful_shares(node: Any, g: Any) -> list[Any]:
+    """`shares`, without the NaNs that only zeros of `g` lead to."""
+    found = shares(node, g)
+    if not found or node.op.kind == "move":
+        return found
+    for place, (i, share) in enumerate(zip(node.live, found)):
+        if mode.observer.tracing or has_nan(share):
+            found[place] = without_idle_nans(share, node, i, g)
+    return found
+
+
+@np.errstate(all="ignore")
+def contributions(node: Any, g: Any) -> list[Any]:
+    """One step of the backward pass, for inspection: what `node` sends to each input, or None for nothing."""
+    sent = dict(zip(node.live, careful_shares(node, g)))
+    return [whole(fitted(sent[i], x)) if i in sent else None for i, x in enumerate(node.saved[1:])]
+
+
+def without_idle_nans(share: Any, node: Any, i: int, g: Any) -> Any:
     kind, x = node.op.kind, node.saved[i + 1]
     if kind == "product":
-        return _product_of_live_terms(share, node, i, g, operands)
+        return _product_of_live_terms(share, node, i, g)
     if node.op is relu:  # Its rule multiplies for speed, but a unit that is off stops even an infinite g.
-        idle = (g == 0) | (operands[0] == 0)
+        idle = (g == 0) | (node.saved[0] == 0)
     elif kind == "elementwise" and share.shape == g.shape:
         idle = g == 0
     elif kind == "axis":
@@ -58,12 +74,12 @@ def without_idle_nans(share: Any, node: Any, i: int, g: Any, operands: tuple[Any
     return np.where(idle & np.isnan(share), 0, share)
 
 
-def _product_of_live_terms(share: Any, node: Any, i: int, g: Any, operands: tuple[Any, ...]) -> Any:
+def _product_of_live_terms(share: Any, node: Any, i: int, g: Any) -> Any:
     """A sum of products mixes live and idle terms, so redo it without the non-finite factors."""
-    op, (y, *factors) = node.op, operands
+    op, (y, *factors) = node.op, node.saved
 
     def rule(g: Any, factors: list[Any]) -> Any:
-        answer = op.rules[0 if op.variadic else i](g, y, *factors, **(node.options or {}))
+        answer = op.rules[0 if op.variadic else i](g, y, *factors, **node.options)
         return answer[i] if op.variadic else answer
 
     live = (g != 0).astype(share.dtype)

@@ -1,6 +1,6 @@
-"""Trace a function, lower it to LLVM and run it. It knows ops, not layers.
+"""Lower a traced graph to LLVM and run it. It knows ops, not layers.
 
-The way through: `trace` → `fuse` → `schedule` and `plan` → `lower` → `machine`.
+The way through: `stage` → `fuse` → `schedule` and `plan` → `lower` → `machine`.
 """
 
 from .function import jit

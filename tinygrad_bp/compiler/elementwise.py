@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd import Op, ops
-from ..graph.trace import Node
+from ..functions import randomness
+from ..graph.nodes import Node
 from .ir import Vec, where
 
 
@@ -163,6 +164,7 @@ LOWERINGS: dict[Any, tuple[Callable[..., Vec], int]] = {
     np.logical_and: (operator.and_, 1),
     np.logical_or: (operator.or_, 1),
     np.where: (where, 1),
+    randomness.uniform.forward: (lambda x: randomness.scrambled(x.reinterpreted()).reinterpreted() - 1, 30),
     ops.astype.forward: (lambda x, dtype: x, 1),
     ops.identity.forward: (lambda x: x, 0),
 }

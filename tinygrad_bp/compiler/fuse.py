@@ -2,7 +2,7 @@
 
 Nearly every step is a `Kernel`: loops over its result's elements, holding elementwise work and at
 most one reduction. A matrix product is a reduction like any other. The rest are `Call`s: irregular
-moves, which run from a table of addresses, and large products, which go to NumPy's BLAS.
+moves, large products, which go to NumPy's BLAS, and the loops of `scan`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,9 @@ import math
 from dataclasses import dataclass, field
 
 from ..autograd import Op, array_ops
-from ..graph.trace import Node
+from ..graph.loops import loop as loop_op
+from ..graph.loops import output
+from ..graph.nodes import Node
 from . import elementwise
 from .views import FIRST, Access, Index, base_of, broadcast, is_view, through
 
@@ -26,7 +28,7 @@ HEAVIEST_TAIL = 12  # the work after a reduction is written out once for each of
 
 
 def has_lowering(op: Op) -> bool:
-    return op in REDUCTIONS or op in MOVES or elementwise.is_elementwise(op)
+    return op in REDUCTIONS or op in MOVES or op in (loop_op, output) or elementwise.is_elementwise(op)
 
 
 @dataclass(eq=False)
@@ -79,6 +81,10 @@ class Kernel:
     def sources(self) -> list[Node]:
         return [term.node for term in self.loads]
 
+    @property
+    def results(self) -> list[Node]:
+        return [self.node]
+
     def span(self, loop: int) -> int:
         """How many elements one pass of a loop covers."""
         return self.tile.get(loop, 1) * (self.lanes if loop == self.lane_loop else 1)
@@ -92,6 +98,7 @@ class Kernel:
 @dataclass(eq=False)
 class Call:
     node: Node
+    results: list[Node]  # the node itself or, for a loop, those that take its results
 
     @property
     def sources(self) -> list[Node]:
@@ -108,12 +115,16 @@ def fuse(nodes: list[Node], results: list[Node]) -> list[Kernel | Call]:
     uses: dict[Node, dict[object, Term]] = {}
     stored = set(results)
     steps: list[Kernel | Call] = []
+    taken: dict[Node, list[Node]] = {}  # from each loop
     for node in reversed(nodes):
         readers = list(uses.pop(node, {}).values())
         if not readers and node not in stored:
             continue
-        if _is_call(node):
-            steps.append(Call(node))
+        if node.op is output:
+            taken.setdefault(node.inputs[0], []).append(node)
+            stored.add(node.inputs[0])
+        elif _is_call(node):
+            steps.append(Call(node, taken.get(node, [node])))
             stored.update(steps[-1].sources)
         elif node not in stored and len(readers) == 1 and _fits_inside(readers[0]):
             _expand(readers[0], uses)
@@ -128,7 +139,7 @@ def _is_call(node: Node) -> bool:
         a, b = node.inputs
         sides = (*node.shape[-2:], a.shape[-1])
         return a.dtype == b.dtype and len(sides) == 3 and min(sides) >= 48 and math.prod(sides) >= BLAS_FROM
-    return node.op in MOVES
+    return node.op in MOVES or node.op is loop_op
 
 
 def _fits_inside(term: Term) -> bool:

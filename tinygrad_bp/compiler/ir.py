@@ -132,6 +132,7 @@ class Vec:
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", reflected=True)
     __and__, __or__ = _arithmetic("", "and"), _arithmetic("", "or")
+    __xor__ = _arithmetic("", "xor")
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
     __lt__, __le__ = _arithmetic("fcmp olt", "icmp slt"), _arithmetic("fcmp ole", "icmp sle")
     __gt__, __ge__ = _arithmetic("fcmp ogt", "icmp sgt"), _arithmetic("fcmp oge", "icmp sge")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..autograd import array_ops
-from ..graph.trace import Node
+from ..graph.nodes import Node
 from . import elementwise
 from .buffers import Buffer
 from .fuse import REDUCTIONS, Kernel, Term, is_number

@@ -2,20 +2,24 @@
 
 import ctypes
 import functools
+import re
 import weakref
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..extras import require
-from ..graph.trace import Node, frozen
+from ..graph.nodes import structure
 from .buffers import CACHE_LINE, round_up
 from .fuse import is_number
 from .lower import Lowering
-from .plan import DOUBTS, Plan, Stage
+from .plan import Plan
+from .stage import DOUBTS, Stage, with_bodies
 from .views import base_of, seen_as
 
+OLDEST_LLVMLITE = [0, 45]
 CACHED_PROGRAMS = 32
 SECONDS_PER_INSTRUCTION = 3e-10  # a first guess, good enough to size a slice of work
 SECONDS_PER_CALL = 0.05  # Python cannot see Ctrl-C until native code returns
@@ -26,6 +30,24 @@ class Target(NamedTuple):
     features: str
     vector_bytes: int
     accumulators: int  # how many registers a product may fill with sums, leaving room for its operands
+
+
+def check_llvm() -> None:
+    """Raise an ImportError unless an llvmlite is installed that can read our code."""
+    version = require("llvmlite", "fast", "Compiling").__version__
+    if [int(part) for part in re.findall(r"\d+", version)[:2]] < OLDEST_LLVMLITE:
+        raise ImportError(
+            f"Compiling needs llvmlite {'.'.join(map(str, OLDEST_LLVMLITE))} or later, not {version}: "
+            'run pip install ".[fast]" in the tinygrad_bp folder.'
+        )
+
+
+def can_compile() -> bool:
+    try:
+        check_llvm()
+    except ImportError:
+        return False
+    return True
 
 
 @functools.cache
@@ -63,16 +85,10 @@ class _Keyed:
 
 
 def _structure(stage: Stage) -> Hashable:
-    graph = stage.graph
-    place = {node: i for i, node in enumerate([*stage.inputs(), *stage.constants(), *graph.steps])}
-
-    def describe(node: Node) -> Hashable:
-        detail = frozen(node.data) if is_number(node) else node.options and frozen(node.options)
-        return node.op, node.shape, node.dtype, detail or None, *map(place.get, node.inputs)
-
-    ends = [map(place.get, graph.outputs), map(place.get, graph.assumptions)]
-    slots = [stage.reads, stage.writes, stage.fed, stage.logged]
-    return tuple(map(describe, place)), *map(tuple, ends + slots)
+    graph = replace(stage.graph, arguments=list(stage.reads), captured={}, assigned={})
+    graph.outputs = list(stage.writes.values())
+    slots = [stage.reads.values(), stage.writes, stage.fed, stage.logged]
+    return structure(graph, is_number), *map(tuple, slots)
 
 
 class Program:
@@ -112,6 +128,7 @@ class Machine:
     """A Program with its memory. Numbers go in and out through `slots`, which are NumPy views of it."""
 
     def __init__(self, stages: dict[str, Stage]) -> None:
+        stages = with_bodies(stages)
         self.program = compiled(_Keyed(stages), host())
         plan, lowering = self.program.plan, self.program.lowering
         arena = _allocate(round_up(max(plan.arena.size, plan.arena.reach), CACHE_LINE))
@@ -121,7 +138,7 @@ class Machine:
             for i, node in enumerate(stage.constants()):
                 self.slots[name, i][...] = node.data
         self.callbacks = []
-        tables = dict(lowering.address_tables)
+        tables = dict(lowering.mover.address_tables)
         for offset, (node, buffers) in lowering.products.items():
             a, b, out = (seen_as(x, buffers[base_of(x)].view(arena)) for x in (*node.inputs, node))
             # A partial runs no Python code, in which Ctrl-C would be raised and then lost.
@@ -137,28 +154,29 @@ class Machine:
 
     def doubted(self) -> bool:
         """Whether an assumption has failed since this was last asked."""
-        doubts = self.slots[DOUBTS]
-        if not doubts:
+        if not self.slots.get(DOUBTS):
             return False
-        doubts[...] = 0
+        self.slots[DOUBTS][...] = 0
         return True
 
 
 class EpochMachine(Machine):
     """Runs the stage "step" on each full batch of the tables, "last_step" on the rest, then "end"."""
 
-    def __init__(self, stages: dict[str, Stage], tables: Sequence[np.ndarray], rows: int, batch: int) -> None:
+    def __init__(self, stages: dict[str, Stage], rows: int, batch: int) -> None:
         super().__init__(stages)
-        self.tables = [
-            np.ascontiguousarray(t, self.slots[s].dtype) for t, s in zip(tables, stages["step"].fed)
-        ]
-        self.pointers = np.array([table.ctypes.data for table in self.tables], np.uintp)
+        self.fed = stages["step"].fed
         self.rows, self.batch, self.columns = rows, batch, len(stages["end"].logged)
         self.in_order = np.arange(rows, dtype=np.int64)
         self.driver = self.program.function("epochs", 4, 7)
         step, end = (self.program.plan.routines[n].cost * SECONDS_PER_INSTRUCTION for n in ("step", "end"))
         self.seconds_per_epoch = step * rows / batch + end
         self.rows_per_call = batch * max(1, int(SECONDS_PER_CALL / step))
+
+    def feed(self, tables: Sequence[np.ndarray]) -> None:
+        """Say where the batches come from."""
+        self.tables = [np.ascontiguousarray(t, self.slots[slot].dtype) for t, slot in zip(tables, self.fed)]
+        self.pointers = np.array([table.ctypes.data for table in self.tables], np.uintp)
 
     def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
         """Run `count` epochs, with the rows in order or as in each of `orders`. Returns what "end" logged."""

@@ -2,38 +2,18 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..autograd import array_ops, ops
-from ..graph.trace import Graph, Node
+from ..graph.loops import output
+from ..graph.nodes import Node
 from .buffers import Arena, Buffer
 from .fuse import Call, Kernel, Term, fuse
 from .schedule import lane_axis, lanes_for, schedule
-from .views import is_view
-
-DOUBTS = "doubts"  # the slot that counts assumptions found false
-
-
-@dataclass
-class Stage:
-    """A traced function between slots: named arrays that outlive a call and are shared by all stages."""
-
-    graph: Graph
-    reads: list[Hashable]  # the slot of each argument, then of each captured Value
-    writes: list[Hashable]  # the slot of each output
-    fed: list[Hashable] = field(default_factory=list)  # slots filled with rows of the tables beforehand
-    logged: list[Hashable] = field(default_factory=list)  # float64 scalars appended to the log afterwards
-
-    def inputs(self) -> list[Node]:
-        return [*self.graph.arguments, *self.graph.captured.values()]
-
-    def constants(self) -> list[Node]:
-        """The constant arrays. They are loaded like any slot, so other numbers can reuse the same code."""
-        read = [x for node in self.graph.steps for x in node.inputs] + self.graph.outputs
-        read += self.graph.assumptions
-        return [node for node in dict.fromkeys(read) if node.data is not None]
+from .stage import Stage
+from .views import base_of, is_view
 
 
 @dataclass
@@ -45,49 +25,57 @@ class Routine:
     cost: float
     fed: list[Hashable]
     logged: list[Hashable]
+    bodies: dict[Node, str]
 
 
 class Plan:
     """Earlier stages choose the layouts of the slots, so put the one that runs most first."""
 
     def __init__(self, stages: dict[str, Stage], vector_bytes: int, accumulators: int) -> None:
-        self.slots: dict[Hashable, Buffer] = {DOUBTS: Buffer((), np.dtype(float))}
+        self.slots: dict[Hashable, Buffer] = {}
         floats = [n for stage in stages.values() for n in stage.graph.steps if n.dtype.kind == "f"]
         largest = max(floats, key=lambda node: math.prod(node.shape), default=None)
         self.lanes = vector_bytes // (4 if largest and largest.dtype == np.float32 else 8)
         self.accumulators = accumulators
-        self.routines = {name: self._routine(name, stage) for name, stage in stages.items()}
+        self.routines: dict[str, Routine] = {}
+        for name, stage in stages.items():
+            self.routines[name] = self._routine(name, stage)
         self.arena = Arena()
         for buffer in self.slots.values():
             buffer.offset = self.arena.reserve(buffer.layout[1])
-        for routine in self.routines.values():
+        bodies = {name for routine in self.routines.values() for name in routine.bodies.values()}
+        for name, routine in self.routines.items():
             self._place_temporaries(routine)
+            if name in bodies:
+                self.arena.free.clear()  # It runs in the middle of another routine.
 
     def _slot(self, name: Hashable, node: Node) -> Buffer:
         return self.slots.setdefault(name, Buffer(node.shape, node.dtype))
 
     def _routine(self, name: str, stage: Stage) -> Routine:
-        buffers = {node: self._slot(slot, node) for slot, node in zip(stage.reads, stage.inputs())}
+        buffers = {node: self._slot(slot, node) for node, slot in stage.reads.items()}
         buffers |= {node: self._slot((name, i), node) for i, node in enumerate(stage.constants())}
-        for slot in stage.fed:
-            self.slots[slot].settle()  # Rows arrive by plain copying.
-        nodes, outputs = list(stage.graph.steps), dict(zip(stage.writes, stage.graph.outputs))
-        if stage.graph.assumptions:
-            doubts = Node((), np.dtype(float))
-            buffers[doubts] = self.slots[DOUBTS]
-            outputs[DOUBTS] = _count_failures(stage.graph.assumptions, doubts, nodes)
+        nodes = list(stage.graph.steps)
         # Each output needs a step of its own, even one that is only an input, a view or another output.
         results: dict[Node, Buffer] = {}
-        for slot, node in outputs.items():
-            if node.op is None or is_view(node) or node in results:
+        for slot, node in stage.writes.items():
+            if node.op is None or node.op is output or is_view(node) or node in results:
                 nodes.append(node := _copy_of(node))
             results[node] = self._slot(slot, node)
         steps = fuse(nodes, list(results))
         _write_results(steps, results, buffers)
+        for slot in [*stage.fed, *stage.by_rows]:
+            self.slots[slot].settle()
+        for step in (step for step in steps if step.node in stage.bodies):
+            # Rows go in and out of a loop by plain copying, which is quickest in NumPy's own order.
+            carries, scanned = step.node.options["carries"], step.node.options["scanned"]
+            stacked = [x for x in step.results if x.options["k"] >= carries]
+            for node in [*map(base_of, step.node.inputs[carries : carries + scanned]), *stacked]:
+                buffers[node].settle()
 
         steps = [step for step in steps if 0 not in step.node.shape]
         cost = schedule([s for s in steps if isinstance(s, Kernel)], buffers, self.lanes, self.accumulators)
-        cost += sum(_cost_of_call(step.node) for step in steps if isinstance(step, Call))
+        cost += sum(self._cost_of_call(step.node, stage) for step in steps if isinstance(step, Call))
         for buffer in buffers.values():
             buffer.settle()
         steps = _with_relayouts(steps, buffers, self.lanes)
@@ -97,14 +85,21 @@ class Plan:
         for kernel in (step for step in steps if isinstance(step, Kernel)):
             for loop in kernel.outer_loops:
                 buffers[kernel.node].pad(loop, kernel.span(loop))
-        return Routine(steps, buffers, cost, stage.fed, stage.logged)
+        return Routine(steps, buffers, cost, stage.fed, stage.logged, stage.bodies)
+
+    def _cost_of_call(self, node: Node, stage: Stage) -> float:
+        if node in stage.bodies:
+            return node.options["length"] * self.routines[stage.bodies[node]].cost
+        per_element = node.inputs[0].shape[-1] / 8 if node.op is array_ops.matmul else 4
+        return math.prod(node.shape) * per_element
 
     def _place_temporaries(self, routine: Routine) -> None:
         buffers, lasting = routine.buffers, set(self.slots.values())
         last_reader = {buffers[x]: step for step in routine.steps for x in step.sources}
         for step in routine.steps:
-            if buffers[step.node] not in lasting:
-                buffers[step.node].offset = self.arena.reserve(buffers[step.node].layout[1])
+            for buffer in (buffers[node] for node in step.results):
+                if buffer not in lasting:
+                    buffer.offset = self.arena.reserve(buffer.layout[1])
             for buffer in dict.fromkeys(buffers[x] for x in step.sources):
                 if last_reader[buffer] is step and buffer not in lasting and buffer.offset >= 0:
                     self.arena.release(buffer)
@@ -121,17 +116,6 @@ def _copying(source: Node) -> Kernel:
     return kernel
 
 
-def _count_failures(conditions: list[Node], total: Node, nodes: list[Node]) -> Node:
-    false = Node((), total.dtype, data=np.zeros(()))
-    for condition in conditions:
-        everywhere = {"axis": tuple(range(len(condition.shape))), "keepdims": False}
-        failed = Node(condition.shape, np.dtype(bool), ops.equal, (condition, false))
-        count = Node((), total.dtype, array_ops.sum, (failed,), everywhere)
-        total = Node((), total.dtype, ops.add, (total, count))
-        nodes += [failed, count, total]
-    return total
-
-
 def _write_results(
     steps: list[Kernel | Call], results: dict[Node, Buffer], buffers: dict[Node, Buffer]
 ) -> None:
@@ -144,7 +128,7 @@ def _write_results(
         ):
             buffers[step.node] = slot
             continue
-        buffers[step.node] = Buffer(step.node.shape, step.node.dtype)
+        buffers |= {node: Buffer(node.shape, node.dtype) for node in step.results}
         if slot:
             steps.append(_copying(step.node))
             buffers[steps[-1].node] = slot
@@ -180,8 +164,3 @@ def _with_relayouts(
             term.node = copies[term.node, axis]
         complete.append(step)
     return complete
-
-
-def _cost_of_call(node: Node) -> float:
-    per_element = node.inputs[0].shape[-1] / 8 if node.op is array_ops.matmul else 4
-    return math.prod(node.shape) * per_element

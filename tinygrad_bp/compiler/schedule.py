@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..graph.trace import Node
+from ..graph.nodes import Node
 from .buffers import Buffer
 from .fuse import Kernel, Term
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..autograd import array_ops
 from ..autograd.convert import same_but_for_ones
-from ..graph.trace import Node
+from ..graph.nodes import Node
 
 
 class Index(NamedTuple):

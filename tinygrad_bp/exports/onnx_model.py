@@ -12,9 +12,9 @@ import numpy as np
 from ..autograd import Op, TraceError, array_ops, ops
 from ..extras import require
 from ..functions import elementwise
+from ..graph.nodes import Node
 from ..graph.row_rules import Rows
 from ..graph.rows import resolved
-from ..graph.trace import Node
 from .traced import Program
 
 OPSET, IR_VERSION = 13, 7

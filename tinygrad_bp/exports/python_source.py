@@ -9,8 +9,8 @@ import numpy as np
 from ..autograd import Op, array_ops, ops
 from ..autograd.op import op_table
 from ..functions import elementwise, reductions
+from ..graph.nodes import Node
 from ..graph.row_rules import Rows
-from ..graph.trace import Node
 from .traced import Program
 
 MAX_NUMBERS = 10_000_000

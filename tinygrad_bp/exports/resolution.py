@@ -6,7 +6,7 @@ import numpy as np
 
 from ..autograd.convert import as_floats
 from ..autograd.value import raw
-from ..graph.trace import Node
+from ..graph.nodes import Node
 from .rounding import ACTIVATIONS, PRODUCTS, first_layer, working_inputs
 from .traced import Program
 

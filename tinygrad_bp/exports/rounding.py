@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import array_ops, ops
-from ..graph.trace import Node
+from ..graph.nodes import Node
 from .traced import Program
 
 ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu, ops.softplus)

@@ -11,8 +11,8 @@ import numpy as np
 from ..autograd import Op, array_ops, ops
 from ..autograd.convert import as_floats
 from ..autograd.value import raw
+from ..graph.nodes import Node
 from ..graph.rows import resolved
-from ..graph.trace import Node
 from ..nn import Module
 from .notation import ATOM, FORMS, Notation, Text, as_names, check_counts, check_distinct
 from .rounding import ACTIVATIONS, PRODUCTS, first_layer, round_numbers, working_inputs

@@ -11,8 +11,8 @@ import numpy as np
 from ..autograd import Op, TraceError, Value, array_ops, no_grad
 from ..autograd.convert import as_floats, as_numbers
 from ..autograd.value import raw, stacked
+from ..graph.nodes import Graph, Node
 from ..graph.rows import for_any_rows, in_order, resolved
-from ..graph.trace import Graph, Node
 from ..nn import Module
 
 _NO_FORM = "has no form here. Build it from simpler NumPy functions; a .py export knows the most."

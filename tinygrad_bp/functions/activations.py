@@ -3,8 +3,10 @@
 from typing import Any
 
 from ..autograd import ops
+from ..autograd.array_methods import ArrayMethods
 from ..autograd.convert import as_floats
-from ..autograd.value import Value, stacked
+from ..autograd.inputs import stacked
+from ..autograd.value import Value
 
 
 def _floats(x: Any) -> Any:
@@ -32,14 +34,14 @@ def softmax(x: Any, axis: Any = -1) -> Any:
     >>> softmax([1000, 1000])
     array([0.5, 0.5])
     """
-    return Value.softmax(_floats(x), axis)
+    return ArrayMethods.softmax(_floats(x), axis)
 
 
 def log_softmax(x: Any, axis: Any = -1) -> Any:
     """`log(softmax(x))`, finite even where the probability rounds to zero."""
-    return Value.log_softmax(_floats(x), axis)
+    return ArrayMethods.log_softmax(_floats(x), axis)
 
 
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))`, without overflow."""
-    return Value.logsumexp(_floats(x), axis, keepdims)
+    return ArrayMethods.logsumexp(_floats(x), axis, keepdims)

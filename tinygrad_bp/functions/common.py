@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.convert import as_numbers
 from ..autograd.dispatch import Unsupported
-from ..autograd.value import Value, stacked
+from ..autograd.inputs import as_operand
+from ..autograd.op import Operand
 
 
 def operand(x: Any) -> Any:
     """A Value or an array, from anything that NumPy would take for an array, lists of Values included."""
-    if isinstance(x, Value) or isinstance(x := stacked(x), Value):
-        return x
-    return as_numbers(x, "An argument")
+    return as_operand(x, "An argument")
 
 
 def prepared(a: Any, dtype: Any = None, out: Any = None) -> Any:
@@ -42,10 +40,10 @@ def along(x: Any, axis: int, start: int | None, stop: int | None, step: int | No
 
 
 def lowered(exact: Callable[..., Any], in_other_ops: Callable[..., Any]) -> Callable[..., Any]:
-    """A forward that is NumPy's own on arrays. A trace hands it Values, and gets simpler ops to compile."""
+    """A forward that is NumPy's own on arrays. Under a trace it gives simpler ops, to compile."""
 
     def forward(*inputs: Any, **options: Any) -> Any:
-        return (in_other_ops if any(isinstance(x, Value) for x in inputs) else exact)(*inputs, **options)
+        return (in_other_ops if any(isinstance(x, Operand) for x in inputs) else exact)(*inputs, **options)
 
     return forward
 

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import ops
+from ..autograd.convert import blank
+from ..autograd.cusps import HALF_SQUARES
 from ..autograd.dispatch import HANDLERS, handles, on_numbers
+from ..autograd.indexing import pick
 from ..autograd.op import Op
 from .common import flat_at_zero, lowered, operand, prepared
 
@@ -95,7 +98,6 @@ HANDLERS.update(
         np.radians: deg2rad,
         np.degrees: rad2deg,
         np.real: lambda val: val,
-        np.fix: lambda x: ops.trunc(x),
         np.rint: lambda x: rounded(x, decimals=0),
         np.divmod: lambda x1, x2: (floor_divide(x1, x2), remainder(x1, x2)),
         np.float_power: lambda x1, x2: prepared(x1, np.float64) ** prepared(x2, np.float64),
@@ -109,6 +111,12 @@ HANDLERS.update(
         np.invert: lambda x: ops.logical_not(*_booleans(x)),
     }
 )
+
+
+if "fix" in vars(np):  # NumPy is retiring it.
+    HANDLERS[np.fix] = lambda x: ops.trunc(x)
+
+HALF_SQUARES[hypot] = lambda a, b: [a, b]
 
 
 def _booleans(*masks: Any) -> list[Any]:
@@ -171,8 +179,12 @@ def _polyval(p: Any, x: Any) -> Any:
 @handles(np.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     x, xp, fp = operand(x), operand(xp), operand(fp)
-    on_numbers(np.interp, x, xp, fp)  # NumPy checks the arguments.
-    end = np.clip(on_numbers(np.searchsorted, xp, x, "right"), 1, len(xp) - 1)
-    line = fp[end] + (x - xp[end]) * (fp[end] - fp[end - 1]) / flat_at_zero(xp[end] - xp[end - 1])
+    np.interp(0, blank(xp), blank(fp))  # NumPy checks the shapes.
+    end = np.clip(np.searchsorted(xp, x, "right"), 1, len(xp) - 1)
+    (x0, x1), (y0, y1) = ((pick(knots, end - 1), pick(knots, end)) for knots in (xp, fp))
+    line = y1 + (x - x1) * (y1 - y0) / flat_at_zero(x1 - x0)
+    # Next to an infinite knot that is NaN, where NumPy gives the knot that x is on, or else the infinity.
+    beside_infinity = np.where(x == x0, y0, np.where(x == x1, y1, y0 + y1))
+    line = np.where((np.isinf(y0) | np.isinf(y1)) & (x == x), beside_infinity, line)
     ends = [fp[0] if left is None else left, fp[-1] if right is None else right]
     return _select([x < xp[0], x > xp[-1]], ends, line)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd.array_ops import Axes, extreme_rule, with_axes
-from ..autograd.dispatch import HANDLERS, Unsupported, axes, handles, on_numbers
+from ..autograd.array_ops import Axes, count, extreme_rule, with_axes
+from ..autograd.cusps import HALF_SQUARES
+from ..autograd.dispatch import HANDLERS, Unsupported, axes, handles
 from ..autograd.op import Op
+from ..autograd.storage import raw
 from .common import flat_at_zero, masked_by, operand
 
 
@@ -93,8 +95,10 @@ cofactors: Op = Op("cofactors", _cofactors, _cofactors_rule, kind="axis")
 det = Op("det", lambda a, axis: np.linalg.det(a),
          lambda g, y, a, axis: g[..., None, None] * cofactors(a, axis=axis), kind="axis", slope="{y}·{a}⁻ᵀ")
 log_det = Op("slogdet", lambda a, axis: np.linalg.slogdet(a)[1], _log_det_rule, kind="axis", slope="{a}⁻ᵀ")
+det_sign = Op("det_sign", lambda a, axis: np.linalg.slogdet(a)[0], None, kind="axis")
 cholesky = Op("cholesky", lambda a, axis: np.linalg.cholesky(a), _cholesky_rule, kind="axis")
 # fmt: on
+HALF_SQUARES[norm] = lambda x, ord, axis, keepdims: [x] if ord == 2 or count(x, axis) == 1 else None
 
 
 def _on_matrices(op: Op) -> Callable[..., Any]:
@@ -111,9 +115,7 @@ HANDLERS.update(
         np.linalg.inv: _on_matrices(inv),
         np.linalg.det: _on_matrices(det),
         np.linalg.solve: lambda a, b: solve(a, b),
-        np.linalg.slogdet: lambda a: SlogdetResult(
-            on_numbers(np.linalg.slogdet, a)[0], _on_matrices(log_det)(a)
-        ),
+        np.linalg.slogdet: lambda a: SlogdetResult(raw(_on_matrices(det_sign)(a)), _on_matrices(log_det)(a)),
         np.linalg.multi_dot: lambda arrays: functools.reduce(operator.matmul, map(operand, arrays)),
     }
 )

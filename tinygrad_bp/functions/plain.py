@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..autograd.convert import blank
 from ..autograd.dispatch import HANDLERS, handles, on_numbers
-from ..autograd.value import Value
-from .common import prepared
+from ..autograd.op import Op, Operand
+from .common import flat_if_none, lowered, operand, prepared
 
 
 def _from_numbers(function: Any) -> Callable[..., Any]:
@@ -17,12 +18,12 @@ def _from_numbers(function: Any) -> Callable[..., Any]:
 def _from_shapes(function: Any) -> Callable[..., Any]:
     """These never look at the numbers, so a trace may keep their answer."""
 
-    return lambda a, *args, **kwargs: on_numbers(function, a._data, *args, **kwargs)
+    return lambda a, *args, **kwargs: on_numbers(function, blank(a), *args, **kwargs)
 
 
 _function: Any
 for _function in (
-    *(np.argmax, np.argmin, np.nanargmax, np.nanargmin, np.argsort, np.argpartition, np.searchsorted),
+    *(np.nanargmax, np.nanargmin, np.argpartition),
     *(np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero, np.digitize, np.isin, np.signbit),
     *(np.isclose, np.allclose, np.array_equal, np.isposinf, np.isneginf, np.linalg.matrix_rank),
     *(np.array2string, np.array_str),
@@ -35,13 +36,15 @@ for _function in (
 ):
     HANDLERS[_function] = _from_shapes(_function)
 
-HANDLERS[np.result_type] = lambda *items: np.result_type(*(getattr(x, "_data", x) for x in items))
+HANDLERS[np.result_type] = lambda *items: np.result_type(
+    *(x.dtype if isinstance(x, Operand) else x for x in items)
+)
 
 
 @handles(np.full_like)
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    if not isinstance(fill_value, Value):
-        return on_numbers(np.full_like, a._data, fill_value, dtype, shape=shape)
+    if not isinstance(fill_value, Operand):
+        return on_numbers(np.full_like, blank(a), fill_value, dtype, shape=shape)
     fill_value = prepared(fill_value, a.dtype if dtype is None else dtype)
     return np.broadcast_to(fill_value, a.shape if shape is None else shape)
 
@@ -55,3 +58,38 @@ def _any(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> A
 @handles(np.all)
 def _all(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     return ~_any(a == 0, axis, out, keepdims)
+
+
+def _first(extreme: Callable[..., Any], exact: Callable[..., Any]) -> Callable[..., Any]:
+    """The handler of argmax or argmin. As ops, these and those below can be traced."""
+
+    def by_comparing(x: Any, axis: tuple[int]) -> Any:
+        length = x.shape[axis[0]]
+        places = np.arange(length).reshape(-1, *[1] * (x.ndim - axis[0] - 1))
+        return np.where((x == extreme(x, axis, keepdims=True)) | (x != x), places, length).min(axis)
+
+    op = Op(exact.__name__, lowered(lambda x, axis: exact(x, axis[0]), by_comparing), None, kind="axis")
+
+    def handler(a: Any, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Any:
+        flat, along = flat_if_none(prepared(a, None, out), axis)
+        found = op(flat, axis=(along,))
+        kept = [1 if axis is None or i == along else n for i, n in enumerate(a.shape)]
+        return found.reshape(kept) if keepdims else found
+
+    return handler
+
+
+HANDLERS.update({np.argmax: _first(np.max, np.argmax), np.argmin: _first(np.min, np.argmin)})
+argsort = Op("argsort", lambda x, axis, **order: np.argsort(x, axis[0], **order), None, kind="axis")
+searchsorted = Op("searchsorted", lambda a, v, side: np.searchsorted(a, v, side), None, None, kind="other")
+
+
+@handles(np.argsort)
+def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    a, axis = flat_if_none(a, axis if a.ndim else None)
+    return argsort(a, axis=(axis,), kind=kind, stable=stable)
+
+
+@handles(np.searchsorted)
+def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    return searchsorted(operand(a) if sorter is None else operand(a)[sorter], operand(v), side=side)

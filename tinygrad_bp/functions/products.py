@@ -164,6 +164,11 @@ def _vector(x: Any) -> Any:
     return reshaped(x, (x.size,))
 
 
+def _vdot(a: Any, b: Any) -> Any:
+    a, b = operand(a), operand(b)
+    return (a * b).sum() if a.shape == b.shape else _vector(a) @ _vector(b)
+
+
 def _table_of(ufunc: np.ufunc) -> Callable[..., Any]:
     def handler(a: Any, b: Any) -> Any:
         a, b = operand(a), operand(b)
@@ -173,7 +178,7 @@ def _table_of(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 HANDLERS[np.matmul] = array_ops.matmul
-HANDLERS[np.vdot] = lambda a, b: _vector(a) @ _vector(b)
+HANDLERS[np.vdot] = _vdot
 HANDLERS[np.outer] = lambda a, b: _contract(outer, _vector(a), _vector(b), (), ())
 HANDLERS.update({ufunc.outer: _table_of(ufunc) for ufunc in (np.add, np.subtract, np.multiply)})
 
@@ -189,7 +194,12 @@ def _kron(a: Any, b: Any) -> Any:
 
 
 @handles(np.cross)
-def _cross(a: Any, b: Any) -> Any:
+def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    if (axisa, axisb, axisc) != (-1, -1, -1):
+        last = _cross(np.moveaxis(operand(a), axisa, -1), np.moveaxis(operand(b), axisb, -1))
+        return np.moveaxis(last, -1, axisc)
     a, b = operand(a), operand(b)
     if not a.shape[-1:] == b.shape[-1:] == (3,):
         raise ValueError(f"np.cross needs vectors of length 3, but got shapes {a.shape} and {b.shape}.")

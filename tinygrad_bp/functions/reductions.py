@@ -8,6 +8,7 @@ import numpy as np
 
 from ..autograd import array_ops
 from ..autograd.array_ops import Axes, count, extreme_rule, with_axes
+from ..autograd.cusps import HALF_SQUARES
 from ..autograd.dispatch import HANDLERS, Unsupported, axes, handles
 from ..autograd.op import Op
 from .common import along, flat_at_zero, flat_if_none, lowered, masked_by, operand, prepared
@@ -114,6 +115,7 @@ cumprod = Op("cumprod", _running(np.multiply), _cumprod_rule, kind="axis")
 diff = Op("diff", _diff, _diff_rule, kind="axis")
 sort = Op("sort", lambda x, axis: np.sort(x, axis[0]), _sort_rule, kind="axis")
 # fmt: on
+HALF_SQUARES[std] = lambda x, **options: [_var_rule(x.dtype.type(0.5), None, x, **options)]
 
 
 def _total(op: Op) -> Callable[..., Any]:
@@ -140,8 +142,18 @@ def _extreme(op: Op, pairwise: np.ufunc, neutral: float) -> Callable[..., Any]:
 
 def _spread(op: Op) -> Callable[..., Any]:
     def handler(
-        a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        correction: Any = None,
     ) -> Any:
+        if correction is not None and ddof != 0:
+            raise ValueError(f"np.{op.name} got both ddof and correction, which mean the same. Give one.")
+        ddof = ddof if correction is None else correction
         return op(
             prepared(a, dtype, out), axis=axes(axis, a.ndim), keepdims=keepdims, ddof=np.array(ddof).item()
         )

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ..autograd import array_ops, ops
+from ..autograd.convert import blank
 from ..autograd.dispatch import HANDLERS, Unsupported, handles, numbers
-from ..autograd.value import Value
+from ..autograd.indexing import pick
 from .common import along, flat_if_none, operand, prepared, reshaped
 
 
@@ -46,7 +47,7 @@ def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
 
 def _at_least(function: Any) -> Callable[..., Any]:
     def handler(*arys: Any) -> Any:
-        results = [reshaped(a, function(getattr(a, "_data", a)).shape) for a in map(operand, arys)]
+        results = [reshaped(a, function(blank(a)).shape) for a in map(operand, arys)]
         return results[0] if len(results) == 1 else tuple(results)
 
     return handler
@@ -56,8 +57,8 @@ HANDLERS.update({function: _at_least(function) for function in (np.atleast_1d, n
 HANDLERS.update(
     {
         np.ravel: lambda a, order="C": _reshape(a, (-1,), order),
-        np.expand_dims: lambda a, axis: a.reshape(np.expand_dims(a._data, axis).shape),
-        np.squeeze: lambda a, axis=None: a.reshape(np.squeeze(a._data, axis).shape),
+        np.expand_dims: lambda a, axis: a.reshape(np.expand_dims(blank(a), axis).shape),
+        np.squeeze: lambda a, axis=None: a.reshape(np.squeeze(blank(a), axis).shape),
         np.matrix_transpose: lambda x: x.mT,
         np.copy: lambda a: ops.identity(a),
         np.astype: lambda x, dtype, *, copy=True: x.astype(dtype),
@@ -113,7 +114,7 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
 
 @handles(np.split)
 def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
-    np.split(ary._data, numbers(indices_or_sections), axis)  # NumPy checks that the parts are equal.
+    np.split(blank(ary), numbers(indices_or_sections), axis)  # NumPy checks that the parts are equal.
     return _array_split(ary, indices_or_sections, axis)
 
 
@@ -136,10 +137,8 @@ def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "
         raise Unsupported("mode", "Wrap or clip the indices first.")
     a, axis = flat_if_none(prepared(a, None, out), axis)
     indices = operand(indices)
-    return a[
-        (slice(None),) * axis
-        + (indices.astype(int) if indices.dtype == bool or not indices.size else indices,)
-    ]
+    indices = indices.astype(int) if indices.dtype == bool or not indices.size else indices
+    return pick(a, (slice(None),) * axis + (indices,))
 
 
 @handles(np.take_along_axis)
@@ -148,5 +147,5 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":
         raise ValueError(f"np.take_along_axis needs integer indices with {arr.ndim} axes, like the array.")
     index = list(np.indices(arr.shape, sparse=True))
-    index[axis] = indices if isinstance(arr, Value) else numbers(indices)
-    return arr[tuple(index)]
+    index[axis] = indices
+    return pick(arr, tuple(index))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd import Op, array_ops
-from .trace import Node
+from .nodes import Node
 
 
 @dataclass(frozen=True)

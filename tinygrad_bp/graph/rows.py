@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, TraceError, array_ops
+from .nodes import Graph, Node, frozen
 from .row_rules import Place, Rows, Rule, is_followed, rule_for
-from .trace import Graph, Node, frozen, trace
+from .simplify import simplified
+from .trace import trace
 
 _VARIES = (
     "What it computes changes from call to call or with the number of rows, so no fixed formula describes "
@@ -117,7 +119,7 @@ def for_any_rows(
 
 def _traced(model: Callable[[Any], Any], x: np.ndarray, count: int, is_primitive: Any) -> Graph:
     batch = np.broadcast_to(x[:1], (count, *x.shape[1:]))
-    graph = trace(lambda x: [model(x)], [batch], is_primitive, careful=True)
+    graph = simplified(trace(lambda x: [model(x)], [batch], careful=True), is_primitive)
     if count < 2 or graph.outputs[0].shape[:1] != (count,):
         raise TraceError(
             f"It must give one array, with a row for each row of input, but for {count:,} rows its output "

@@ -1,183 +1,244 @@
-"""Run a function once on example arrays and keep what it did as a plain, simplified graph.
+"""Run a function on stand-ins for arrays, and keep what it did as a `Graph`.
 
-A back end names the ops that it knows. Any other op is opened up by running its own forward on
-Values, so `linear`, the losses and users' ops need no second definition.
+A `Trace` takes the everyday observer's place, so Values, the backward pass and optimisers run as they always
+do, on other "numbers". A Value from outside gets a shadow: reading that adds an input to the graph, and
+setting it adds an output. The Value itself is never changed.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..autograd import Op, TraceError, Value, array_ops, ops
 from ..autograd.convert import as_numbers
-from ..autograd.graph import parents
-from ..autograd.mode import Trace, switched
-from ..autograd.value import leaf, next_serial, raw, stacked
+from ..autograd.inputs import stacked
+from ..autograd.mode import mode, switched
+from ..autograd.observer import Observer, line_of
+from ..autograd.storage import kept_data, raw, raw_grad, settled
+from ..autograd.value import leaf, next_serial
+from .nodes import Grad, Graph, Node, needed
+from .shapes import form_of
+from .tracer import Leak, Tracer, Writable
 
-PASSING = (ops.identity, ops.detach, ops.astype, array_ops.reshape, array_ops.broadcast_to)
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    """One step of a traced function. With no `op` it is a constant if it has `data`, else an input."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    op: Op | None = None
-    inputs: tuple["Node", ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
-    data: Any = None
-
-
-@dataclass
-class Graph:
-    """A traced function, with dead code, repeated work and constant arithmetic removed."""
-
-    arguments: list[Node]
-    captured: dict[Value, Node]  # Values that the function reached for, such as a model's parameters
-    steps: list[Node]  # every node that has an op, each after its inputs
-    outputs: list[Node]
-    assumptions: list[Node]  # booleans that must all be true for the outputs to be trusted
+_UNREAD: Any = object()
 
 
 def trace(
     function: Callable[..., Sequence[Any]],
     examples: Sequence[Any],
-    primitives: Collection[Op] | Callable[[Op], bool],
     careful: bool = False,
+    names: Sequence[str] = (),
 ) -> Graph:
-    """The graph of `function(*examples)`, which returns a list of Values or arrays, in `primitives` alone.
+    """The graph of `function(*examples)`, which returns a list of Values or arrays.
 
-    `careful` spells out the zero-gradient convention; otherwise the graph assumes that gradients hold no NaN.
+    Only the examples' shapes and dtypes count, and whether they are Values. `careful` spells out the
+    zero-gradient convention; otherwise the graph assumes that gradients hold no NaN. `names` is what
+    errors call the arguments.
     """
-    recording = Trace(next_serial(), careful)
-    with switched(trace=recording, recording=True), np.errstate(all="ignore"):
-        arguments = [leaf(np.asarray(example)[()], False) for example in examples]
-        results = [stacked(result) for result in function(*arguments)]
-        builder = _Builder(recording.start, primitives if callable(primitives) else primitives.__contains__)
-        inputs = [builder.input(argument) for argument in arguments]
-        outputs = builder.convert(results)
-        assumptions = builder.convert(list(recording.assumptions))
-    assumptions = [node for node in dict.fromkeys(assumptions) if node.data is None or not node.data.all()]
-    return Graph(inputs, builder.captured, needed(builder.steps, outputs + assumptions), outputs, assumptions)
+    recording = Trace(mode.observer, careful)
+    arguments = [Node(x.shape, x.dtype) for x in examples]
+    recording.names.update(zip(arguments, names))
+    try:
+        with switched(observer=recording), np.errstate(all="ignore"):
+            given: list[Any] = [Tracer(node, recording) for node in arguments]
+            given = [_as_value(t, x) if isinstance(x, Value) else t for t, x in zip(given, examples)]
+            outputs = [recording.node_for(raw(stacked(y))) for y in function(*given)]
+            if any(isinstance(x, Value) and recording.holder(x).is_changed() for x in given):
+                raise TraceError(
+                    "A traced function cannot set the .data of its own argument. Return the new numbers, "
+                    "or let the function close over the Value."
+                )
+            return recording.graph(arguments, outputs)
+    finally:
+        recording.close()
 
 
-def needed(steps: list[Node], outputs: list[Node]) -> list[Node]:
-    """The steps that the outputs depend on."""
-    live = set(outputs)
-    for node in reversed(steps):
-        if node in live:
-            live.update(node.inputs)
-    return [node for node in steps if node in live]
+def _as_value(numbers: Tracer, example: Value) -> Value:
+    with switched(recording=True):  # A copy is no parameter, so `h += x` is not taken for a step.
+        return leaf(numbers, example.requires_grad).copy()
 
 
-def frozen(item: Any) -> Any:
-    """An option or constant as something hashable, equal only for items that behave the same."""
-    if isinstance(item, dict):
-        return tuple((key, frozen(inner)) for key, inner in item.items())
-    if isinstance(item, tuple | list):
-        return tuple(map(frozen, item))
-    if isinstance(item, np.ndarray | np.generic):
-        return item.dtype.char, item.shape, item.tobytes()
-    return repr(item)
+class Trace(Observer):
+    tracing = True
 
-
-class _Builder:
-    def __init__(self, start: int, is_primitive: Callable[[Op], bool]) -> None:
-        self.start, self.is_primitive = start, is_primitive
-        self.nodes: dict[Value, Node] = {}
-        self.known: dict[Any, Node] = {}  # by what they compute, so that nothing is computed twice
-        self.captured: dict[Value, Node] = {}
+    def __init__(self, outer: Observer, careful: bool) -> None:
+        self.outer, self.scope = outer, outer.scope
+        self.careful = careful or getattr(outer, "careful", False)
+        self.start = next_serial()  # Older Values come from outside.
+        self.is_open = True
+        self.names: dict[Node, str] = {}
         self.steps: list[Node] = []
-        self.opening: list[Op] = []
+        self.captured: dict[Any, Node] = {}
+        self.from_outer_traces: dict[Node, Node] = {}
+        self.shadows: dict[Value, _Shadow] = {}
+        self.assumptions: list[Node] = []
+        self.rare_cases: list[Node] = []
+        self.absent: list[Grad] = []
 
-    def input(self, value: Value) -> Node:
-        self.nodes[value] = Node(value.shape, value.dtype)
-        return self.nodes[value]
+    # What the engine asks of an observer.
 
-    def constant(self, data: Any) -> Node:
-        data = np.array(as_numbers(data, "The function's result"))
-        return self.known.setdefault(frozen(data), Node(data.shape, data.dtype, data=data))
+    def compute(self, op: Op, operands: list[Any], options: dict[str, Any]) -> Any:
+        result = op(*operands, **options)
+        return result[()] if type(result) is np.ndarray else result
 
-    def convert(self, roots: list[Any]) -> list[Node]:
-        new = {root for root in roots if isinstance(root, Value) and root not in self.nodes}
-        unvisited = list(new)
-        while unvisited:
-            value = unvisited.pop()
-            for parent in parents(value) if value.serial > self.start else ():
-                if parent not in new and parent not in self.nodes:
-                    new.add(parent)
-                    unvisited.append(parent)
-        for value in sorted(new, key=attrgetter("serial")):
-            if value not in self.nodes:
-                self.nodes[value] = self._node_for(value)
-        return [self.nodes[root] if isinstance(root, Value) else self.constant(root) for root in roots]
+    def holder(self, value: Any) -> Any:
+        if value not in self.shadows:
+            if value.serial > self.start and not isinstance(kept_data(value), Tracer):
+                return value  # It is the function's own, and has real numbers.
+            self.shadows[value] = _Shadow(self, value)
+        return self.shadows[value]
 
-    def _node_for(self, value: Value) -> Node:
-        op, options = value.op, value.options or {}
-        if value.serial < self.start:
-            self.captured[value] = self.input(value)
-            return self.captured[value]
-        if op is None:
-            return self.constant(raw(value))
-        inputs = tuple(
-            self.nodes[x] if isinstance(x, Value) else self.constant(_typed(x, value.saved[1:]))
-            for x in value.inputs
+    def numbers(self, value: Any, reader: Op | None = None) -> Any:
+        shadow = self.holder(value)
+        if shadow is value:
+            return settled(kept_data(value))
+        # The graph may be run again on Values, and gradients must then pass just where they do now.
+        numbers = shadow.first
+        if shadow.is_changed():
+            numbers = ops.refilled(numbers, settled(shadow._data))
+        return numbers.detach() if value.op and not (value.requires_grad or numbers.node.is_loop) else numbers
+
+    def still_holds(self, value: Any, numbers: Any) -> bool:
+        shadow = self.shadows.get(value)
+        if shadow and shadow.is_changed():
+            return False
+        return bool(shadow and shadow.first is numbers) or self.outer.still_holds(value, numbers)
+
+    def copy_for_user(self, numbers: Any) -> Any:
+        if not isinstance(numbers, Tracer):
+            return super().copy_for_user(numbers)
+        return (Writable if numbers.shape else Tracer)(numbers.detach().node, self)
+
+    def holds(self, condition: Any) -> bool:
+        if not isinstance(condition, Tracer):
+            return super().holds(condition)
+        self.assumptions.append(self.node_for(condition))
+        return True
+
+    def rules_out(self, rare_case: Any) -> bool:
+        if not isinstance(rare_case, Tracer):
+            return not rare_case
+        if not self.careful:
+            self.rare_cases.append(self.node_for(rare_case))
+        return not self.careful
+
+    # Building the graph.
+
+    def add(self, op: Op, inputs: Sequence[Any], options: dict[str, Any]) -> Tracer:
+        weak = (int, float, bool) if op.kind == "elementwise" else ()  # These take their dtype from the rest.
+        given = [x if type(x) in weak else self.node_for(x) for x in inputs]
+        shape, dtype = form_of(op, given, options)
+        nodes = tuple([x if type(x) is Node else self.node_for(_typed(x, given)) for x in given])
+        self.steps.append(Node(shape, dtype, op, nodes, options, None, self.origin()[:2]))
+        return Tracer(self.steps[-1], self)
+
+    def node_for(self, x: Any) -> Node:
+        if not isinstance(x, Tracer):
+            return self._constant(as_numbers(x, "What a traced function computes with or returns"))
+        if x.owner is self:
+            return x.node
+        if not x.owner.is_open:
+            raise Leak(x.node)
+        if x.node not in self.from_outer_traces:
+            self.from_outer_traces[x.node] = self.capture(x.copy(), x).node
+        return self.from_outer_traces[x.node]
+
+    def _constant(self, array: np.ndarray) -> Node:
+        if 0 in array.strides and array.size > 1:  # A broadcast stays one, and takes no memory.
+            once = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+            if once.size < array.size:
+                return self.add(array_ops.broadcast_to, [once], {"shape": array.shape}).node
+        return Node(array.shape, array.dtype, data=np.array(array))
+
+    def capture(self, source: Any, like: Any) -> Tracer:
+        """A further input of the graph."""
+        is_loop = isinstance(like, Tracer) and like.node.is_loop
+        self.captured[source] = Node(like.shape, like.dtype, options=like.node.options if is_loop else {})
+        return Tracer(self.captured[source], self)
+
+    def graph(self, arguments: list[Node], outputs: list[Node]) -> Graph:
+        assigned: dict[Any, Node | None] = {}
+        for value, shadow in list(self.shadows.items()):
+            if value.serial < self.start and shadow.is_changed():
+                if shadow._data.dtype != value.dtype:
+                    raise TraceError(
+                        "A traced function cannot change a Value's dtype. Call astype outside it."
+                    )
+                assigned[value] = self.node_for(self.numbers(value))
+            if value.serial < self.start and shadow.has_new_grad():
+                g = settled(shadow._grad)
+                assigned[Grad(value)] = None if g is None else self.node_for(g)
+        checks = self.assumptions, self.rare_cases
+        return Graph(arguments, self.captured, self.steps, outputs, *checks, assigned, self.absent).pruned()
+
+    def close(self) -> None:
+        self.is_open = False
+        self.shadows.clear()  # They point back here, and such a cycle would keep a model alive.
+
+    def refusal(self, node: Node) -> TraceError:
+        """The error for Python that asks for a stand-in's numbers."""
+        if not self.is_open:
+            return Leak(node)
+        read = {node, *(x for step in needed(self.steps, [node]) for x in step.inputs)}
+        names = " and ".join(name for argument, name in self.names.items() if argument in read)
+        file, line = line_of(self.origin())
+        return TraceError(
+            f"The line {file}:{line} needs numbers that depend on {names or 'a Value'}, but a traced "
+            "function must do the same for any numbers: it cannot use `if`, .item(), float(), np.asarray() "
+            "or an array's .data on them. Use np.where and other NumPy functions; to index a plain array, "
+            "write np.take(array, index, axis=0) or Value(array)[index]."
         )
-        if all(node.data is not None for node in inputs):
-            return self.constant(value.saved[0])
-        if (same := _unchanged_input(op, inputs, value)) is not None:
-            return same
-        if not self.is_primitive(op):
-            return self._opened(op, value)
-        key = (op, inputs, frozen(options))
-        if key not in self.known:
-            self.known[key] = Node(value.shape, value.dtype, op, inputs, options)
-            self.steps.append(self.known[key])
-        return self.known[key]
-
-    def _opened(self, op: Op, value: Value) -> Node:
-        file, line = value.source
-        refusal = f"The op {op.name} ({file}:{line}) has no lowering to machine code. Run it eagerly."
-        if op in self.opening:
-            raise TraceError(refusal)
-        # Constants become Values too: a forward that ignored its inputs' type would freeze them.
-        inputs = [x if isinstance(x, Value | float | int) else leaf(x, False) for x in value.inputs]
-        try:
-            result = stacked(op.forward(*inputs, **(value.options or {})))
-        except (TypeError, AttributeError, ValueError, IndexError) as error:
-            raise TraceError(f"{refusal} Its forward says: {error}") from error
-        self.opening.append(op)
-        try:
-            if isinstance(result, Value) and result.dtype != value.dtype:
-                result = result.astype(value.dtype)
-            return self.convert([result])[0]
-        except TraceError as error:
-            raise TraceError(refusal) from error
-        finally:
-            self.opening.pop()
 
 
-def _typed(constant: Any, operands: tuple[Any, ...]) -> Any:
-    """A Python number in the dtype that NumPy gives it beside the other operands."""
-    if type(constant) not in (int, float):
-        return constant
-    return np.result_type(*(x for x in operands if np.asarray(x).dtype != bool), constant).type(constant)
+def _typed(number: Any, inputs: list[Any]) -> Any:
+    """A Python number in the dtype that NumPy gives it beside the other inputs."""
+    others = [x.dtype if type(x) is Node else x for x in inputs if getattr(x, "dtype", None) != np.bool_]
+    try:
+        return np.result_type(*others).type(number)
+    except OverflowError:  # as in a comparison of bytes with 300
+        return np.asarray(number)
 
 
-def _unchanged_input(op: Op, inputs: tuple[Node, ...], value: Value) -> Node | None:
-    """The input that an op merely passes on, as `x * 1` and a reshape to the same shape do."""
-    if op in PASSING or (op in (ops.multiply, ops.divide, ops.power) and _is_one(inputs[1])):
-        same = inputs[0]
-    elif op is ops.multiply and _is_one(inputs[0]):
-        same = inputs[1]
-    else:
-        return None
-    return same if (same.shape, same.dtype) == (value.shape, value.dtype) else None
+class _Shadow:
+    """Keeps a Value's numbers and gradient in its place, for as long as the trace lasts."""
+
+    def __init__(self, trace: Trace, value: Value) -> None:
+        self.trace, self.value, self.is_outer = trace, value, value.serial < trace.start
+        kept = kept_data(value)
+        if isinstance(kept, Tracer) and not kept.owner.is_open:
+            raise Leak(kept.node)
+        self._data = self.first = trace.capture(value, kept) if self.is_outer else kept
+        self.gradient = self.first_gradient = _UNREAD
+
+    @property
+    def _grad(self) -> Any:
+        if self.gradient is _UNREAD:
+            with switched(observer=self.trace.outer if self.is_outer else Observer()):
+                g = raw_grad(self.value)
+            if self.is_outer and g is None:
+                self.trace.absent.append(Grad(self.value))
+            elif self.is_outer:
+                g = self.trace.capture(Grad(self.value), as_numbers(g, "A .grad"))
+            self.gradient = self.first_gradient = g
+        return self.gradient
+
+    @_grad.setter
+    def _grad(self, gradient: Any) -> None:
+        self.gradient = gradient
+
+    def is_changed(self) -> bool:
+        return not _is_still(self._data, self.first)
+
+    def has_new_grad(self) -> bool:
+        return not _is_still(self.gradient, self.first_gradient)
 
 
-def _is_one(node: Node) -> bool:
-    return node.data is not None and bool((node.data == 1).all())
+def _is_still(kept: Any, first: Any) -> bool:
+    """Whether a shadow keeps what it began with, or the user's untouched copy of that."""
+    if kept is first:
+        return True
+    now = settled(kept)
+    if not (isinstance(now, Tracer) and isinstance(first, Tracer)):
+        return False
+    return now.node is first.node or (now.node.op is ops.detach and now.node.inputs[0] is first.node)

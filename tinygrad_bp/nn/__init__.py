@@ -1,7 +1,7 @@
 """Modules, layers, losses and initialisers."""
 
 from . import init
-from .layers import MLP, Ensemble, Linear, ReLU, Rescale, Sequential, Sigmoid, Softmax, Tanh
+from .layers import MLP, Dropout, Ensemble, Linear, ReLU, Rescale, Sequential, Sigmoid, Softmax, Tanh
 from .losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -14,6 +14,7 @@ from .module import Module
 
 __all__ = [
     "MLP",
+    "Dropout",
     "Ensemble",
     "Linear",
     "Module",

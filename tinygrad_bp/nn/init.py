@@ -1,4 +1,4 @@
-"""Random numbers, and the ways to choose a layer's starting weights."""
+"""The ways to choose a layer's starting weights."""
 
 import math
 from collections.abc import Callable
@@ -7,23 +7,6 @@ from typing import Any
 import numpy as np
 
 Initialiser = Callable[[int, int, "np.random.Generator"], tuple[Any, Any]]
-
-_default: "np.random.Generator | None" = None  # Made on first use: importing numpy.random takes time.
-
-
-def manual_seed(seed: int) -> None:
-    """Seed the generator that everything random uses when it is not given an `rng`."""
-    global _default
-    _default = np.random.default_rng(seed)
-
-
-def generator(rng: Any = None) -> "np.random.Generator":
-    """The generator for an `rng` argument: a Generator, a seed, or None for the default one."""
-    global _default
-    if rng is not None:
-        return np.random.default_rng(rng)
-    _default = _default or np.random.default_rng()
-    return _default
 
 
 def uniform(low: float, high: float) -> Initialiser:

@@ -2,31 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from ..autograd import Op, Value, array_ops, ops
-from ..autograd.convert import Array, as_floats, as_numbers
+from ..autograd.convert import as_floats
 from ..autograd.dispatch import axes
-from ..autograd.mode import mode
-from ..autograd.source import skipped_files
-from ..autograd.value import apply, raw, stacked
-from .init import Initialiser, fan_in, generator, glorot, he, nguyen_widrow
+from ..autograd.functional import as_value
+from ..autograd.inputs import as_operand
+from ..autograd.value import apply, raw
+from .init import Initialiser, fan_in, glorot, he, nguyen_widrow
 from .module import Module
-from .short_cuts import linear_node
-
-# Module.__call__ has noted where a layer was called, which saves each node a search through the stack.
-skipped_files[__file__] = False
-
-
-def as_operand(x: Any, what: str) -> Any:
-    """A Value or an array of numbers, from whatever the user passed."""
-    if type(x) is Value or (type(x) is Array and x.dtype.kind == "f"):
-        return x
-    x = stacked(x)
-    return x if isinstance(x, Value) else as_numbers(x, what)
+from .randomness import Stream, generator
 
 
 def _as_column(layer: Module, width: int, x: Any) -> Any:
@@ -78,12 +67,10 @@ class Linear(Module):
         self.bias = Value(biases) if bias else None
 
     def forward(self, x: Any) -> Value:
-        if (node := linear_node(x, self.weight, self.bias)) is not None:
-            return node
         x = as_operand(x, "The input")
         if x.shape[-1:] != (self.in_features,):
             x = _as_column(self, self.in_features, x)
-        return apply(array_ops.linear, (x, self.weight, 0.0 if self.bias is None else self.bias))
+        return apply(array_ops.linear, x, self.weight, 0.0 if self.bias is None else self.bias)
 
     def __repr__(self) -> str:
         return f"Linear({self.in_features}, {self.out_features}{', bias=False' * (self.bias is None)})"
@@ -112,7 +99,7 @@ class Rescale(Module):
         x = as_operand(x, "The input")
         if x.shape[-1:] != self.offset.shape:
             x = _as_column(self, self.offset.size, x)
-        return apply(ops.subtract, (x, self.offset)) * self.scale
+        return apply(ops.subtract, x, self.offset) * self.scale
 
     def __repr__(self) -> str:
         return f"Rescale({self.offset.size})"
@@ -124,7 +111,7 @@ class Activation(Module):
     op: Op
 
     def forward(self, x: Any) -> Value:
-        return apply(self.op, (x,))
+        return apply(self.op, x)
 
 
 class Tanh(Activation):
@@ -153,13 +140,33 @@ class Softmax(Module):
 
     def forward(self, x: Any) -> Value:
         x = as_operand(x, "The input")
-        return apply(array_ops.softmax, (x,), {"axis": axes(self.axis, x.ndim)})
+        return apply(array_ops.softmax, x, axis=axes(self.axis, x.ndim))
 
     def __repr__(self) -> str:
         return "Softmax()" if self.axis == -1 else f"Softmax(axis={self.axis})"
 
 
-_PLAIN_LAYERS = {Linear, Tanh, Sigmoid, ReLU}
+class Dropout(Module):
+    """In training mode, zeroes each element with probability `p`, and scales the rest to keep the mean.
+
+    In evaluation mode it does nothing. Eager and compiled code draw the same masks.
+    """
+
+    def __init__(self, p: float = 0.5, *, rng: Any = None) -> None:
+        if not (isinstance(p, Real) and 0 <= float(p) <= 1):
+            raise ValueError(f"Dropout needs a probability p from 0 to 1, not {p!r}.")
+        self.p: float = float(p)
+        self.stream: Stream = Stream(rng)
+
+    def forward(self, x: Any) -> Value:
+        x = as_value(x)
+        if not self.training or self.p == 0:
+            return x
+        kept = self.stream.uniform(x.shape) >= self.p
+        return x * (kept.astype(x.dtype) * (1 / (1 - self.p) if self.p < 1 else 0))
+
+    def __repr__(self) -> str:
+        return f"Dropout({self.p:g})"
 
 
 def _callables(owner: str, parts: tuple[Any, ...]) -> list[Any]:
@@ -201,17 +208,8 @@ class Sequential(Module):
         self.layers = _callables("Sequential", layers)
 
     def forward(self, x: Any) -> Any:
-        outer = mode.scope
-        try:
-            for layer in self.layers:
-                if outer and type(layer) in _PLAIN_LAYERS:  # What a call would do, for less.
-                    mode.scope = (layer, outer, outer[2], outer[3])
-                    x = layer.forward(x)
-                else:
-                    mode.scope = outer
-                    x = layer(x)
-        finally:
-            mode.scope = outer
+        for layer in self.layers:
+            x = layer(x)
         return x
 
     def _members(self) -> Iterator[tuple[str, Any]]:

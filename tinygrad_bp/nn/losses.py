@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, Value, array_ops, ops
-from ..autograd.array_ops import sum_of_squares
+from ..autograd.inputs import as_operand
 from ..autograd.mode import holds
 from ..autograd.value import apply, raw
-from .layers import as_operand
-from .short_cuts import loss_node
 
 Formula = Callable[..., Any]
 
@@ -33,11 +31,17 @@ def _loss(name: str, penalty: Formula, slope: Formula, target_slope: Formula | N
     )
 
 
+def _sum_of_squares(x: Any) -> Any:
+    return np.vdot(x, x)
+
+
 def _squares(name: str) -> Op:
     """The squared error. It is the common loss, so it is written out to make as few arrays as it can."""
     return Op(
         name,
-        lambda p, t, factor: ((p - t) ** 2 * factor).sum() if factor.ndim else sum_of_squares(p - t) * factor,
+        lambda p, t, factor: (
+            ((p - t) ** 2 * factor).sum() if factor.ndim else _sum_of_squares(p - t) * factor
+        ),
         lambda g, y, p, t, factor: 2 * g * factor * (p - t),
         lambda g, y, p, t, factor: 2 * g * factor * (t - p),
         lambda g, y, p, t, factor: g * (p - t) ** 2,
@@ -113,7 +117,7 @@ def row_weights(sample_weight: Any, rows: int) -> Any:
     return weights.reshape(rows)
 
 
-def _total(op: Op, p: Any, t: Any, sample_weight: Any, terms: int | None, options: Any = None) -> Value:
+def _total(op: Op, p: Any, t: Any, sample_weight: Any, terms: int | None, **options: Any) -> Value:
     """Apply a loss op, as the mean over `terms` terms or, for None, as their sum."""
     if terms == 0:
         raise ValueError(f"{op.name} cannot average over empty data, of shape {p.shape}.")
@@ -122,21 +126,17 @@ def _total(op: Op, p: Any, t: Any, sample_weight: Any, terms: int | None, option
         weights = row_weights(sample_weight, p.shape[0] if p.ndim else 1)
         weights = weights if terms is None else weights * (factor / weights.mean())
         factor = weights.reshape(p.shape[:1] + (1,) * (p.ndim - 1))
-    return apply(op, (p, t, factor), options)
+    return apply(op, p, t, factor, **options)
 
 
 def mse_loss(prediction: Any, target: Any, sample_weight: Any = None) -> Value:
     """The mean of the squared errors."""
-    if sample_weight is None and (node := loss_node(_mse, prediction, target, True)) is not None:
-        return node
     p, t = aligned("mse_loss", prediction, target)
     return _total(_mse, p, t, sample_weight, p.size)
 
 
 def sse_loss(prediction: Any, target: Any, sample_weight: Any = None) -> Value:
     """The sum of the squared errors, as textbooks use it."""
-    if sample_weight is None and (node := loss_node(_sse, prediction, target, False)) is not None:
-        return node
     return _total(_sse, *aligned("sse_loss", prediction, target), sample_weight, None)
 
 
@@ -151,7 +151,7 @@ def huber_loss(prediction: Any, target: Any, sample_weight: Any = None, *, delta
     if not delta > 0:
         raise ValueError(f"huber_loss needs a delta above 0, not {delta!r}.")
     p, t = aligned("huber_loss", prediction, target)
-    return _total(_huber_op, p, t, sample_weight, p.size, {"delta": float(delta)})
+    return _total(_huber_op, p, t, sample_weight, p.size, delta=float(delta))
 
 
 def binary_cross_entropy_with_logits(logits: Any, target: Any, sample_weight: Any = None) -> Value:

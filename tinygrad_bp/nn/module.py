@@ -1,7 +1,7 @@
 """`Module`: a function with parameters."""
 
-import sys
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from reprlib import recursive_repr
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,8 +24,11 @@ class Module:
     >>> [name for name, _ in Line().named_parameters()]
     ['slope', 'offset']
 
-    Lists, tuples and dicts are searched too. A Value with `requires_grad=False` is saved but not trained.
+    Lists, tuples and dicts are searched too. A Value with `requires_grad=False` is a buffer: it is saved but
+    not trained, and `forward` may update it by setting its `.data`.
     """
+
+    training = True
 
     if TYPE_CHECKING:
         forward: Any  # each subclass has its own signature
@@ -47,17 +50,25 @@ class Module:
             super().__setattr__(name, item)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        outer, caller = mode.scope, sys._getframe(1)
-        mode.scope = (
-            self,
-            outer,
-            caller.f_code,
-            caller.f_lasti,
-        )  # Drawings box nodes by the module that made them.
+        observer = mode.observer
+        outer = observer.scope
+        observer.scope = self, outer  # Drawings box nodes by the module that made them.
         try:
             return self.forward(*inputs, **options)
         finally:
-            mode.scope = outer
+            observer.scope = outer
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this module and all inside it in training mode, where dropout is on, and return it."""
+        if not isinstance(mode, bool):
+            raise TypeError("train() only sets the mode, to True or False. To train a model, use bp.fit.")
+        Modes(self).set(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Put it in evaluation mode, ready to predict, and return it."""
+        Modes(self).set(False)
+        return self
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         """The Values and Modules held directly, in attributes or in containers there."""
@@ -100,7 +111,7 @@ class Module:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A snapshot of all the numbers, with PyTorch's names and layout."""
-        return {name: np.array(raw(value)) for name, value in self.named_values()}
+        return {name: _copy_of(value) for name, value in self.named_values()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Set all the numbers from a `state_dict`. If anything does not fit, nothing changes."""
@@ -140,6 +151,38 @@ class Module:
             lines += f"({name}): {getattr(item, '__name__', text)}".splitlines()
         body = "".join(f"\n  {line}" for line in lines)
         return f"{type(self).__name__}({body}\n)" if lines else f"{type(self).__name__}()"
+
+
+class Modes:
+    """The modes of a Module and all inside it. A subclass may have a `train` of its own, for other ends."""
+
+    def __init__(self, model: Any) -> None:
+        modules = model.named_modules() if isinstance(model, Module) else []
+        self.attributes = [vars(module) for _, module in modules]
+
+    def set(self, training: bool) -> None:
+        for attributes in self.attributes:
+            attributes["training"] = training
+
+    @contextmanager
+    def set_to(self, training: bool) -> Iterator[None]:
+        """One mode for a block, after which each module has the one that it had."""
+        before = [attributes.get("training", True) for attributes in self.attributes]
+        self.set(training)
+        try:
+            yield
+        finally:
+            for attributes, flag in zip(self.attributes, before):
+                attributes["training"] = flag
+
+
+def evaluating(model: Any) -> AbstractContextManager[None]:
+    return Modes(model).set_to(False)
+
+
+def _copy_of(value: Value) -> Any:
+    numbers = mode.observer.copy_for_user(raw(value))
+    return np.asarray(numbers) if type(numbers) in (np.float64, np.float32) else numbers
 
 
 def _is_state(item: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from .optimizer import GradientOptimizer, Rates, State, checked
+from .optimizer import GradientOptimizer, Rate, Rates, State
 
 
 class SGD(GradientOptimizer):
@@ -19,6 +19,10 @@ class SGD(GradientOptimizer):
     >>> w.item()
     0.8
     """
+
+    lr = Rate("The learning rate lr")
+    momentum, weight_decay = Rate(optional=True), Rate(optional=True)
+    remembers, switches = ("velocity",), ("nesterov",)
 
     def __init__(
         self,
@@ -35,27 +39,21 @@ class SGD(GradientOptimizer):
         if nesterov and not momentum:
             raise ValueError("nesterov=True needs a momentum above 0, such as momentum=0.9.")
 
-    def rates(self) -> Rates:
-        rates = {"lr": checked("The learning rate lr", self.lr)}
-        if self.momentum:
-            rates["momentum"] = checked("momentum", self.momentum)
-        if self.weight_decay:
-            rates["weight_decay"] = checked("weight_decay", self.weight_decay)
-        return rates
-
-    def initial_state(self, p: np.ndarray) -> State:
-        return (np.zeros_like(p),) if self.momentum else ()
-
     def update(self, p: Any, g: Any, state: State, rates: Rates) -> tuple[Any, State]:
         g = g + rates["weight_decay"] * p if "weight_decay" in rates else g
-        if "momentum" in rates:
-            velocity = rates["momentum"] * state[0] + g
-            g, state = (g + rates["momentum"] * velocity if self.nesterov else velocity), (velocity,)
-        return g * -rates["lr"] + p, state  # In this order NumPy can reuse the temporary for the sum.
+        if "momentum" not in rates:
+            return g * -rates["lr"] + p, ()  # In this order NumPy can reuse the temporary for the sum.
+        velocity = rates["momentum"] * state[0] + g
+        direction = g + rates["momentum"] * velocity if self.nesterov else velocity
+        return direction * -rates["lr"] + p, (velocity,)
 
 
 class Adam(GradientOptimizer):
     """Steps of about `lr` along a running mean of the gradient, whatever the gradient's own size."""
+
+    lr, eps, weight_decay = Rate("The learning rate lr"), Rate(), Rate(optional=True)
+    beta1, beta2 = Rate("betas[0]", below=1), Rate("betas[1]", below=1)
+    remembers = ("mean", "square", "steps")
 
     def __init__(
         self,
@@ -66,34 +64,38 @@ class Adam(GradientOptimizer):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(params)
-        if np.shape(betas) != (2,):
-            raise ValueError(f"betas must be two numbers, such as (0.9, 0.999), not {betas!r}.")
         self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
         self.rates()
 
+    @property
+    def betas(self) -> tuple[float, float]:
+        """How slowly the running means of the gradient and of its square forget."""
+        return self.beta1, self.beta2
+
+    @betas.setter
+    def betas(self, betas: tuple[float, float]) -> None:
+        if np.shape(betas) != (2,):
+            raise ValueError(f"betas must be two numbers, such as (0.9, 0.999), not {betas!r}.")
+        self.beta1, self.beta2 = betas
+
     def rates(self) -> Rates:
-        rates = {
-            "lr": checked("The learning rate lr", self.lr),
-            "eps": checked("eps", self.eps),
-            "mean_rate": 1 - checked("betas[0]", self.betas[0], below=1),
-            "square_rate": 1 - checked("betas[1]", self.betas[1], below=1),
-        }
-        if self.weight_decay:
-            rates["weight_decay"] = checked("weight_decay", self.weight_decay)
+        rates = super().rates()
+        for name, beta in {"mean": rates.pop("beta1"), "square": rates.pop("beta2")}.items():
+            # In float32, 1 - beta would keep only four digits. Powers by way of logarithms compile well.
+            rates |= {f"{name}_rate": 1 - beta, f"{name}_log": np.log(beta + 1e-300)}
         return rates
 
-    def initial_state(self, p: np.ndarray) -> State:
-        return np.zeros_like(p), np.zeros_like(p), p.dtype.type(0), p.dtype.type(0)
+    def initial_state(self, p: Value) -> State:
+        return *super().initial_state(p)[:2], p.dtype.type(0)
 
     def update(self, p: Any, g: Any, state: State, rates: Rates) -> tuple[Any, State]:
         g = g + rates["weight_decay"] * p if "weight_decay" in rates else g
-        lr, eps, mean_rate, square_rate = rates["lr"], rates["eps"], rates["mean_rate"], rates["square_rate"]
-        mean, square, mean_filled, square_filled = state
-        mean = mean + mean_rate * (g - mean)
-        square = square + square_rate * (g * g - square)
-        # The same running means of a constant 1 give 1 - betaᵗ, which undoes the start from zero.
-        mean_filled = mean_filled + mean_rate * (1 - mean_filled)
-        square_filled = square_filled + square_rate * (1 - square_filled)
-        root = np.sqrt(square_filled)
-        step = mean / (np.sqrt(square) + eps * root) * (-lr * root / mean_filled)
-        return step + p, (mean, square, mean_filled, square_filled)
+        mean, square, steps = state
+        mean = mean + rates["mean_rate"] * (g - mean)
+        square = square + rates["square_rate"] * (g * g - square)
+        steps = steps + 1
+        # The running means start from zero, so after t steps they have filled up to only 1 - betaᵗ.
+        mean_filled = 1 - np.exp(steps * rates["mean_log"])
+        root = np.sqrt(1 - np.exp(steps * rates["square_log"]))
+        step = mean / (np.sqrt(square) + rates["eps"] * root) * (-rates["lr"] * root / mean_filled)
+        return step + p, (mean, square, steps)

@@ -14,10 +14,10 @@ import numpy as np
 
 from ..autograd import Value, array_ops
 from ..autograd.backward import unbroadcast
-from ..autograd.functional import jacobian_blocks
 from ..autograd.graph import ancestors
-from ..autograd.value import leaf
+from ..autograd.value import leaf, raw
 from ..autograd.zero_gradient import has_nan, without_idle_nans
+from ..graph.jacobians import jacobian_blocks
 
 BLOCK = 2**17  # numbers in a block: it stays in the processor's cache
 BLOCK_ROWS = 512  # at the least, or adding its share to JᵀJ costs more than computing it
@@ -85,7 +85,7 @@ class Jacobian:
         for start in range(0, len(residuals), height):
             rows = slice(start, min(start + height, len(residuals)))
             for output in np.ndindex(residuals.shape[1:]):
-                seed = np.zeros_like(residuals._data[rows])
+                seed = np.zeros_like(raw(residuals)[rows])
                 seed[:, *output] = 1
                 yield self._block(plan, onward, {residuals: seed}, rows), labels[rows, *output]
 
@@ -188,9 +188,9 @@ def _rule_edge(node: Any, i: int, has_rows: list[bool]) -> Edge:
         share = op.rules[i](g, *saved, **(node.options or {})) if slopes is None else g * slopes[rows]
         if has_nan(share):
             block = SimpleNamespace(op=op, saved=saved, options=node.options)
-            share = without_idle_nans(share, block, i, g, tuple(saved))
+            share = without_idle_nans(share, block, i, g)
         per_row = ((1,) * share.ndim + shape)[len(shape) + 1 :]
-        return unbroadcast(share, (len(g), *per_row), op.name)
+        return unbroadcast(share, (len(g), *per_row))
 
     return Edge(node.inputs[i], shared, send)
 

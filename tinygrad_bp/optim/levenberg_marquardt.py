@@ -8,7 +8,7 @@ import numpy as np
 from ..autograd import Value, no_grad
 from ..autograd.graph import ancestors
 from ..autograd.mode import switched
-from ..autograd.value import assign, stacked
+from ..autograd.value import assign, raw, stacked
 from .jacobian import Jacobian
 from .linearised import Linearised, linearise
 from .optimizer import Optimizer
@@ -44,6 +44,9 @@ class LevenbergMarquardt(Optimizer):
             raise TypeError(f"bayesian must be True or False, not {bayesian!r}. There is no learning rate.")
         self.bayesian, self._jacobian = bayesian, Jacobian(self.params)
 
+    def _settings(self) -> dict[str, Any]:
+        return {"bayesian": self.bayesian}
+
     @property
     def stop_reason(self) -> str | None:
         """Why the last step could not move, or None if it did."""
@@ -59,7 +62,7 @@ class LevenbergMarquardt(Optimizer):
         """With `bayesian=True`, how many parameters the data pin down."""
         return self.state.get("effective_parameters")
 
-    @switched(recording=True)
+    @switched(recording=True, fitting=True)
     @np.errstate(all="ignore")  # A trial step may overflow; it is then turned down.
     def step(self, closure: Closure) -> float:
         """Take one step, and return the sum of squared residuals after it.
@@ -157,13 +160,13 @@ class LevenbergMarquardt(Optimizer):
             assign(p, weights[columns].reshape(p.shape).astype(p.dtype)[()])
 
     def _weights(self) -> np.ndarray:
-        return np.concatenate([p._data.reshape(-1) for p in self._jacobian.columns], dtype=np.float64)
+        return np.concatenate([raw(p).reshape(-1) for p in self._jacobian.columns], dtype=np.float64)
 
     def _residuals_at(self, closure: Closure, weights: np.ndarray) -> Iterator[np.ndarray]:
         self._place(weights)
         with no_grad():
             for part in parts_of(closure):
-                yield np.asarray(part._data, np.float64).reshape(-1)
+                yield np.asarray(raw(part), np.float64).reshape(-1)
 
     def _weigh_evidence(self, local: Linearised, weights: np.ndarray) -> None:
         """MacKay's rule: the penalty is the noise's variance over the weights' variance."""

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..autograd import Value
+from ..autograd.storage import raw
 from .jacobian import Jacobian, check_size
 
 
@@ -87,7 +88,7 @@ def linearise(parts: Iterable[Value], jacobian: Jacobian) -> Linearised:
         check_size(min(count, width), width)
         if sums is None and count >= width:
             sums = ByParameters(width)
-        for block in jacobian.blocks(part, np.asarray(part._data, np.float64)):
+        for block in jacobian.blocks(part, np.asarray(raw(part), np.float64)):
             held.append(block)
             while sums and held:
                 sums.add(*held.pop())

@@ -36,38 +36,36 @@ class EagerLoop:
             before = [raw(p) for p in params]
             loss = self.epoch(None if orders is None else orders[i])
             val_loss = problem.measure(problem.validation) if problem.validation else np.nan
-            report[i] = loss, val_loss, *movement(before, [p._data for p in params])
+            report[i] = loss, val_loss, *movement(before, [raw(p) for p in params])
         return report
 
     def epoch(self, order: np.ndarray | None) -> float:
         """One pass over the rows. Returns its loss."""
         problem, total = self.problem, 0.0
-        for loss, rows in self._steps(order):
-            total += float(loss._data) * problem.share_of_epoch(rows)
+        with problem.training():
+            for loss, rows in self._steps(order):
+                total += float(raw(loss)) * problem.share_of_epoch(rows)
         return problem.measure(problem.train) if problem.exact_loss else total
 
     def _steps(self, order: np.ndarray | None) -> Iterator[tuple[Value, int]]:
         """Takes each step of an epoch, and gives its loss and its number of rows."""
-        problem, optimizer = self.problem, self.problem.optimizer
+        problem = self.problem
         for start in range(0, problem.train.rows, problem.batch_size):
             rows: Any = slice(start, start + problem.batch_size)
             batch = problem.train.take(rows if order is None else order[rows])
-            optimizer.zero_grad()
-            loss = problem.batch_loss(batch)
-            loss.backward()
-            optimizer.step()  # type: ignore[attr-defined]
-            yield loss, batch.rows
+            yield problem.step(batch), batch.rows
 
     def first_fault(self, order: np.ndarray | None, is_huge: Callable[[float], bool]) -> Value | None:
         """Replay a failed epoch, for the graph of a step where a NaN or infinity came before any blow-up."""
         problem, start = self.problem, self.problem.snapshot()
         try:
-            for loss, _ in itertools.islice(self._steps(order), MOST_STEPS_REPLAYED):
-                if np.isfinite(loss._data) and is_huge(loss._data):
-                    break
-                numbers = [loss._data, *(p.grad for p in problem.optimizer.params if p.grad is not None)]
-                if not all(np.isfinite(x).all() for x in numbers):
-                    return loss
+            with problem.training():
+                for loss, _ in itertools.islice(self._steps(order), MOST_STEPS_REPLAYED):
+                    if np.isfinite(raw(loss)) and is_huge(raw(loss)):
+                        break
+                    numbers = [raw(loss), *(p.grad for p in problem.optimizer.params if p.grad is not None)]
+                    if not all(np.isfinite(x).all() for x in numbers):
+                        return loss
             return None
         finally:
             problem.restore(start)

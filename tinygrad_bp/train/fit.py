@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from .. import nn, optim
 from ..autograd.mode import switched
-from ..nn.init import generator
+from ..nn.module import Modes, evaluating
+from ..nn.randomness import generator
 from ..optim.optimizer import Optimizer, checked
 from .data import Table, check_same_columns, checked_table, input_forms, split
 from .eager import EagerLoop
@@ -18,7 +20,7 @@ from .native import first_order_loop
 from .problem import Problem
 from .progress import Progress
 from .run import Run
-from .second_order import SQUARED_ERRORS, SecondOrderLoop, is_random, is_small
+from .second_order import SQUARED_ERRORS, SecondOrderLoop, is_small, is_steady_in_training
 from .stopping import StopRules
 from .units import RawUnitsLoop, StandardUnits, why_nothing_was_learned
 
@@ -95,9 +97,13 @@ def fit(
             train = train._replace(x=train.x[:, 0])
             held_out = held_out and held_out._replace(x=held_out.x[:, 0])
         chosen = optimizer or _default_optimizer(model, loss, train, batch_size, compile)
-        return Problem(model, loss, chosen, train, held_out, batch_size, exact_loss=goal is not None), rng
+        return Problem(
+            model, loss, chosen, train, held_out, batch_size, goal is not None, callback is not None
+        ), rng
 
-    with switched(recording=True), np.errstate(all="ignore"):  # Divergence has an error of its own.
+    # Divergence has an error of its own.
+    with switched(recording=True, fitting=True), np.errstate(all="ignore"), ExitStack() as unless_it_starts:
+        unless_it_starts.enter_context(evaluating(model))
         problem, rng = _first_that_works(set_up, input_forms(X, dtype))
         history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
         second_order = isinstance(problem.optimizer, optim.LevenbergMarquardt)
@@ -109,6 +115,8 @@ def fit(
             min_change = 0 if second_order else 1e-12
         rules = StopRules(goal, min_change, patience if problem.validation else None, problem.initial_loss)
         shuffler = rng if shuffle and problem.batch_size < problem.train.rows else None
+        unless_it_starts.close()
+        Modes(model).set(False)  # and so it stays, ready to predict, but for the steps themselves
         Run(loop, rules, history, epochs, shuffler, deadline, callback, Progress(progress, epochs)).complete()
         if history.epochs and history.stop_reason != "goal":
             history.learned_nothing = why_nothing_was_learned(problem, history.final_loss, units)
@@ -154,7 +162,11 @@ def _default_optimizer(
 ) -> Optimizer:
     params = model.parameters()
     possible = loss in SQUARED_ERRORS and batch_size is None and compile is not True
-    if possible and is_small(train.y.size, sum(p.size for p in params)) and not is_random(model, train.x):
+    if (
+        possible
+        and is_small(train.y.size, sum(p.size for p in params))
+        and is_steady_in_training(model, train.x)
+    ):
         return optim.LevenbergMarquardt(params)
     # A whole-batch gradient has no noise, so it bears longer steps.
     return optim.Adam(params, lr=1e-2 if batch_size is None else 1e-3)

@@ -86,7 +86,7 @@ def least_squares(residuals: Callable[[Any], Any], start: Any, *, max_steps: int
             solver.stop_reason or "the step limit was reached",
         )
 
-    with switched(recording=True), np.errstate(all="ignore"):
+    with switched(recording=True, fitting=True), np.errstate(all="ignore"):
         params = [Value(x) for x in numbers.values()]
         for part in parts_of(lambda: residuals(like_start(params))):
             _check_residuals(part, sum(p.size for p in params))

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.backward import propagate
 from ..autograd.graph import ancestors
 from ..autograd.value import leaf, raw, seed_for
+from ..autograd.zero_gradient import gradients_of
 from ..nn import losses
 from .data import Table
 
@@ -88,7 +88,7 @@ def per_square(loss: Loss, prediction: Any, table: Table) -> float | None:
     # It is a quadratic, so its slope tells how much each error counts.
     weighted = errors if table.weights is None else errors * table.weights[:, None]
     multiple = root.item() / float(np.vdot(weighted, errors))
-    slope = np.reshape(propagate(root, seed_for(root)).get(p, np.zeros(p.shape)), errors.shape)
+    slope = np.reshape(gradients_of(root, seed_for(root)).get(p, np.zeros(p.shape)), errors.shape)
     return multiple if multiple > 0 and np.allclose(slope, 2 * multiple * weighted, 1e-5, 0) else None
 
 

@@ -1,242 +1,216 @@
-"""The training loop as machine code, and when it is worth it."""
+"""The training loop as machine code: the step that `Problem` defines, traced and run over the batches."""
 
-import importlib.util
-import math
 import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from .. import optim
-from ..autograd import TraceError, Value
-from ..autograd.backward import propagate
-from ..autograd.graph import ancestors
-from ..autograd.value import assign, seed_for
-from ..compiler.fuse import has_lowering
-from ..compiler.machine import SECONDS_PER_CALL, EpochMachine
-from ..compiler.plan import Stage
+from ..autograd import TraceError, ops
+from ..autograd.storage import assign, assign_grad, raw
+from ..compiler.machine import SECONDS_PER_CALL, EpochMachine, check_llvm
+from ..compiler.payoff import FEWEST_STEPS, repays_compiling
+from ..compiler.stage import Stage, StateSlots
+from ..graph.nodes import Grad, Graph
+from ..graph.purity import pure_traces
 from ..graph.surroundings import Surroundings
 from ..graph.trace import trace
-from ..nn import Module
-from ..nn.losses import LOSSES
-from ..optim.optimizer import GradientOptimizer
 from .data import Table
 from .eager import EagerLoop
 from .history import History
-from .problem import Problem, foreign_part, movement
+from .problem import Problem, movement
 
 MEASURED_NATIVELY = 16384  # rows; a longer table is measured between epochs, a block at a time
 MOST_ROWS_AT_ONCE = 2**17  # bounds the memory of the row orders and the log
 REPORT = ["loss", "val_loss", "change", "size"]
+PASS_NAN_ON = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.negative, ops.sqrt, ops.refilled)
 
 Slots = dict[Hashable, Any]
 
 
 def first_order_loop(problem: Problem, history: History, compile: bool | str, epochs: int) -> EagerLoop:
     """The eager or the native loop, as `compile` asks. The history is told which, and why."""
-    if compile == "auto":
-        history.compiled, history.compile_reason = _auto(problem, epochs)
-    else:
+    if compile != "auto":
         history.compiled, history.compile_reason = bool(compile), f"compile={compile} was given"
-    return NativeLoop(problem) if history.compiled else EagerLoop(problem)
-
-
-def can_compile() -> bool:
-    return importlib.util.find_spec("llvmlite") is not None
-
-
-def _auto(problem: Problem, epochs: int) -> tuple[bool, str]:
-    """Decide from the job alone, never from a clock or the cache, so a seeded run repeats bit for bit."""
-    foreign = [foreign_part(problem.model), None if problem.loss in LOSSES else problem.loss]
-    if type(problem.optimizer) not in (optim.SGD, optim.Adam) or "step" in vars(problem.optimizer):
-        foreign.append(problem.optimizer)
-    for part in foreign:
-        if part is not None:
-            name = getattr(part, "__name__", type(part).__name__)
-            return False, f"{name} may have Python side effects; pass compile=True if it has none"
-    if _microseconds_saved(problem) * epochs < _microseconds_to_compile(problem):
-        return False, "the run is too short to repay compiling"
-    if not can_compile():
-        return False, 'llvmlite is not installed; pip install ".[fast]" brings it'
-    return True, "the run is long enough to repay compiling"
-
-
-def _microseconds_saved(problem: Problem) -> float:
-    """Per epoch: Python's time for each array, and NumPy's extra passes over parameters and activations."""
-    params, steps = problem.optimizer.params, math.ceil(problem.train.rows / problem.batch_size)
-    passes = 3 if isinstance(problem.optimizer, optim.Adam) else 1
-    per_step = sum(4 + 2 * passes + p.size * passes * 4e-4 for p in params)
-    per_row = sum(p.shape[0] * 2e-3 for p in params if p.ndim == 2)
-    return 20 + steps * per_step + problem.train.rows * per_row
-
-
-def _microseconds_to_compile(problem: Problem) -> float:
-    """LLVM's time for each stage, and tracing it, which costs about three eager steps."""
-    params, stages = problem.optimizer.params, 1 + bool(problem.train.rows % problem.batch_size)
-    tracing = sum(p.size for p in params) * (1e-2 + problem.batch_size * 1e-4)
-    return 10_000 + stages * (6_000 * len(params) + tracing)
+        return NativeLoop(problem) if compile else EagerLoop(problem)
+    # The job alone decides, never a clock or the cache, so a seeded run repeats bit for bit.
+    history.compiled, history.compile_reason = False, "the run is too short to repay compiling"
+    if epochs * problem.steps_per_epoch < FEWEST_STEPS:
+        return EagerLoop(problem)
+    return NativeLoop(problem, history, epochs)
 
 
 class NativeLoop(EagerLoop):
-    """Traces one step and one epoch's bookkeeping. Between calls of `run`, the model holds the numbers."""
+    """Traces one step and one epoch's bookkeeping. Between calls of `run`, the Values hold the numbers.
 
-    def __init__(self, problem: Problem) -> None:
+    Given a `history`, it compiles only what is pure and repays it, and otherwise says why and runs eagerly.
+    """
+
+    def __init__(self, problem: Problem, history: History | None = None, epochs: int = 0) -> None:
         super().__init__(problem)
-        optimizer: Any = problem.optimizer
-        if getattr(optimizer.step, "__func__", None) is not GradientOptimizer.step:
-            raise TraceError(f"{type(optimizer).__name__} has a step() of its own. Pass compile=False.")
-        self.optimizer: GradientOptimizer = optimizer
+        self.history, self.epochs = history, epochs
         tables = {"loss": problem.train if problem.exact_loss else None, "val_loss": problem.validation}
         self.measured = {name: table for name, table in tables.items() if table is not None}
         self.measured_later = {n: t for n, t in self.measured.items() if t.rows > MEASURED_NATIVELY}
+        self.whole = problem.batch_size == problem.train.rows
         self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
-        self._compile(careful=False)
+        self.machine: Any = None
+        self._prepare(careful=False)
 
-    def _structure(self) -> Any:
-        """What a callback might change that the code depends on."""
-        switches = {
-            name: setting for name, setting in vars(self.optimizer).items() if isinstance(setting, bool)
-        }
-        return list(self.optimizer.rates()), switches, [p.requires_grad for p in self.optimizer.params]
+    def _prepare(self, careful: bool) -> None:
+        if self.history is None:
+            return self._compile(careful)
+        self.machine = None
+        try:
+            self._compile(careful)
+        except Exception as error:  # Whatever a trace cannot do, the eager loop can, or has the words for.
+            self.history.compile_reason = str(error).rstrip(".")
+        self.history.compiled = self.machine is not None
+        if self.machine:
+            self.history.compile_reason = "the run is long enough to repay compiling"
+
+    def _jobs(self) -> dict[str, tuple[Callable[[Slots], Slots], Slots]]:
+        """For each stage: a function from slots to slots, and examples of those that it reads."""
+        problem, train = self.problem, self.problem.train
+        jobs: dict[str, Any] = {}
+        for name, rows in {"step": problem.batch_size, "last_step": train.rows % problem.batch_size}.items():
+            if rows:
+                table = "loss" if self.whole else name
+                scalars: Slots = {
+                    "total": np.float64(0),
+                    ("share", table): np.float64(problem.share_of_epoch(rows)),
+                }
+                jobs[name] = (
+                    lambda slots, table=table: self._step(slots, table),
+                    _slots_of(table, train.take(slice(rows))) | scalars,
+                )
+        jobs["end"] = self._end, self._tables(self.measured) | self._at_the_start()
+        return jobs
 
     def _compile(self, careful: bool) -> None:
-        problem, train = self.problem, self.problem.train
-        self.careful, self.structure = careful, self._structure()
-        self.values = {p: i for i, p in enumerate(self.optimizer.params)}  # and any others that are read
-        whole, rest = problem.batch_size == train.rows, train.rows % problem.batch_size
-        fixed: Slots = {}
-        stages = {}
-        for name, rows in {"step": problem.batch_size, "last_step": rest}.items():
-            if rows:
-                table = "loss" if whole else name
-                batch = _slots_of(table, train.take(slice(rows)))
-                share = {("share", table): np.float64(problem.share_of_epoch(rows))}
-                stages[name] = self._stage(self._step, table, batch | share)
-                stages[name].fed = [] if whole else list(batch)
-                fixed |= share | batch
-        tables: Slots = {}
-        for name, rows_to_measure in self.measured.items():
-            tables |= {} if name in self.measured_later else _slots_of(name, rows_to_measure)
-        stages["end"] = self._stage(self._end, "", tables)
+        problem, jobs = self.problem, self._jobs()
+        written: dict[str, list[Hashable]] = {}
+
+        def traced(name: str) -> Graph:
+            function, examples = jobs[name]
+
+            def on_lists(*arguments: Any) -> list[Any]:
+                results = function(dict(zip(examples, arguments)))
+                written[name] = list(results)
+                return list(results.values())
+
+            return trace(on_lists, list(examples.values()), careful, ["the data"] * len(examples))
+
+        def all_traced() -> list[Graph]:
+            with problem.training():
+                steps = [traced(name) for name in jobs if name != "end"]
+            if self.history and not repays_compiling(steps, self.epochs * problem.steps_per_epoch):
+                raise TraceError("the run is too short to repay compiling")
+            check_llvm()
+            return [*steps, traced("end")]
+
+        roots = [problem.model, problem.loss, problem.optimizer]
+        graphs, _ = pure_traces(all_traced, roots, "the training step", strict=self.history is not None)
+        self.state, stages = StateSlots(), {}
+        for (name, (_, examples)), graph in zip(jobs.items(), graphs):
+            stages[name] = Stage.of(self._trimmed(graph), list(examples), written[name], self.state.slot_of)
+            if name != "end" and not self.whole:
+                stages[name].fed = [(field, name) for field in Table._fields if (field, name) in examples]
         stages["end"].logged = list(REPORT)
-        columns = [column for column in train if column is not None]
-        self.machine = EpochMachine(stages, columns, train.rows, problem.batch_size)
-        self.trained = [(p, i) for p, i in self.values.items() if i in stages["step"].writes]
-        self.seconds_per_epoch = self.machine.seconds_per_epoch
-        self._load(fixed | tables)
-        self.surroundings = Surroundings(problem.model, problem.loss)
+        self.machine = EpochMachine(stages, problem.train.rows, problem.batch_size)
+        self.careful, self.seconds_per_epoch = careful, self.machine.seconds_per_epoch
+        self.read, self.assigned = (
+            {state: self.state.slot_of(state, x) for stage in stages.values() for state, x in of(stage) if x}
+            for of in (lambda stage: stage.graph.captured.items(), lambda stage: stage.graph.assigned.items())
+        )
+        problem.also_rewind([state for state in self.assigned if not isinstance(state, Grad)])
+        for _, examples in jobs.values():
+            self._load(examples)
+        self._load_data()
+        self.surroundings = Surroundings(*roots) if problem.has_callback else None
 
-    def _stage(self, function: Callable[[Slots, str], Slots], table: str, examples: Slots) -> Stage:
-        examples = self._carried() | examples
-        writes: list[Hashable] = []
-
-        def on_lists(*arguments: Value) -> list[Any]:
-            written = function(dict(zip(examples, arguments)), table)
-            writes.extend(written)
-            return list(written.values())
-
-        with _no_running_state(self.problem.model):
-            graph = trace(on_lists, list(examples.values()), has_lowering, self.careful)
-        captured = [self.values.setdefault(value, len(self.values)) for value in graph.captured]
-        return Stage(graph, [*examples, *captured], writes)
-
-    def _carried(self) -> Slots:
-        """The numbers that each run starts from, apart from the Values themselves."""
-        slots: Slots = {"total": np.float64(0)}
-        rates = self.optimizer.rates()
-        for i, p in enumerate(self.optimizer.params):
-            slots["before", i] = p._data
-            slots |= {("state", i, j): part for j, part in enumerate(self.optimizer.state_of(p))}
-            slots |= {(name, p.dtype): p.dtype.type(rate) for name, rate in rates.items()}
-        return slots
+    def _trimmed(self, graph: Graph) -> Graph:
+        """Without the gradients, unless a callback may look at them, and the checks that the report makes."""
+        params = set(self.problem.optimizer.params)
+        if any(state.value in params for state in graph.absent if state in graph.assigned):
+            raise TraceError("The optimiser keeps gradients from one step to the next. Pass compile=False.")
+        shown = params if self.problem.has_callback else set()
+        graph.assigned = {
+            s: x for s, x in graph.assigned.items() if not isinstance(s, Grad) or s.value in shown
+        }
+        spoil_weights = {node for state, node in graph.assigned.items() if state in params}
+        for node in reversed(graph.steps):
+            if node in spoil_weights and node.op in PASS_NAN_ON:
+                spoil_weights.update(node.inputs)
+        graph.rare_cases = [
+            x for x in graph.rare_cases if not (x.op is ops.not_equal and x.inputs[0] in spoil_weights)
+        ]
+        if any(isinstance(state, Grad) for state in graph.pruned().captured):
+            raise TraceError("The step reads a .grad that is left from before it. Pass compile=False.")
+        return graph
 
     def _step(self, slots: Slots, table: str) -> Slots:
-        """One step of `EagerLoop.epoch`, from slots to slots."""
-        loss = self.problem.batch_loss(_table_in(slots, table))
-        if not loss.requires_grad:
-            loss.backward()  # for its error
-        gradients = propagate(loss, seed_for(loss), as_graph=True)
-        written: Slots = {"total": slots["total"] + loss.astype(np.float64) * slots["share", table]}
-        for i, p in enumerate(self.optimizer.params):
-            if p in gradients:
-                names = [("state", i, j) for j in range(len(self.optimizer.state_of(p)))]
-                rates = {name: slots[name, p.dtype] for name in self.optimizer.rates()}
-                new, state = self.optimizer.update(p, gradients[p], tuple(slots[n] for n in names), rates)
-                written[i] = new
-                written.update(zip(names, state))
-        return written
+        """One step of `EagerLoop.epoch`."""
+        loss = raw(self.problem.step(_table_in(slots, table)))
+        return {"total": slots["total"] + loss.astype(np.float64) * slots["share", table]}
 
-    def _end(self, slots: Slots, _: str) -> Slots:
+    def _end(self, slots: Slots) -> Slots:
         """One row of `EagerLoop.run`'s report."""
-        before: Slots = {("before", i): p for i, p in enumerate(self.optimizer.params)}
+        now: Slots = {("before", i): raw(p) for i, p in enumerate(self.problem.optimizer.params)}
         report = {"loss": slots["total"], "val_loss": np.float64(np.nan)}
-        for name in self.measured:
-            if name not in self.measured_later:
-                report[name] = self.problem.table_loss(_table_in(slots, name))
-        report["change"], report["size"] = movement([slots[name] for name in before], self.optimizer.params)
+        for name in (name for name in self.measured if name not in self.measured_later):
+            report[name] = raw(self.problem.table_loss(_table_in(slots, name)))
+        report["change"], report["size"] = movement([slots[name] for name in now], list(now.values()))
         written: Slots = {name: report[name].astype(np.float64) for name in REPORT}
-        written["total"] = np.float64(0)
-        return written | before
+        return written | {"total": np.float64(0)} | now
+
+    def _at_the_start(self) -> Slots:
+        before: Slots = {("before", i): raw(p) for i, p in enumerate(self.problem.optimizer.params)}
+        return before | {"total": np.float64(0)}
+
+    def _tables(self, tables: dict[str, Table]) -> Slots:
+        wanted = [_slots_of(name, table) for name, table in tables.items() if name not in self.measured_later]
+        return {name: column for slots in wanted for name, column in slots.items()}
 
     def _load(self, slots: Slots) -> None:
         for name, numbers in slots.items():
             self.machine.slots[name][...] = numbers
 
+    def _load_data(self) -> None:
+        train = self.problem.train
+        self.machine.feed([column for column in train if column is not None])
+        self._load(self._tables(self.measured) | (_slots_of("loss", train) if self.whole else {}))
+
     def epochs_at_once(self) -> int:
-        if self.measured_later:
+        if self.measured_later or not self.machine:
             return 1
         most = MOST_ROWS_AT_ONCE // max(self.problem.train.rows, 16)
         return max(1, min(most, int(self.seconds_at_once / self.seconds_per_epoch)))
 
     def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
-        if self._structure() != self.structure or self.surroundings.changed():  # by a callback
-            self._compile(self.careful)
-        self._load(
-            self._carried() | {i: value._data for value, i in self.values.items() if i in self.machine.slots}
-        )
+        if self.machine and self.surroundings and self.surroundings.changed():
+            self._prepare(self.careful)
+        if not self.machine:
+            return super().run(count, orders)
+        if self.problem.has_callback:  # It may have refilled the arrays.
+            self._load_data()
+        self._load(self._at_the_start() | {slot: raw(value) for value, slot in self.read.items()})
         began = time.perf_counter()
         report = self.machine.run(count, orders)
         self.seconds_per_epoch = (time.perf_counter() - began) / count
         self.seconds_at_once = min(2 * self.seconds_at_once, SECONDS_PER_CALL)
         doubted = self.machine.doubted()
         if not self.careful and (doubted or _starts_with_nan(report)):
-            self._compile(careful=True)  # The NaN may be a mere 0 × inf, which the convention makes 0.
+            self._prepare(careful=True)  # The NaN may be a mere 0 × inf, which the convention makes 0.
             return self.run(count, orders)
         if doubted:
             return super().run(count, orders)  # The data are bad, and Python has the words for it.
-        slots = self.machine.slots
-        for p, i in self.trained:
-            assign(p, np.array(slots[i], order="C")[()])
-            parts = range(len(self.optimizer.state_of(p)))
-            self.optimizer.state[p] = tuple(np.array(slots["state", i, j], order="C")[()] for j in parts)
+        for state, slot in self.assigned.items():
+            numbers = np.array(self.machine.slots[slot], order="C")[()]
+            assign_grad(state.value, numbers) if isinstance(state, Grad) else assign(state, numbers)
         for name, table in self.measured_later.items():
             report[-1, REPORT.index(name)] = self.problem.measure(table)
         return report
-
-
-@contextmanager
-def _no_running_state(model: Any) -> Iterator[None]:
-    """Refuse a model that updates a Value from call to call, as a running mean does: a trace runs once."""
-    modules = [vars(module) for _, module in model.named_modules()] if isinstance(model, Module) else []
-    before = [dict(attributes) for attributes in modules]
-    try:
-        yield
-    finally:
-        rebound = [
-            (attributes, name, old, attributes[name])
-            for attributes, then in zip(modules, before)
-            for name, old in then.items()
-            if isinstance(attributes.get(name), Value) and attributes[name] is not old
-        ]
-        for attributes, name, old, _ in rebound:
-            attributes[name] = old
-    for _, name, old, new in rebound:
-        if isinstance(old, Value) and old in set(ancestors(new)):
-            raise TraceError(
-                f"The model updates its {name} in forward(), which cannot be compiled. Pass compile=False."
-            )
 
 
 def _starts_with_nan(report: np.ndarray) -> bool:

@@ -1,6 +1,8 @@
 """One training job, in the terms that the eager, native and second-order loops share."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -8,36 +10,19 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value, no_grad
-from ..autograd.array_ops import sum_of_squares
 from ..autograd.graph import ancestors
 from ..autograd.value import assign, leaf, raw
+from ..graph.rows import independent_rows
 from ..nn.losses import LOSSES
+from ..nn.module import Modes
+from ..nn.randomness import Stream
 from ..optim.optimizer import Optimizer
 from . import loss_reader
 from .data import Table
 
-BUILT_IN = (
-    nn.Sequential,
-    nn.MLP,
-    nn.Ensemble,
-    nn.Linear,
-    nn.Rescale,
-    nn.Tanh,
-    nn.Sigmoid,
-    nn.ReLU,
-    nn.Softmax,
-)
 ROWS_AT_ONCE = 4096
 
 Snapshot = tuple[list[Any], dict[Any, Any], list[Any]]
-
-
-def foreign_part(model: Any) -> Any:
-    """The first part of a model whose code is not ours, and so may do anything; None if all is ours."""
-    if type(model) not in BUILT_IN or "forward" in vars(model):
-        return model
-    parts = getattr(model, "members", ()) or getattr(model, "layers", ())
-    return next((part for part in map(foreign_part, parts) if part is not None), None)
 
 
 class Problem:
@@ -52,14 +37,25 @@ class Problem:
         validation: Table | None,
         batch_size: int | None,
         exact_loss: bool,
+        has_callback: bool,
     ) -> None:
         self.model, self.loss, self.optimizer = model, loss, optimizer
         self.batch_size = min(batch_size or train.rows, train.rows)
         self.exact_loss = exact_loss  # measure the loss on all rows after each epoch
-        self.independent_rows = foreign_part(model) is None and not any(
-            isinstance(part, nn.Softmax) and part.axis not in (1, -1)
-            for _, part in model.named_modules()  # type: ignore[attr-defined]
+        self.has_callback = has_callback
+        self.independent_rows = train.rows > ROWS_AT_ONCE and independent_rows(
+            model, train.x, [ROWS_AT_ONCE + 3]
         )
+        self.modes = Modes(model)
+        own = [value for _, value in model.named_values()] if isinstance(model, nn.Module) else []
+        own += [
+            x.counter
+            for attributes in self.modes.attributes
+            for x in attributes.values()
+            if type(x) is Stream
+        ]
+        # All that a step may change, and so must be put back to return to an earlier epoch.
+        self.values = list(dict.fromkeys([*optimizer.params, *optimizer.remembered_values().values(), *own]))
         prediction = self._predict(train.x)
         self.prediction = raw(prediction)  # before training
         self.in_both_units: list[Any] = []  # for `StandardUnits`: weights as last seen, (raw, standard)
@@ -179,6 +175,27 @@ class Problem:
         # A weighted mean forgets how heavy its batch is beside the others; put that back.
         return loss if self.mean_weight is None else loss * (batch.weights.mean() / self.mean_weight)
 
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Training mode, for a block of steps. All else in `fit` happens in evaluation mode."""
+        self.modes.set(True)
+        try:
+            yield
+        finally:
+            self.modes.set(False)
+
+    def step(self, batch: Table) -> Value:
+        """One training step, for the eager loop to call and the native one to trace. Returns its loss."""
+        self.optimizer.zero_grad()
+        loss = self.batch_loss(batch)
+        loss.backward()
+        self.optimizer.step()  # type: ignore[attr-defined]
+        return loss
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.train.rows / self.batch_size)
+
     def share_of_epoch(self, rows: int) -> float:
         """What a batch's loss counts for in the epoch's."""
         return 1.0 if self.adds_up else rows / self.train.rows
@@ -188,12 +205,15 @@ class Problem:
         with no_grad():
             return self.loss_of(self._predict(table.x), table).item()
 
+    def also_rewind(self, values: list[Value]) -> None:
+        self.values[:] = dict.fromkeys([*self.values, *values])
+
     def snapshot(self) -> Snapshot:
-        return [raw(p) for p in self.optimizer.params], dict(self.optimizer.state), self.in_both_units
+        return list(map(raw, self.values)), dict(self.optimizer.state), self.in_both_units
 
     def restore(self, snapshot: Snapshot) -> None:
-        for p, data in zip(self.optimizer.params, snapshot[0]):
-            assign(p, data)
+        for value, data in zip(self.values, snapshot[0]):
+            assign(value, data)
         self.optimizer.state, self.in_both_units = dict(snapshot[1]), snapshot[2]
 
 
@@ -201,5 +221,5 @@ def movement(before: list[Any], after: list[Any]) -> tuple[Any, Any]:
     """The squared length of the weights' change, and of the weights. It runs on arrays and under a trace."""
     change = size = 0.0
     for old, new in zip(before, after):
-        change, size = change + sum_of_squares(new - old), size + sum_of_squares(new)
+        change, size = change + np.vdot(step := new - old, step), size + np.vdot(new, new)
     return change, size

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import nn, optim
+from ..compiler.machine import can_compile
 from .data import Table
 from .fit import fit
 from .history import History
-from .native import can_compile
 from .second_order import step_cost
 
 LM_BUDGET = 3e8  # multiplications in a Levenberg-Marquardt step

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
+from ..autograd.mode import switched
 from ..nn import Module
 from ..optim.optimizer import GradientOptimizer
 from .eager import EagerLoop
@@ -92,13 +93,18 @@ class Run:
         if kept:
             self.before_last_epoch = (start, kept - 1, orders)
             # Only True stops: a lambda that draws or logs returns whatever its last call did.
-            if self.callback and isinstance(answer := self.callback(history), bool | np.bool_) and answer:
+            if self.callback and isinstance(answer := self._call_back(), bool | np.bool_) and answer:
                 reason = reason or "callback"
         if reason is None and loop.settled:
             return "settled"
         return reason or (
             "time" if done + kept < self.epochs and time.perf_counter() > self.deadline else None
         )
+
+    def _call_back(self) -> Any:
+        assert self.callback
+        with switched(fitting=False):
+            return self.callback(self.history)
 
     def _orders(self, count: int) -> np.ndarray | None:
         if self.shuffler is None:

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from .. import nn
-from ..autograd import Value, no_grad
-from ..autograd.value import raw
+from ..autograd import Value
+from ..graph.purity import is_steady
 from ..nn.losses import aligned
+from ..nn.module import Modes
 from ..optim import LevenbergMarquardt
 from ..optim.jacobian import check_size
 from . import loss_reader
 from .data import Table
 from .eager import EagerLoop
 from .history import History
-from .problem import ROWS_AT_ONCE, Problem, foreign_part
+from .problem import ROWS_AT_ONCE, Problem
 
 SQUARED_ERRORS = (nn.mse_loss, nn.sse_loss)
 
@@ -30,12 +31,10 @@ def is_small(residuals: int, parameters: int) -> bool:
     return parameters <= 1000 and step_cost(residuals, parameters) <= 2e9
 
 
-def is_random(model: Any, x: np.ndarray) -> bool:
-    """Whether a model answers differently each time, as with dropout. Then no trial step can be judged."""
-    if foreign_part(model) is None:
-        return False
-    with no_grad():
-        return not np.array_equal(raw(model(x)), raw(model(x)), equal_nan=True)
+def is_steady_in_training(model: Any, x: np.ndarray) -> bool:
+    """With dropout or running statistics, no trial step can be judged."""
+    with Modes(model).set_to(True):
+        return is_steady(model, x)
 
 
 class SecondOrderLoop(EagerLoop):
@@ -44,17 +43,19 @@ class SecondOrderLoop(EagerLoop):
         assert isinstance(problem.optimizer, LevenbergMarquardt)
         self.optimizer, self.history = problem.optimizer, history
         self.loss_per_square = _loss_per_square(problem)
-        if is_random(problem.model, problem.train.x):
+        if not is_steady_in_training(problem.model, problem.train.x):
             raise ValueError(
                 "Levenberg-Marquardt needs the same outputs from the same weights, but this model's differ "
-                "from call to call. Turn off its dropout or noise, or train with optim.Adam."
+                "from call to call. Take out its dropout, noise or running statistics, "
+                "or train with optim.Adam."
             )
         parameters = sum(p.size for p in self.optimizer.params if p.requires_grad)
         check_size(min(problem.train.y.size, parameters), parameters)
         history.compile_reason = "Levenberg-Marquardt has nothing to gain from compiling"
 
     def epoch(self, order: np.ndarray | None) -> float:
-        cost = self.optimizer.step(self._residuals)
+        with self.problem.training():
+            cost = self.optimizer.step(self._residuals)
         self.settled = self.optimizer.stop_reason is not None
         self.history.effective_parameters = self.optimizer.effective_parameters
         return cost * self.loss_per_square

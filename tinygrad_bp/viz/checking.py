@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.backward import propagate
 from ..autograd.convert import as_floats
-from ..autograd.functional import outputs_of
 from ..autograd.graph import ancestors, parents
 from ..autograd.mode import switched
+from ..autograd.storage import kept_data
 from ..autograd.trees import flatten, paths, unflatten
 from ..autograd.value import Value, assign, leaf, next_serial, raw
+from ..autograd.zero_gradient import gradients_of
+from ..graph.jacobians import outputs_of
 from .finite_differences import Estimate, contradiction
 
 MOST_PASSES = 32  # More outputs than this share backward passes, each with a weight of its own.
@@ -52,17 +53,17 @@ def gradcheck(f: Callable[..., Any], *args: Any) -> bool:
             names = {x: f"parameter {i}, of shape {x.shape}" for i, x in enumerate(used)}
         if not names:
             raise ValueError("gradcheck has nothing to check. Pass the numbers to differentiate by.")
-        originals = {x: (x._data, x._lent) for x in names}
+        originals = {x: kept_data(x) for x in names}
         try:
             for x in names:
-                assign(x, as_floats(x._data, np.float64))
+                assign(x, as_floats(raw(x), np.float64))
             y = _repeatable(run)
             for x, where in _mismatches(run, y, list(names)):
                 name = names[x] + (f" ({x.name})" if x.name else "")
                 raise AssertionError(f"The gradient by {name} is wrong{where}.\n{_blame(y, x)}")
         finally:
             for x, original in originals.items():
-                x._data, x._lent = original
+                assign(x, original)
     return True
 
 
@@ -89,11 +90,11 @@ def _element(i: Any, shape: tuple[int, ...]) -> str:
 
 def _repeatable(run: Callable[[], Value]) -> Value:
     y = run()
-    if np.isnan(y._data).any() or (y.size and np.isinf(y._data).all()):
+    if np.isnan(raw(y)).any() or (y.size and np.isinf(raw(y)).all()):
         raise ValueError(
             "gradcheck needs a finite result, not NaN or infinity. bp.diagnose finds their source."
         )
-    if not np.array_equal(y._data, run()._data):
+    if not np.array_equal(raw(y), raw(run())):
         raise ValueError("gradcheck needs the same result from each call. Seed or fix whatever is random.")
     return y
 
@@ -108,8 +109,8 @@ def _mismatches(run: Callable[[], Value], y: Value, inputs: list[Value]) -> Iter
     claims = {x: np.zeros((passes, x.size)) for x in inputs}
     rounding, slope_rounding = np.zeros((2, passes))
     for k in range(passes):
-        gradients = propagate(y, np.where(group == k, weights, 0).reshape(y.shape)[()])
-        rounding[k] = sum(_rounding(g * node._data) for node, g in gradients.items())
+        gradients = gradients_of(y, np.where(group == k, weights, 0).reshape(y.shape)[()])
+        rounding[k] = sum(_rounding(g * raw(node)) for node, g in gradients.items())
         slope_rounding[k] = max(map(_rounding, gradients.values()))
         for x in gradients.keys() & claims.keys():
             claims[x][k] = np.ravel(gradients[x])
@@ -118,7 +119,7 @@ def _mismatches(run: Callable[[], Value], y: Value, inputs: list[Value]) -> Iter
         return np.bincount(group, np.where(weights == 0, 0, weights * per_output), passes)
 
     def moved(x: Value, i: int, to: float) -> Any:
-        before, data = x._data, np.array(x._data)
+        before, data = raw(x), np.array(raw(x))
         data.flat[i] = to
         assign(x, data[()])
         try:
@@ -129,7 +130,7 @@ def _mismatches(run: Callable[[], Value], y: Value, inputs: list[Value]) -> Iter
             assign(x, before)
 
     for x in inputs if passes else ():
-        numbers = np.ravel(x._data)
+        numbers = np.ravel(raw(x))
         smallest = abs(numbers[numbers != 0]).min(initial=1.0)
         for i in np.flatnonzero(np.isfinite(numbers)).tolist():
 

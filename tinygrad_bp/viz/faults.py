@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.graph import Cut
 from . import text
 from .findings import Finding
 from .origins import SKIP_MINUS_INF, Origin, is_elementwise, origins
@@ -22,7 +21,7 @@ def faults(survey: Survey) -> list[Finding]:
     for origin in origins(survey):
         node = origin.node
         which = origin.slot if node.inputs else survey.paths.get(id(node))
-        first.setdefault((node.op, node._code, node._offset, origin.phase, which), origin)
+        first.setdefault((node.op, node.origin[:2], origin.phase, which), origin)
     return [_finding(survey, origin) for origin in first.values()]
 
 
@@ -71,8 +70,8 @@ def _finding(survey: Survey, origin: Origin) -> Finding:
 
 
 def _why_given(survey: Survey, node: Value) -> tuple[str, str]:
-    if type(node.saved) is Cut:
-        reason = node.saved.reason
+    if node.cut:
+        reason = node.cut.reason
         return f"The steps before {reason} were not recorded.", f"Compute it without {reason}, and ask again."
     if survey.role(node) == "parameter":
         return (

@@ -81,9 +81,7 @@ def _flat_layers(survey: Survey, layers: list[list[Value]]) -> Iterator[Finding]
     for depth, layer in enumerate(layers):
         for node in layer:
             if node.size > 1 and len(layers) <= DEEPEST:
-                groups[node.op, depth, node._code, node._offset, id(node.scope and node.scope[0])].append(
-                    node
-                )
+                groups[node.op, depth, node.origin[:2], id(node.scope and node.scope[0])].append(node)
             else:  # One number says little, as does one link of a long chain: judge them together.
                 groups[node.op, depth if len(layer) > 3 else len(layers) - 1].append(node)
     for (op, depth, *_), nodes in groups.items():

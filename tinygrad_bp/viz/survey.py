@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.backward import contributions, propagate
-from ..autograd.graph import Cut, ancestors
+from ..autograd.graph import ancestors
 from ..autograd.value import raw
+from ..autograd.zero_gradient import contributions, gradients_of
 from ..nn import Module
 from . import text
 
@@ -63,7 +63,7 @@ class Survey:
         self.root, self.model = root, model
         self.nodes = ancestors(root)
         self._links: dict[Value, dict[int, Link]] = {}
-        given = root.grad if root.inputs else None
+        given = root.grad if root.inputs and root.size > 1 else None
         self.seeded = given is not None or root.size == 1
         # Without a seed, uneven weights stand in: equal ones would cancel, as after a softmax.
         uneven = np.cos(np.arange(root.size)) / 2 + 1 if root.size > 1 else np.ones(root.size)
@@ -71,7 +71,7 @@ class Survey:
 
     @cached_property
     def gradients(self) -> dict[Value, Any]:
-        return propagate(self.root, self.seed) if self.root.requires_grad else {}
+        return gradients_of(self.root, self.seed) if self.root.requires_grad else {}
 
     @cached_property
     def uses(self) -> dict[Value, list[tuple[Value, int]]]:
@@ -148,8 +148,8 @@ class Survey:
         return [self.operand(node, slot) for slot in range(len(node.inputs[:listed]))]
 
     def formula(self, node: Value) -> str:
-        if type(node.saved) is Cut:
-            return f"cut off by {node.saved.reason}"
+        if node.cut:
+            return f"cut off by {node.cut.reason}"
         return text.formula(node, self.operands(node)) if node.inputs else ""
 
     def links(self, node: Value) -> dict[int, Link]:
@@ -184,22 +184,22 @@ class Survey:
 
     def why_no_gradient(self, x: Value) -> tuple[str, str]:
         """Why the backward pass does not reach `x`, to follow the word "it"; and what to do about it."""
-        root, cuts = self.name(self.root), [node for node in self.nodes if type(node.saved) is Cut]
-        if type(x.saved) is Cut:
+        root, cuts = self.name(self.root), [node for node in self.nodes if node.cut]
+        if x.cut:
             return f"was {_cut(x)}", "Ask about the Value that it was made from."
         if not x.requires_grad:
             return "is a constant (requires_grad=False)", "Make it with Value(data) to get a gradient."
         for node in cuts:
-            if x.serial in (node.saved.behind or ()):
-                return f"reaches {root} only through a Value {_cut(node)}", f"Remove the {node.saved.reason}."
+            if x.serial in (node.cut.behind or ()):
+                return f"reaches {root} only through a Value {_cut(node)}", f"Remove the {node.cut.reason}."
         if x in self.uses:
             user = self.uses[x][0][0]
             cause = f"is used only where there is no derivative: {self.formula(user)}, at {place(user)}"
             return cause, "Use a smooth function of it instead."
         for node in cuts:
-            if node.saved.behind is None and node.serial > x.serial:
+            if node.cut.behind is None and node.serial > x.serial:
                 cause = f"is either unused, or lies behind a Value {_cut(node)}"
-                return cause, f"Remove the {node.saved.reason} if the gradient should pass."
+                return cause, f"Remove the {node.cut.reason} if the gradient should pass."
         return (
             f"is unused: {root} was not computed from it",
             "Compute with the Value itself: its .data, its .item() and comparisons carry no gradient.",
@@ -210,6 +210,6 @@ def place(node: Value) -> str:
     return "{}:{}".format(*node.source)
 
 
-def _cut(node: Value) -> str:
-    how = "detached by detach()" if node.saved.reason == "detach()" else f"made under {node.saved.reason}"
+def _cut(node: Any) -> str:
+    how = "detached by detach()" if node.cut.reason == "detach()" else f"made under {node.cut.reason}"
     return f"{how}, at or before {place(node)}"

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import tinygrad_bp as bp
 from tests.autograd.cases import CASES, Pick, call_of
 from tinygrad_bp import Value
-from tinygrad_bp.autograd import many_seeds
+from tinygrad_bp.graph import jacobians
 
 
 def seed_by_seed(f, x):
@@ -39,10 +39,10 @@ def test_every_function(function):
                     assert_allclose(together, seed_by_seed(lambda x, k=k: results(x)[k], x), 1e-9, 1e-11)
 
 
-@pytest.mark.parametrize("at_once", [1, 20, many_seeds.ELEMENTS_AT_ONCE])
+@pytest.mark.parametrize("at_once", [1, 20, jacobians.ELEMENTS_AT_ONCE])
 @pytest.mark.parametrize("rows", [1, 3, 40])
 def test_layers_and_masked_nans_in_any_number_of_chunks(at_once, rows, monkeypatch):
-    monkeypatch.setattr(many_seeds, "ELEMENTS_AT_ONCE", at_once)
+    monkeypatch.setattr(jacobians, "ELEMENTS_AT_ONCE", at_once)
     model, t = bp.nn.MLP([3, 4, 2]), np.linspace(-1, 1, rows)[:, None]
 
     def f(x):

@@ -1,0 +1,74 @@
+"""Operands for every op, gathered by running the cases."""
+
+import functools
+import importlib
+import pkgutil
+import random
+from unittest import mock
+
+import numpy as np
+
+import tinygrad_bp as bp
+from tests.autograd.cases import CASES, Pick, call_of
+from tinygrad_bp import Value, nn
+from tinygrad_bp.autograd import array_ops, ops
+from tinygrad_bp.autograd.mode import mode
+from tinygrad_bp.functions.randomness import uniform
+
+for _module in pkgutil.walk_packages(nn.__path__, "tinygrad_bp.nn."):
+    importlib.import_module(_module.name)
+
+POSITIONS = np.array([[2, 0], [2, 2]])
+TABLE, ROW = (3, 4), (4,)
+
+
+def weighted(loss, target=lambda t: t):
+    return lambda p, t, w: loss(p, target(t), sample_weight=np.exp(w)), TABLE, TABLE, (3,)
+
+
+# The ops that the random NumPy calls do not record: a function, then the shapes of its inputs.
+OTHER_CASES = [
+    *((f, TABLE) for f in (bp.sigmoid, bp.relu, bp.softplus, bp.softmax, bp.log_softmax, bp.logsumexp)),
+    (lambda x: x.astype(np.float64), ROW),
+    (lambda x: ops.refilled(x, x.data), ROW),
+    (bp.vmap(np.linalg.solve), (2, 3, 3), (2, 3)),
+    (lambda x: uniform(x), ROW),
+    (Value.detach, ROW),
+    (np.dot, TABLE, (2, 4, 2)),
+    (array_ops.linear, TABLE, (2, 4), (2,)),
+    (array_ops.linear, ROW, (2, 4), (2,)),
+    (array_ops.linear, (2, 3, 4), (2, 4), (2,)),
+    (lambda x: array_ops.gather(x, POSITIONS), ROW),
+    (lambda x: array_ops.scatter_add(x, POSITIONS, size=4), (2, 2)),
+    (lambda a, b: array_ops.scatter(a, b, indices=((POSITIONS,), (1,)), shape=ROW), (2, 2), ()),
+    (lambda a: bp.grad(lambda m: np.linalg.det(m).sum())(a), (2, 3, 3)),
+    *map(weighted, (nn.mse_loss, nn.sse_loss, nn.mae_loss, nn.huber_loss)),
+    weighted(nn.binary_cross_entropy_with_logits, bp.sigmoid),
+    weighted(nn.cross_entropy, bp.softmax),
+]
+
+
+def calls():
+    for function in CASES:
+        for seed in range(6):
+            yield call_of(function, Pick(random.Random(seed), seed))
+    for f, *shapes in OTHER_CASES:
+        rng = np.random.default_rng(0)
+        yield (lambda *xs, f=f: [f(*xs)]), [rng.uniform(-2, 2, shape) for shape in shapes]
+
+
+@functools.cache
+def nodes_by_op():
+    """For each op, the (operands, options) that it was given, the largest first."""
+    found, compute = {}, mode.observer.compute
+
+    def noting(op, operands, options):
+        result = compute(op, operands, options)
+        if result.size and all(np.size(x) for x in operands):
+            found.setdefault(op, []).append((operands, options))
+        return result
+
+    with mock.patch.object(mode.observer, "compute", noting), np.errstate(all="ignore"):
+        for f, arrays in calls():
+            f(*map(Value, arrays))
+    return {op: sorted(uses, key=lambda use: -np.size(use[0][0])) for op, uses in found.items()}

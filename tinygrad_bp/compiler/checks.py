@@ -1,0 +1,110 @@
+"""Machine code cannot raise an error, so a graph counts its doubts, and Python takes over from any."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..autograd import Op, array_ops, ops
+from ..graph.loops import loop, output
+from ..graph.nodes import Graph, Node
+
+COUNT = np.dtype(float)
+EXACT_BELOW = 2**53  # Integers are kept as doubles.
+
+
+def with_doubts(graph: Graph, is_body: bool = False) -> tuple[Graph, Node | None]:
+    """The graph with its checks as steps, and the node that counts the failed ones, if it makes any."""
+    counter = _Counter()
+    integers = _integers_that_matter(graph)
+    for node in [] if is_body else [*graph.inputs, *graph.constants]:
+        if node in integers and node.dtype.itemsize == 8:
+            counter.check_range(node)
+    for node in graph.steps:
+        counter.steps.append(node)
+        if node.op is loop:
+            counter.carry_through(node, graph.steps)
+        elif node in integers and _may_overflow(node):
+            counter.check_range(node)
+    for condition in graph.assumptions:
+        counter.require(condition)
+    for case in graph.rare_cases:
+        counter.count(case)
+    return replace(graph, steps=counter.steps, assumptions=[], rare_cases=[]), counter.total
+
+
+def unless_doubted(graph: Graph, doubts: Node) -> None:
+    """Have the graph leave its state as it was when a check fails."""
+    sound = Node((), np.dtype(bool), ops.equal, (doubts, _number(0.0)))
+    graph.steps.append(sound)
+    graph.assigned = dict(graph.assigned)
+    for state, new in graph.assigned.items():
+        old = graph.captured.get(state)
+        if new and old and (new.shape, new.dtype) == (old.shape, old.dtype):
+            graph.steps.append(Node(new.shape, new.dtype, ops.where, (sound, new, old)))
+            graph.assigned[state] = graph.steps[-1]
+
+
+def _number(number: Any) -> Node:
+    return Node((), np.asarray(number).dtype, data=np.asarray(number))
+
+
+def _may_overflow(node: Any) -> bool:
+    adds = node.op in (array_ops.scatter, array_ops.scatter_add)
+    selects = node.op in (ops.where, ops.maximum, ops.minimum, array_ops.max, array_ops.min)
+    return adds or not (selects or node.op.kind == "move")
+
+
+def _integers_that_matter(graph: Graph) -> set[Node]:
+    """All but those that only lead to positions, which are worked out from indices that are checked."""
+    live = set(graph.ends)
+    for node in reversed(graph.steps):
+        if node in live:
+            live.update(
+                node.inputs[:1] if node.op in (array_ops.gather, array_ops.scatter_add) else node.inputs
+            )
+    return {node for node in live if node.dtype.kind in "iu"}
+
+
+class _Counter:
+    def __init__(self) -> None:
+        self.steps: list[Node] = []
+        self.total: Node | None = None
+
+    def add(self, op: Op, shape: tuple[int, ...], dtype: Any, *inputs: Node, **options: Any) -> Node:
+        self.steps.append(Node(shape, np.dtype(dtype), op, inputs, options))
+        return self.steps[-1]
+
+    def count(self, failures: Node) -> None:
+        found = self.add(
+            array_ops.sum, (), COUNT, failures, axis=tuple(range(len(failures.shape))), keepdims=False
+        )
+        self.total = found if self.total is None else self.add(ops.add, (), COUNT, self.total, found)
+
+    def require(self, condition: Node) -> None:
+        self.count(self.add(ops.equal, condition.shape, bool, condition, _number(False)))
+
+    def check_range(self, node: Node) -> None:
+        """NumPy wraps an integer round where a double does not, and keeps digits where a double does not."""
+        limits = np.iinfo(node.dtype)
+        low, high = max(limits.min - 1, -EXACT_BELOW), min(limits.max + 1, EXACT_BELOW)
+        if node.data is not None and ((low < node.data) & (node.data < high)).all():
+            return
+        above = self.add(ops.greater, node.shape, bool, node, _number(float(low)))
+        below = self.add(ops.less, node.shape, bool, node, _number(float(high)))
+        self.require(self.add(ops.logical_and, node.shape, bool, above, below))
+
+    def carry_through(self, node: Node, steps: list[Node]) -> None:
+        """A loop adds up its steps' doubts in a carry of its own, which goes first."""
+        body, doubts = with_doubts(node.options["body"], is_body=True)
+        if doubts is None:
+            return
+        so_far = Node((), COUNT)
+        body.steps.append(Node((), COUNT, ops.add, (so_far, doubts)))
+        body.arguments, body.outputs = [so_far, *body.arguments], [body.steps[-1], *body.outputs]
+        node.inputs = (_number(0.0), *node.inputs)
+        node.options = node.options | {"body": body, "carries": node.options["carries"] + 1}
+        for step in steps:
+            if step.op is output and step.inputs[0] is node:
+                step.options = {"k": step.options["k"] + 1}
+        self.count(self.add(output, (), COUNT, node, k=0))

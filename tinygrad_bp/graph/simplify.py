@@ -1,0 +1,181 @@
+"""Preparing a graph for a back end: only its ops, and no dead code, repeated work or constant arithmetic.
+
+A back end names the ops that it knows. Any other op is opened up by tracing its own forward, so `linear`,
+the losses and users' ops need no second definition. The result is for computing, not for differentiating.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..autograd import Op, TraceError, array_ops, ops
+from .loops import loop, output, split
+from .nodes import Graph, Node, frozen
+from .trace import trace
+
+PASSING = (ops.identity, ops.detach, ops.astype, array_ops.reshape, array_ops.broadcast_to)
+
+
+@np.errstate(all="ignore")
+def simplified(graph: Graph, primitives: Collection[Op] | Callable[[Op], bool]) -> Graph:
+    """The same function in `primitives` alone. Loops are unrolled unless `loop` is one of them."""
+    builder = _Builder(primitives if callable(primitives) else primitives.__contains__, dict(graph.captured))
+    new = builder.inline(graph, graph.inputs)
+    result = replace(
+        graph,
+        captured=builder.captured,
+        steps=builder.steps,
+        outputs=[new(node) for node in graph.outputs],
+        assumptions=[x for x in dict.fromkeys(builder.assumptions) if x.data is None or not x.data.all()],
+        rare_cases=[x for x in dict.fromkeys(builder.rare_cases) if x.data is None or x.data.any()],
+        assigned={state: node and new(node) for state, node in graph.assigned.items()},
+    )
+    _trim_loops(result)
+    return result.pruned()
+
+
+class _Builder:
+    def __init__(self, is_primitive: Callable[[Op], bool], captured: dict[Any, Node]) -> None:
+        self.is_primitive, self.captured = is_primitive, captured
+        self.known: dict[Any, Node] = {}  # by what they compute, so that nothing is computed twice
+        self.steps: list[Node] = []
+        self.assumptions: list[Node] = []
+        self.rare_cases: list[Node] = []
+        self.opening: list[Op] = []
+
+    def inline(self, graph: Graph, inputs: list[Node]) -> Callable[[Node], Any]:
+        """Add a graph's steps. Returns the function from its nodes to the new ones."""
+        twins: dict[Node, Any] = dict(zip(graph.inputs, inputs))
+
+        def new(node: Node) -> Any:
+            if node not in twins:
+                twins[node] = self.constant(node.data)
+            return twins[node]
+
+        for node in graph.steps:
+            twins[node] = self._step(node, tuple(map(new, node.inputs)))
+        self.assumptions += map(new, graph.assumptions)
+        self.rare_cases += map(new, graph.rare_cases)
+        return new
+
+    def constant(self, data: Any) -> Node:
+        data = np.asarray(data)
+        return self.known.setdefault(frozen(data), Node(data.shape, data.dtype, data=data))
+
+    def _step(self, node: Any, inputs: Any) -> Any:
+        op = node.op
+        if op is loop:
+            return self._loop(node, inputs)
+        if op is output:
+            return inputs[0][node.options["k"]] if type(inputs[0]) is list else self._once(node, inputs)
+        if (same := _unchanged_input(node, inputs)) is not None:
+            return same
+        if op is not array_ops.broadcast_to and all(x.data is not None for x in inputs):
+            return self.constant(op.forward(*(x.data[()] for x in inputs), **node.options))
+        return self._once(node, inputs) if self.is_primitive(op) else self._opened(node, inputs)
+
+    def _once(self, node: Node, inputs: tuple[Node, ...]) -> Node:
+        key = (node.op, inputs, frozen(node.options))
+        if key not in self.known:
+            self.known[key] = Node(node.shape, node.dtype, node.op, inputs, node.options, None, node.origin)
+            self.steps.append(self.known[key])
+        return self.known[key]
+
+    def _opened(self, node: Any, inputs: tuple[Node, ...]) -> Node:
+        def forward(*operands: Any) -> list[Any]:
+            given = [x if old.shape or old.data is None else old.data[()] for x, old in zip(operands, inputs)]
+            return [node.op.forward(*given, **node.options).astype(node.dtype)]
+
+        refusal = f"The op {node.op.name} ({node.place}) has no lowering to machine code. Run it eagerly."
+        if node.op in self.opening and "op" not in node.options:
+            raise TraceError(refusal)
+        try:
+            inside = trace(forward, inputs)
+        except (TypeError, AttributeError, ValueError, IndexError) as error:
+            raise TraceError(f"{refusal} Its forward says: {error}") from error
+        self.opening.append(node.op)
+        try:
+            captured = [self.captured.setdefault(key, x) for key, x in inside.captured.items()]
+            return self.inline(inside, [*inputs, *captured])(inside.outputs[0])
+        except TraceError as error:
+            raise TraceError(refusal) from error
+        finally:
+            self.opening.pop()
+
+    def _loop(self, node: Node, inputs: tuple[Node, ...]) -> Node | list[Node]:
+        if not self.is_primitive(loop):
+            return self._unrolled(inputs, **node.options)
+        body = simplified(node.options["body"], self.is_primitive)
+        # An op that was opened may have read Values of its own.
+        inputs += tuple(self.captured.setdefault(key, replace(x)) for key, x in body.captured.items())
+        body = replace(body, arguments=body.inputs, captured={})
+        return self._once(replace(node, options=node.options | {"body": body}), inputs)
+
+    def _unrolled(
+        self, inputs: Any, body: Graph, carries: int, scanned: int, length: int, reverse: bool
+    ) -> Any:
+        carry, xs, shared = split(inputs, carries, scanned)
+        rows, direction = [], -1 if reverse else 1
+        for i in range(length)[::direction]:
+            picks = [Node(x.shape[1:], x.dtype, array_ops.index, options={"index": (i,)}) for x in xs]
+            new = self.inline(
+                body, [*carry, *(self._step(pick, (x,)) for pick, x in zip(picks, xs)), *shared]
+            )
+            carry, ys = split([new(node) for node in body.outputs], carries)
+            rows.append(ys)
+        stacks = [Node((length, *y.shape), y.dtype, array_ops.stack, options={"axis": 0}) for y in rows[0]]
+        return [*carry, *(self._step(stack, ys[::direction]) for stack, ys in zip(stacks, zip(*rows)))]
+
+
+def _unchanged_input(node: Node, inputs: tuple[Node, ...]) -> Node | None:
+    """The input that an op merely passes on, as `x * 1` and a reshape to the same shape do."""
+    op = node.op
+    if op in PASSING or (op in (ops.multiply, ops.divide, ops.power) and _is_one(inputs[1])):
+        same = inputs[0]
+    elif op is ops.refilled or (op is ops.multiply and _is_one(inputs[0])):
+        same = inputs[1]
+    elif op is array_ops.index and not node.options["index"]:
+        same = inputs[0]
+    else:
+        return None
+    return same if (same.shape, same.dtype) == (node.shape, node.dtype) else None
+
+
+def _is_one(node: Node) -> bool:
+    if node.op is array_ops.broadcast_to:
+        return _is_one(node.inputs[0])
+    return node.data is not None and bool((node.data == 1).all())
+
+
+def _trim_loops(graph: Graph) -> None:
+    """Drop the results of each loop that nothing reads, and the work and inputs that only they need."""
+    live = set(graph.ends)
+    read: dict[Node, list[Node]] = {}
+    for node in reversed(graph.steps):
+        if node in live:
+            if node.op is output:
+                read.setdefault(node.inputs[0], []).append(node)
+            elif node.op is loop:
+                _trim(node, read[node])
+            live.update(node.inputs)
+
+
+def _trim(node: Node, results: list[Node]) -> None:
+    body, carries, scanned = (node.options[key] for key in ("body", "carries", "scanned"))
+    wanted = {result.options["k"] for result in results}
+    while True:  # A carry stays if a wanted result depends on it, and then it is wanted itself.
+        kept = simplified(replace(body, outputs=[body.outputs[k] for k in sorted(wanted)]), lambda op: True)
+        used = {*(x for step in kept.steps for x in step.inputs), *kept.ends}
+        if not (more := {i for i in range(carries) if body.arguments[i] in used} - wanted):
+            break
+        wanted |= more
+    places = [i for i, x in enumerate(body.arguments) if (i in wanted if i < carries else x in used)]
+    kept.arguments = [body.arguments[i] for i in places]
+    node.inputs = tuple(node.inputs[i] for i in places)
+    counts = {"carries": sum(i < carries for i in places)}
+    counts["scanned"] = sum(carries <= i < carries + scanned for i in places)
+    node.options = node.options | counts | {"body": kept}
+    for result in results:
+        result.options = {"k": sorted(wanted).index(result.options["k"])}
