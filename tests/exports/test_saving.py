@@ -96,7 +96,7 @@ def test_numpy_alone_reads_the_weights_by_their_state_dict_names(path):
     model = nn.MLP([3, 4, 1])
     bp.save(model, path)
     with np.load(path, allow_pickle=False) as file:
-        assert {name for name in file if not name.startswith("__")} == set(model.state_dict())
+        assert set(file) == {"__format__", "__parts__", *model.state_dict()}
         assert_same_bits(file["2.weight"], model[2].weight.data)
 
 

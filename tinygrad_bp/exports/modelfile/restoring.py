@@ -247,7 +247,7 @@ class Restoration:
             raise NotRestorable(name, in_words(record), words_for(present))
         is_frozen = base in (tuple, frozenset)
         if not is_frozen:
-            maker = kind if "from" in record else base  # Ours may have to note each instance, as for a copy.
+            maker: Any = kind if "from" in record else base  # Ours may note each instance, as for a copy.
             made = self._made[place] = maker.__new__(kind)
             self._unfinished[place] = False
         keys = self._items(record, "keys", here.keys, lambda _: name)
