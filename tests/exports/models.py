@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tinygrad_bp import Op, Value, nn
+from tinygrad_bp import Op, Value, nn, scan, vmap
 
 X = np.random.default_rng(1).normal(size=(40, 3))
 
@@ -67,6 +67,8 @@ FORMULAS = {
     "tiled": lambda m, x: np.tile(m.square.bias, (len(x), 1)) * x[np.arange(len(x)), 1][:, None],
     "own op": lambda m, x: cube(m.square(x)).detach(),
     "recurrent": recurrent,
+    "scan": lambda m, x: scan(lambda h, t: (np.tanh(m.two(h) + t[:, None]), None), x[:, :2], x.T)[0],
+    "vmap": lambda m, x: vmap(lambda row: np.tanh(m.square(row)) * row.sum())(x),
     "layer norm": layer_norm,
     "attention": attention,
 }

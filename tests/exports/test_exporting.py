@@ -188,6 +188,14 @@ def test_an_integer_example_leaves_other_models_their_floats(read, tmp_path):
     np.testing.assert_allclose(read(model, tmp_path, example=[[1, 2, 3]])(X), model(X).data, rtol=1e-12)
 
 
+@pytest.mark.parametrize("read", READERS)
+def test_evaluation_mode_is_written_and_each_layer_keeps_its_mode(read, tmp_path):
+    model = Net(lambda m, x: m.square(x - x.mean(0) if m.training else x))
+    model.two.eval()
+    np.testing.assert_allclose(read(model, tmp_path)(X), model.square(X).data, rtol=1e-12)
+    assert (model.training, model.square.training, model.two.training) == (True, True, False)
+
+
 def test_an_example_that_the_model_refuses_gets_the_models_error(tmp_path):
     with pytest.raises(ValueError, match=r"\(3, 40\).*x\.T"):
         bp.export(nn.Linear(3, 1), tmp_path / "net.py", example=X.T)
@@ -278,7 +286,7 @@ def test_vector_example_is_one_row_or_one_column_as_the_model_reads_it(tmp_path)
         (lambda m, x: x * np.arange(len(x))[:, None], "number of rows"),
         (lambda m, x: x if len(x) > 1 else -x, "number of rows"),
         (lambda m, x: x if len(x) < 32 else 2 * x, "number of rows"),
-        (lambda m, x: x if len(x) < 20_000 else 2 * x, "number of rows"),
+        (lambda m, x: x if len(x) < 1_000_000 else 2 * x, "number of rows"),
         (lambda m, x: 2 * x if 10 < len(x) < 30 else x, "number of rows"),
         (lambda m, x: x / len(x), "number of rows"),
         (lambda m, x: x * min(1, 300 / x.shape[0]), "number of rows"),

@@ -78,7 +78,8 @@ def test_the_graph_of_independent_rows_holds_at_sizes_that_were_not_traced(name)
 @pytest.mark.parametrize("rows", [2, 3, 6, 7])
 @pytest.mark.parametrize("name", MIXED)
 def test_mixed_rows_are_found_even_where_their_number_equals_a_width(name, rows):
-    assert not independent_rows(MIXED[name], draw(1), [rows])
+    with pytest.raises(TraceError, match="other rows"):
+        for_any_rows(MIXED[name], draw(1), [rows], is_followed)
 
 
 def test_random_programs_are_independent_exactly_if_all_their_parts_are():
@@ -91,8 +92,21 @@ def test_random_programs_are_independent_exactly_if_all_their_parts_are():
 
         graph = for_any_rows(program, x, [4, 6], is_followed)
         np.testing.assert_allclose(run(graph, x), program(Value(x)).data, atol=1e-10)
+        assert independent_rows(program, draw(12), 6)
         parts[rng.integers(3)] = rng.choice(list(MIXED.values()))
-        assert not independent_rows(program, x, [6])
+        assert not independent_rows(program, draw(12), 6)
+
+
+def test_asking_leaves_no_mark_on_the_model_or_the_screen(capsys):
+    seen = []
+
+    def model(x):
+        print(x)
+        seen.append(x)
+        return x @ W
+
+    assert independent_rows(model, draw(20), 8)
+    assert (seen, capsys.readouterr().out) == ([], "")
 
 
 def test_the_op_that_mixes_rows_is_named():
@@ -100,6 +114,9 @@ def test_the_op_that_mixes_rows_is_named():
         for_any_rows(lambda x: np.tanh(x.cumsum(0)) @ W, draw(1), [7], is_followed)
 
 
-@pytest.mark.parametrize("model", [lambda x: x / len(x), lambda x: x * x.data.max(), lambda x: x.sum()])
+@pytest.mark.parametrize(
+    "model",
+    [lambda x: x / len(x), lambda x: x if len(x) < 10 else -x, lambda x: x * x.data.max(), lambda x: x.sum()],
+)
 def test_what_a_trace_cannot_vouch_for_is_not_independent(model):
-    assert not independent_rows(model, draw(1), [8, 9])
+    assert not independent_rows(model, draw(20), 8)

@@ -57,6 +57,23 @@ def test_a_model_that_mixes_rows_is_not_cut_into_blocks():
     assert model.slope.item() == pytest.approx(3)
 
 
+@pytest.mark.parametrize("mixes_in_training", [False, True])
+def test_your_own_module_is_cut_into_blocks_in_the_modes_that_treat_rows_apart(mixes_in_training):
+    class Own(nn.Module):
+        def __init__(self):
+            self.slope, self.seen = Value(0.0), {True: [], False: []}
+
+        def forward(self, x):
+            if type(x) is np.ndarray:
+                self.seen[self.training].append(len(x))
+            return self.slope * (x - x.mean(0) if self.training and mixes_in_training else x)
+
+    x, model = np.linspace(-1, 1, 10_000), Own()
+    assert fit(model, x, 3 * x, epochs=8).final_loss < 1e-20
+    assert max(model.seen[False]) == 4096
+    assert model.seen[True][-1] == (10_000 if mixes_in_training else 10_000 % 4096)
+
+
 def test_memory_is_far_below_the_jacobians():
     x, model = np.random.default_rng(0).normal(size=(100_000, 4)), nn.MLP([4, 16, 1])
     tracemalloc.start()

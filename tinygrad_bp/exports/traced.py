@@ -1,6 +1,5 @@
 """A model's forward pass as a graph that holds for any number of rows."""
 
-import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -8,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import Op, TraceError, Value, array_ops, no_grad
+from ..autograd import Op, TraceError, Value, no_grad
 from ..autograd.convert import as_floats, as_numbers
 from ..autograd.value import raw, stacked
-from ..graph.nodes import Graph, Node
-from ..graph.rows import for_any_rows, in_order, resolved
+from ..graph.nodes import Node
+from ..graph.rows import for_any_rows, in_order, most_rows, resolved
 from ..nn import Module
+from ..nn.module import evaluating
 
 _NO_FORM = "has no form here. Build it from simpler NumPy functions; a .py export knows the most."
 
@@ -63,6 +63,11 @@ def check_module(model: Any, function: str) -> None:
 
 def program_of(model: Module, primitives: Collection[Op], example: Any, width: int | None = None) -> Program:
     """Trace `model`. `width` is the number of inputs, for when neither the model nor an example tells."""
+    with evaluating(model):
+        return _program_of(model, primitives, example, width)
+
+
+def _program_of(model: Module, primitives: Collection[Op], example: Any, width: int | None) -> Program:
     values = {value: name for name, value in reversed(model.named_values())}
     dtype = np.result_type(*{value.dtype for value in values} or {np.dtype(float)})
     if example is None:
@@ -71,8 +76,10 @@ def program_of(model: Module, primitives: Collection[Op], example: Any, width: i
     else:
         sample = _as_batch(model, example, dtype)
     try:
-        first = for_any_rows(model, sample, [97], primitives.__contains__)  # no likely width, for apt errors
-        graph = for_any_rows(model, sample, _counts_to_try(first), primitives.__contains__)
+        # 97 is no likely width, which keeps errors apt. The others lie on both sides of an `if` on len(x).
+        most = most_rows(for_any_rows(model, sample, [97], primitives.__contains__))
+        counts = [97, *(2**n for n in range(1, 11) if 2**n < most), most]
+        graph = for_any_rows(model, sample, counts, primitives.__contains__)
     except TraceError as error:
         why = re.sub(r"has no lowering.*", _NO_FORM, str(error))
         raise TraceError(f"This {type(model).__name__} cannot be written out. {why}") from error
@@ -88,15 +95,6 @@ def program_of(model: Module, primitives: Collection[Op], example: Any, width: i
                 "number of rows is 1. Use len(x) in shapes alone, not in arithmetic or an `if`."
             )
     return program
-
-
-def _counts_to_try(graph: Graph) -> list[int]:
-    """Numbers of rows on both sides of any threshold that memory allows, for a Python `if` on len(x)."""
-    # A trace does no arithmetic, but these steps may stand for constants and indices that grow with the rows.
-    growing = [step for step in graph.steps if step.op in (array_ops.broadcast_to, array_ops.index)]
-    width = max(math.prod(resolved(node.shape, 1)) for node in (*graph.arguments, *growing))
-    largest = max(2**16 // width, 256) | 1
-    return [97, *(2**n for n in range(1, 11) if 2**n < largest), largest]
 
 
 def _agree(a: Any, b: Any) -> bool:

@@ -37,10 +37,11 @@ class Place:
         """From a row to the next, in the flattened array."""
         return self.run * math.prod(shape[self.axis + 1 :])
 
-    def table(self, array: Any) -> Any:
-        """The array with one line for each row."""
-        split = array.reshape(-1, self.count, self.stride(array.shape))
-        return split.swapaxes(0, 1).reshape(self.count, -1)
+    def table(self, array: Any, row: tuple[int, ...] = (-1,)) -> Any:
+        """The array with its rows along a first axis, each in the shape `row`."""
+        if self.axis or len(array) > self.count * self.run:
+            array = array.reshape(-1, self.count, self.stride(array.shape)).swapaxes(0, 1)
+        return array.reshape(self.count, *row)
 
 
 class Rule(NamedTuple):

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..autograd import Op, TraceError, array_ops
 from .nodes import Graph, Node, frozen
+from .purity import Snapshot, _output_held_back
 from .row_rules import Place, Rows, Rule, is_followed, rule_for
 from .simplify import simplified
 from .trace import trace
@@ -61,12 +62,12 @@ def one_row(steps: list[Node], output: Node) -> OneRow:
     return row
 
 
-def in_order(output: Node) -> list[Node]:
-    """A node and all that it is computed from, each after its inputs."""
+def in_order(output: Node, known: Collection[Node] = ()) -> list[Node]:
+    """A node and all that it is computed from, back to any `known` ones, each after its inputs."""
     done: dict[Node, None] = {}
     waiting = [output]
     while waiting:
-        if missing := [x for x in waiting[-1].inputs if x not in done]:
+        if waiting[-1] not in known and (missing := [x for x in waiting[-1].inputs if x not in done]):
             waiting += reversed(missing)
         else:
             done[waiting.pop()] = None
@@ -91,13 +92,22 @@ def resolved(item: Any, rows: int) -> Any:
     return item.times * rows if isinstance(item, Rows) else item
 
 
-def independent_rows(model: Callable[[Any], Any], x: np.ndarray, counts: Collection[int]) -> bool:
-    """Whether batches like `x`, of each of these sizes, all give a row the output that it alone decides."""
+def independent_rows(model: Callable[[Any], Any], x: np.ndarray, at_once: int) -> bool:
+    """Whether the model gives the same for all of `x` as for `at_once` rows at a time."""
     try:
-        for_any_rows(model, x, counts, is_followed)
+        whole = min(len(x), most_rows(for_any_rows(model, x, [at_once], is_followed)))
+        for_any_rows(model, x, {at_once, len(x) % at_once or 2, whole}, is_followed)
     except Exception:  # Whatever a trace cannot follow may mix rows. A real fault shows when the model runs.
         return False
     return True
+
+
+def most_rows(graph: Graph) -> int:
+    """How many rows the function behind a graph from `for_any_rows` can be traced at, in little memory."""
+    # A trace does no arithmetic, but these steps may stand for constants and indices that grow with the rows.
+    growing = [step for step in graph.steps if step.op in (array_ops.broadcast_to, array_ops.index)]
+    sizes = [math.prod(resolved(node.shape, 1)) for node in (*graph.arguments, *growing)]
+    return max(2**22 // max(sizes), 256) | 1  # odd, unlike the sizes of batches
 
 
 def for_any_rows(
@@ -110,16 +120,23 @@ def for_any_rows(
     """
     numbers: dict[Any, int] = {}
     graphs = (_with_free_rows(_traced(model, x, count, is_primitive)) for count in counts)
-    first = next(graphs)
-    number = _number(first, numbers)
-    if any(_number(graph, numbers) != number for graph in graphs):
-        raise TraceError(_VARIES)
+    before = Snapshot(model)
+    try:
+        with _output_held_back():
+            first = next(graphs)
+            number = _number(first, numbers)
+            if any(_number(graph, numbers) != number for graph in graphs):
+                raise TraceError(_VARIES)
+    finally:
+        before.restore()  # A model may keep notes of its calls, and these were not real ones.
     return first
 
 
 def _traced(model: Callable[[Any], Any], x: np.ndarray, count: int, is_primitive: Any) -> Graph:
-    batch = np.broadcast_to(x[:1], (count, *x.shape[1:]))
+    batch = Node((count, *x.shape[1:]), x.dtype)
     graph = simplified(trace(lambda x: [model(x)], [batch], careful=True), is_primitive)
+    if graph.assigned:
+        raise TraceError(_VARIES)
     if count < 2 or graph.outputs[0].shape[:1] != (count,):
         raise TraceError(
             f"It must give one array, with a row for each row of input, but for {count:,} rows its output "

@@ -43,9 +43,8 @@ class Problem:
         self.batch_size = min(batch_size or train.rows, train.rows)
         self.exact_loss = exact_loss  # measure the loss on all rows after each epoch
         self.has_callback = has_callback
-        self.independent_rows = train.rows > ROWS_AT_ONCE and independent_rows(
-            model, train.x, [ROWS_AT_ONCE + 3]
-        )
+        self._heights = {train.rows: self.rows_at_once(train.x)}  # for `_predict`, by a table's rows
+        self.independent_rows = self._heights[train.rows] < train.rows  # asked only where there are many
         self.modes = Modes(model)
         own = [value for _, value in model.named_values()] if isinstance(model, nn.Module) else []
         own += [
@@ -70,11 +69,17 @@ class Problem:
             self.measure(self.validation)
         self._check_parameters()
 
+    def rows_at_once(self, x: np.ndarray) -> int:
+        """All rows, unless there are many and the model, in the mode that it is in, treats each apart."""
+        in_blocks = len(x) > ROWS_AT_ONCE and independent_rows(self.model, x, ROWS_AT_ONCE)
+        return ROWS_AT_ONCE if in_blocks else len(x)
+
     def _predict(self, x: np.ndarray) -> Any:
+        height = self._heights[len(x)] = self._heights.get(len(x)) or self.rows_at_once(x)
         with no_grad():
-            if not self.independent_rows or len(x) <= ROWS_AT_ONCE:
+            if height == len(x):
                 return self.model(x)
-            blocks = (x[start : start + ROWS_AT_ONCE] for start in range(0, len(x), ROWS_AT_ONCE))
+            blocks = (x[start : start + height] for start in range(0, len(x), height))
             return leaf(np.concatenate([raw(self.model(block)) for block in blocks]), False)
 
     def loss_of(self, prediction: Any, table: Table) -> Value:

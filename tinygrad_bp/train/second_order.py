@@ -16,7 +16,7 @@ from . import loss_reader
 from .data import Table
 from .eager import EagerLoop
 from .history import History
-from .problem import ROWS_AT_ONCE, Problem
+from .problem import Problem
 
 SQUARED_ERRORS = (nn.mse_loss, nn.sse_loss)
 
@@ -51,6 +51,8 @@ class SecondOrderLoop(EagerLoop):
             )
         parameters = sum(p.size for p in self.optimizer.params if p.requires_grad)
         check_size(min(problem.train.y.size, parameters), parameters)
+        with problem.training():
+            self.height = problem.rows_at_once(problem.train.x)
         history.compile_reason = "Levenberg-Marquardt has nothing to gain from compiling"
 
     def epoch(self, order: np.ndarray | None) -> float:
@@ -62,9 +64,8 @@ class SecondOrderLoop(EagerLoop):
 
     def _residuals(self) -> Iterator[Value]:
         train = self.problem.train
-        height = ROWS_AT_ONCE if self.problem.independent_rows else train.rows
-        for start in range(0, train.rows, height):
-            part = train.take(slice(start, start + height))
+        for start in range(0, train.rows, self.height):
+            part = train.take(slice(start, start + self.height))
             prediction, target = aligned("Levenberg-Marquardt", self.problem.model(part.x), part.y)
             yield _weighted(prediction - target, part)
 
