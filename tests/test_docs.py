@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from urllib.parse import unquote
 import pytest
 
 import tinygrad_bp as bp
+from tinygrad_bp.autograd import backward, value
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("docs/*.ipynb")])
@@ -79,6 +81,14 @@ def test_relative_links_and_pictures_exist(page):
         assert target.exists(), link
         if anchor and target.suffix == ".md":
             assert anchor in anchors(target), link
+
+
+def test_the_source_walk_quotes_the_engine_whole():
+    page = (ROOT / "docs/source-walk.md").read_text("utf-8")
+    quoted = [block for language, block in FENCE.findall(page) if language == "py"]
+    assert quoted == list(
+        map(inspect.getsource, (value.apply, value.recorded, backward.shares, backward.propagate))
+    )
 
 
 def test_the_notebook_stores_no_outputs():

@@ -282,3 +282,63 @@ def test_second_derivatives_are_right_at_zeros_and_singular_matrices():
     assert bp.grad(bp.grad(bp.grad(lambda x: x**2)))(0.0) == 0
     assert bp.grad(bp.grad(bp.softplus))(0.0) == 0.25
     assert_allclose(bp.hessian(lambda x: np.log(x)[1])([0.0, 2.0]), [[0, 0], [0, -0.25]])
+
+
+@pytest.mark.parametrize("start", [1.0, [1.0, 2.0]])
+@pytest.mark.parametrize(
+    "step",
+    ["p *= 0.1", "p += np.ones(p.shape)", "p -= 0.1 * p", "p += Value(p.data)", "p /= p.sum()", "p **= 2"],
+)
+def test_a_step_in_place_is_refused_even_before_any_backward(start, step):
+    with bp.no_grad(), pytest.raises(TypeError, match=r"p\.data"):
+        exec(step, {"p": Value(start), "np": np, "Value": Value})
+
+
+def test_a_sum_may_start_from_a_parameter_while_predicting():
+    for w, x in ((Value(2.0), 3.0), (Value([[2.0]]), [3.0])):
+        total = bias = Value(np.ones(np.shape(x)))
+        with bp.no_grad():
+            total += np.dot(w, x)
+        assert (total.item(), bias.item()) == (7, 1)
+
+
+def test_a_computed_weight_adds_up_its_gradients():
+    w = Value(np.ones(1)) * 0.1
+    for x in (1, 2, 3):
+        (w * x).sum().backward()
+    assert w.grad == 6
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("f", "curvature"),
+    [
+        (lambda x: np.linalg.norm(x) ** 2, 2 * np.eye(2)),
+        (lambda x: (n := np.linalg.norm(x)) * n, 2 * np.eye(2)),
+        (lambda x: np.cos(np.hypot(x[0], x[1])), -np.eye(2)),
+        (lambda x: (abs(x) ** 2).sum(), 2 * np.eye(2)),
+        (lambda x: np.sqrt(x @ x) ** 2, 2 * np.eye(2)),
+        (lambda x: np.square((x @ x) ** 0.5), 2 * np.eye(2)),
+        (lambda x: np.std(x) ** 2, [[0.5, -0.5], [-0.5, 0.5]]),
+        (lambda x: np.exp(-(np.linalg.norm(np.stack([x, 0 * x]), axis=1) ** 2)).sum(), -2 * np.eye(2)),
+        (lambda x: np.linalg.norm(x) ** 3, np.zeros((2, 2))),
+    ],
+)
+def test_curvature_survives_a_kink_that_cancels(f, curvature):
+    assert_allclose(bp.hessian(f)(np.zeros(2)), curvature)
+    assert_allclose(bp.vmap(bp.hessian(f))(np.zeros((1, 2)))[0], curvature)
+
+
+def test_an_operand_that_opts_out_of_numpy_gets_the_operator():
+    class Unit:
+        __array_ufunc__ = None
+        __rmul__ = __rmatmul__ = __rmod__ = __gt__ = lambda self, other: "the unit's"
+
+    x = Value([1.0])
+    assert [x * Unit(), x @ Unit(), x % Unit(), x < Unit()] == ["the unit's"] * 4
+
+
+def test_cyclic_garbage_is_collected_as_usual_while_a_large_graph_lives():
+    settings = gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()
+    y = chain(Value(1.0), 50_000)
+    assert (gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()) == settings and y.data == 50_001

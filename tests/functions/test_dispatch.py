@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from operator import attrgetter
 from pathlib import Path
 
@@ -158,3 +160,37 @@ def test_the_manual_lists_exactly_the_supported_functions():
     section = page[page.index("## What is supported") : page.index("### What raises")]
     names = re.findall(r"`(\S+)`", "".join(re.findall(r"^\|.*", section, re.MULTILINE)))
     assert {attrgetter(name)(np) for name in names} == set(HANDLERS)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.std(x, correction=1),
+        lambda x: np.var(x, 0, correction=1),
+        lambda x: np.cross(x[[0, 1, 0]], x[[1, 1, 0]] ** 2, axis=0),
+        lambda x: np.median(x, 0, None),
+        lambda x: np.median(x, 0, None, False, True),
+        lambda x: np.interp(x - 0.5, [-2, 1.5, 3], [0, 1, np.inf]),
+        lambda x: np.interp(x, [0, 1, 3], [-np.inf, 1, 2]),
+    ],
+)
+def test_rarer_arguments_give_numpys_value(x, call):
+    with np.errstate(invalid="ignore"):
+        assert_allclose(call(x).data, call(x.data))
+
+
+def test_a_refusal_never_advises_what_would_change_the_answer(x):
+    with pytest.raises(TypeError, match=r"x\.sum\(\) \+ initial"):
+        x.sum(initial=1.0)
+    with pytest.raises(TypeError, match="Build what it does"):
+        np.cov(x, fweights=[1, 2])
+
+
+def test_too_many_arguments_name_the_users_function(x):
+    with pytest.raises(TypeError, match=r"x\.flatten got too many arguments. It takes \(order\)"):
+        x.flatten(0, 1)
+
+
+def test_a_numpy_without_fix_works():
+    script = "import numpy as np; del np.fix; import tinygrad_bp as bp; print(bp.grad(np.square)(3.0))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "6.0\n"

@@ -183,3 +183,16 @@ def test_a_model_in_micrograds_style_trains(base, kind):
         sum((unit(row) - y) ** 2 for row, y in [([0, 0], 1), ([1, 0], 3), ([0, 1], 0)]).backward()
         optimizer.step()
     assert_allclose([p.data for p in unit.parameters()], [2, -1, 1], atol=1e-4)
+
+
+def test_changed_betas_correct_the_bias_as_in_pytorch():
+    w, expected, mean, square = Value(1.0), 1.0, 0.0, 0.0
+    optimizer = Adam([w], lr=0.1)
+    for t in range(1, 13):
+        b1, b2 = optimizer.betas = (0.9, 0.999) if t < 5 else (0.5, 0.9)
+        optimizer.zero_grad()
+        (w * w).backward()
+        optimizer.step()
+        mean, square = b1 * mean + (1 - b1) * 2 * expected, b2 * square + (1 - b2) * 4 * expected**2
+        expected -= 0.1 * mean / (1 - b1**t) / (np.sqrt(square / (1 - b2**t)) + 1e-8)
+    assert w.item() == pytest.approx(expected, rel=1e-10)

@@ -14,12 +14,12 @@ Shares = Callable[[Any, Any], list[Any]]
 
 def shares(node: Any, g: Any) -> list[Any]:
     """One step of the chain rule: what a node with gradient `g` sends to each of its live inputs."""
-    op, found = node.op, []
-    if node.live and op.variadic:
-        together = op.rules[0](g, *node.saved, **node.options)
+    rules, found = node.op.rules, []
+    if node.op.variadic:
+        together = rules[0](g, *node.saved, **node.options)
         return [together[i] for i in node.live]
     for i in node.live:
-        found.append(op.rules[i](g, *node.saved, **node.options))
+        found.append(rules[i](g, *node.saved, **node.options))
     return found
 
 
@@ -28,25 +28,25 @@ def propagate(root: Any, seed: Any, shares: Shares = shares) -> dict[Any, Any]:
     """The gradient of every Value that `root` depends on, given that of `root` itself."""
     gradients = {root: seed}
     waiting = [(-root.serial, root)]
-    try:
-        while waiting:
-            _, node = heappop(waiting)  # It is the newest, so all its users have sent it their shares.
-            g = gradients[node] = whole(gradients[node])
+    while waiting:
+        _, node = heappop(waiting)  # It is the newest, so all its users have sent it their shares.
+        if type(g := gradients[node]) is Pieces:
+            g = gradients[node] = g.whole()
+        if not node.live:
+            continue
+        try:
             for i, share in zip(node.live, shares(node, g)):
-                parent, share = node.inputs[i], fitted(share, node.saved[i + 1])
+                parent, x = node.inputs[i], node.saved[i + 1]
+                if type(share) is not type(x) or share.shape != x.shape or share.dtype is not x.dtype:
+                    share = fitted(share, x)
                 if parent in gradients:
                     gradients[parent] = gradients[parent] + share
                 else:
                     gradients[parent] = share
                     heappush(waiting, (-parent.serial, parent))
-    except Exception as error:
-        raise blamed(error, node) from error.__cause__
+        except Exception as error:
+            raise blamed(error, node) from error.__cause__
     return gradients
-
-
-def whole(gradient: Any) -> Any:
-    """A gradient as one array. Indexing sends its shares in pieces."""
-    return gradient.whole() if type(gradient) is Pieces else gradient
 
 
 def fitted(share: Any, x: Any) -> Any:
@@ -79,7 +79,6 @@ def blamed(error: Exception, node: Any) -> Exception:
     if type(error) is WrongShape:
         remedy = "It must give the input's shape, or the shape that the input was broadcast to."
         error = ValueError(f"A rule of {node.op.name} {error}. {remedy}")
-    if node.op is not None:
-        file, line = node.source
-        error.add_note(f"This happened in the rule of {node.op.name}, which was used at {file}:{line}.")
+    file, line = node.source
+    error.add_note(f"This happened in the rule of {node.op.name}, which was used at {file}:{line}.")
     return error

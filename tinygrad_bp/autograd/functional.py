@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import ops
-from .backward import Shares, propagate
+from .backward import Shares, propagate, shares
 from .convert import as_floats
 from .cusps import HALF_SQUARES, rounded_off
 from .graph import ancestors
@@ -20,7 +20,7 @@ from .mode import mode
 from .op import Op
 from .trees import flatten, unflatten
 from .value import Value, leaf, next_serial, raw, seed_for, stacked
-from .zero_gradient import with_care_if_needed
+from .zero_gradient import careful_shares, needs_care
 
 Argnums = int | tuple[int, ...]
 
@@ -81,11 +81,13 @@ class Step(NamedTuple):
 
 def gradients_at(inputs: list[Value], output: Value, seed: Any, as_graph: bool = False) -> list[Any]:
     """The inputs' gradients, given that of `output`. With `as_graph`, they are Values in their turn."""
-    wanted = set(inputs)
-    found = with_care_if_needed(
-        lambda shares: back_to(inputs, output, seed, as_graph, shares), wanted.__contains__
-    )
-    return [found[x] if x in found else np.zeros(x.shape, x.dtype)[()] for x in inputs]
+
+    def found_by(shares: Shares) -> list[Any]:
+        found = back_to(inputs, output, seed, as_graph, shares)
+        return [found[x] if x in found else np.zeros(x.shape, x.dtype)[()] for x in inputs]
+
+    gradients = found_by(shares)
+    return found_by(careful_shares) if needs_care(list(map(raw, gradients))) else gradients
 
 
 def back_to(
@@ -95,7 +97,7 @@ def back_to(
     since = max([x.serial for x in inputs], default=output.serial)
 
     def shares_since(node: Any, g: Any) -> list[Any]:
-        if node.serial <= since or not node.live:
+        if node.serial <= since:
             return []
         if not as_graph:
             return shares(node, g)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from . import array_ops
-from .convert import FLOAT64, FLOATS, as_numbers
+from .convert import FLOAT64, FLOATS, Array, as_numbers
 from .mode import mode
 from .op import Op, Operand
 from .storage import Storage
+
+PYTHONS_OWN = (float, int)  # These suit any dtype as they are.
 
 
 def checked_inputs(op: Op, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Any], tuple[int, ...]]:
@@ -18,19 +18,22 @@ def checked_inputs(op: Op, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], lis
             f"{op.name} has {op.arity} rule(s) but got {len(given)} input(s). "
             "Give one rule per input, and pass settings by keyword."
         )
+    numbers = mode.observer.numbers
     operands, live, constants = [], [], []
+    dtype = None
     for i, x in enumerate(given):
         if isinstance(x, Storage):
-            operands.append(mode.observer.numbers(x, op))
             if x.requires_grad and (op.variadic or op.rules[i]):
                 live.append(i)
-        else:
-            operands.append(x)
-            if op.kind != "elementwise" or type(x) not in (float, int):  # Python's own suit any dtype.
-                constants.append(i)
+            x = numbers(x, op)
+            if dtype is not FLOAT64:
+                dtype = x.dtype
+        elif op.kind != "elementwise" or type(x) not in PYTHONS_OWN:
+            constants.append(i)
+        operands.append(x)
     if not constants:
         return given, operands, tuple(live)
-    inputs, dtype = list(given), _widest(given)
+    inputs = list(given)
     for i in constants:
         if stacked(given[i]) is not given[i]:
             return checked_inputs(op, tuple(map(stacked, given)))
@@ -38,29 +41,20 @@ def checked_inputs(op: Op, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], lis
     return tuple(inputs), operands, tuple(live)
 
 
-def _widest(inputs: tuple[Any, ...]) -> Any:
-    """The dtype of the Values among the inputs, or None if there are none."""
-    dtype = None
-    for x in inputs:
-        if isinstance(x, Storage) and dtype is not FLOAT64:
-            dtype = x._data.dtype
-    return dtype
-
-
-def _constant(op: Op, i: int, x: Any, met: Any) -> Any:
+def _constant(op: Op, i: int, x: Any, dtype: Any) -> Any:
     """A private copy of a constant. It takes the dtype of the Values that it meets, so float32 stays so."""
     array = as_numbers(x, f"An input of {op.name}")
     if not (op.variadic or op.rules[i]):  # a mask or an index
-        met = array.dtype
-    elif met is None:
-        met = array.dtype if array.dtype in FLOATS else FLOAT64
-    return array.astype(met) if array.ndim else array.astype(met)[()]
+        dtype = array.dtype
+    elif dtype is None:
+        dtype = array.dtype if array.dtype in FLOATS else FLOAT64
+    return array.astype(dtype) if array.shape else array.astype(dtype)[()]
 
 
 def stacked(data: Any) -> Any:
     """A (nested) list that holds Values, as one Value. Anything else is returned as it is."""
-    if type(data) is np.ndarray:
-        items = stacked(data.tolist()) if data.dtype.kind == "O" and data.ndim else None
+    if type(data) is Array and data.dtype.hasobject and data.ndim:
+        items = stacked(data.tolist())
         return items if isinstance(items, Operand) else data
     if not isinstance(data, (list, tuple)) or {float, int}.issuperset(map(type, data)):
         return data

@@ -46,9 +46,9 @@ class Observer:
             raise type(error)(f"{op.name} cannot work on shape {shapes}: {error}") from None
         return result[()] if type(result) is Array and not result.ndim else result
 
-    def origin(self) -> Origin:
-        """Where the user's code is now. An offset is turned into a line number only when someone asks."""
-        frame = sys._getframe(2)
+    def origin(self, depth: int = 2) -> Origin:
+        """Where the user's code is now, `depth` or more calls up. The line is worked out on demand."""
+        frame = sys._getframe(depth)
         while _ours[frame.f_code.co_filename] and frame.f_back:
             frame = frame.f_back
         return frame.f_code, frame.f_lasti, self.scope, None

@@ -4,6 +4,7 @@ Arrays inside are never written to, so graphs share them freely. A user who asks
 which the Value then follows; from then on it is graphs that get copies.
 """
 
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -104,8 +105,21 @@ def accumulate(gradients: dict[Any, Any]) -> None:
         holder._grad = g if holder._grad is None else settled(holder._grad) + g
 
 
+def with_gradients(values: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each of the Values that has a gradient, with its numbers and that gradient, as `raw` gives them."""
+    observer = mode.observer
+    for value in values:
+        if (g := observer.holder(value)._grad) is not None:
+            yield value, observer.numbers(value), settled(g)
+
+
+def forget_gradients(values: list[Any]) -> None:
+    for holder in map(mode.observer.holder, values):
+        holder._grad = None
+
+
 def assign_grad(value: Storage, grad: Any) -> None:
-    """Likewise for its gradient, which may be None."""
+    """Replace a Value's gradient by an array that nobody will write to, or by None."""
     mode.observer.holder(value)._grad = grad
 
 

@@ -44,7 +44,7 @@ def recorded(data: Any, op: Op | None, inputs: Any, live: Any, saved: Any, optio
     value.saved = saved
     value.options = options
     value.serial = next_serial()
-    value.origin = mode.observer.origin()
+    value.origin = mode.observer.origin(depth=4)
     return value
 
 

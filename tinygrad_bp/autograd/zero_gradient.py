@@ -4,13 +4,12 @@ It is why `where(x > 0, sqrt(x), 0)` has a usable gradient. Floating point says 
 are NaN, so a backward pass that ends in a NaN is run again, with a second look at each share.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .array_ops import with_axes
-from .backward import Shares, fitted, propagate, shares, whole
+from .array_ops import Pieces, with_axes
+from .backward import fitted, propagate, shares
 from .convert import Array
 from .mode import mode
 from .ops import relu
@@ -19,22 +18,19 @@ from .storage import raw
 
 def gradients_of(root: Any, seed: Any) -> dict[Any, Any]:
     """`propagate`, under the convention."""
-    return with_care_if_needed(lambda shares: propagate(root, seed, shares), lambda node: not node.live)
-
-
-def with_care_if_needed(
-    backward: Callable[[Shares], dict[Any, Any]], is_wanted: Callable[[Any], bool]
-) -> dict[Any, Any]:
-    """Run `backward(shares)`, and again with care if a gradient that is wanted holds a NaN."""
-    gradients, observer = backward(shares), mode.observer
-    for node, g in gradients.items():
-        if is_wanted(node) and not observer.rules_out(has_nan(g)):
-            return backward(careful_shares)
+    gradients = propagate(root, seed)
+    if needs_care([g for node, g in gradients.items() if not node.live]):
+        return propagate(root, seed, careful_shares)
     return gradients
 
 
+def needs_care(gradients: list[Any]) -> bool:
+    """Whether a backward pass that ended in these gradients must be run again."""
+    return not all(map(mode.observer.rules_out, map(has_nan, gradients)))
+
+
 def has_nan(x: Any) -> Any:
-    if type(x := raw(x)) is Array:
+    if type(x) is Array:
         x = x.item(x.argmax()) if x.size else 0  # argmax stops at a NaN, and copies nothing.
     return x != x
 
@@ -45,7 +41,7 @@ def careful_shares(node: Any, g: Any) -> list[Any]:
     if not found or node.op.kind == "move":
         return found
     for place, (i, share) in enumerate(zip(node.live, found)):
-        if mode.observer.tracing or has_nan(share):
+        if mode.observer.tracing or has_nan(raw(share)):
             found[place] = without_idle_nans(share, node, i, g)
     return found
 
@@ -53,8 +49,10 @@ def careful_shares(node: Any, g: Any) -> list[Any]:
 @np.errstate(all="ignore")
 def contributions(node: Any, g: Any) -> list[Any]:
     """One step of the backward pass, for inspection: what `node` sends to each input, or None for nothing."""
-    sent = dict(zip(node.live, careful_shares(node, g)))
-    return [whole(fitted(sent[i], x)) if i in sent else None for i, x in enumerate(node.saved[1:])]
+    sent: list[Any] = [None] * len(node.inputs)
+    for i, share in zip(node.live, careful_shares(node, g) if node.live else ()):
+        sent[i] = fitted(share.whole() if type(share) is Pieces else share, node.saved[i + 1])
+    return sent
 
 
 def without_idle_nans(share: Any, node: Any, i: int, g: Any) -> Any:

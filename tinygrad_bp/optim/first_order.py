@@ -39,6 +39,9 @@ class SGD(GradientOptimizer):
         if nesterov and not momentum:
             raise ValueError("nesterov=True needs a momentum above 0, such as momentum=0.9.")
 
+    def needs_state(self, rates: Rates) -> bool:
+        return "momentum" in rates
+
     def update(self, p: Any, g: Any, state: State, rates: Rates) -> tuple[Any, State]:
         g = g + rates["weight_decay"] * p if "weight_decay" in rates else g
         if "momentum" not in rates:

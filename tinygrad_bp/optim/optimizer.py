@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.convert import StandIn, as_floats
+from ..autograd.convert import FLOAT64, StandIn, as_floats
 from ..autograd.mode import switched
 from ..autograd.observer import Observer
-from ..autograd.storage import assign, assign_grad, raw, raw_grad
+from ..autograd.storage import assign, forget_gradients, raw, with_gradients
 from ..autograd.value import leaf
 
 State = tuple[Any, ...]
@@ -50,8 +50,7 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Forget the gradients, which would otherwise add up from one backward pass to the next."""
-        for p in self.params:
-            assign_grad(p, None)
+        forget_gradients(self.params)
 
     def remembered_values(self) -> dict[str, Value]:
         """The Values that its steps update, apart from the parameters."""
@@ -158,26 +157,28 @@ class GradientOptimizer(Optimizer):
             rate.checked(number)
         return {name: raw(value) for name, value in self._rates.items() if self._in_use[name]}
 
+    def needs_state(self, rates: Rates) -> bool:
+        return True
+
     def update(self, p: Any, g: Any, state: State, rates: Rates) -> tuple[Any, State]:
-        """The new parameter, and the new state or () if that stays as it is."""
+        """The new parameter and the new state."""
         raise NotImplementedError
 
     def step(self) -> None:
         """Move every parameter that has a gradient."""
-        rates, rates_as = self.rates(), {}
-        for p in self.params:
-            if (g := raw_grad(p)) is None:
-                continue
-            old = raw(p)
-            if old.dtype not in rates_as:
-                rates_as[old.dtype] = {name: _as(old.dtype, rate) for name, rate in rates.items()}
-            new, state = self.update(old, g, self.state_of(p), rates_as[old.dtype])
-            if new.shape == old.shape and new.dtype == old.dtype:
+        rates, dtype = self.rates(), None
+        remembering = self.needs_state(rates)
+        for p, old, g in with_gradients(self.params):
+            if old.dtype is not dtype:
+                dtype = old.dtype
+                typed = rates if dtype is FLOAT64 else {name: x.astype(dtype) for name, x in rates.items()}
+            new, state = self.update(old, g, self.state_of(p) if remembering else (), typed)
+            if new.shape == old.shape and new.dtype is dtype:
                 assign(p, new)
             else:
                 p.data = new  # The user set an odd .grad: convert it or complain.
-            for value, part in zip(self.state[p], state):
-                assign(value, _as(value.dtype, part))
+            for value, part in zip(self.state[p], state) if state else ():
+                assign(value, part if part.dtype is dtype else part.astype(dtype))
 
     def state_of(self, p: Value) -> State:
         """What it remembers about one parameter."""
@@ -200,7 +201,3 @@ class GradientOptimizer(Optimizer):
     def _set(self, settings: dict[str, Any]) -> None:
         super()._set(settings)
         self.rates()
-
-
-def _as(dtype: np.dtype, x: Any) -> Any:
-    return x if x.dtype == dtype else x.astype(dtype)
