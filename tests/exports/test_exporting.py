@@ -69,15 +69,16 @@ def test_float32_is_refused_where_an_offset_swamps_the_column(read, column, tmp_
     np.testing.assert_allclose(read(model, tmp_path)(x), model(x).data, rtol=1e-12)
 
 
+@pytest.mark.parametrize("read", EXPORTS)
 @pytest.mark.parametrize("sizes", [[2, 4, 1], [2, 1]])
-def test_float32_is_refused_for_a_network_fitted_on_unix_times(sizes, tmp_path):
-    x, model = X[:, :2] * [1, 270] + [0, 1.7e9], nn.MLP(sizes)
+def test_float32_is_refused_for_a_network_fitted_on_unix_times(sizes, read, tmp_path):
+    x, model = X[:, :2] * [1, 270] + [0, 1.7e9], nn.MLP(sizes, "sigmoid")
     bp.fit(
         model, x, np.sin(X[:, 1]), bp.optim.LevenbergMarquardt(model.parameters()), epochs=5, progress=False
     )
     example = x if len(sizes) == 2 else None  # With no hidden layer, the weights do not tell the range.
     with pytest.raises(ValueError, match=r"cannot resolve input column 1.*float64 model"):
-        from_python(copy.deepcopy(model).astype(np.float32), tmp_path, example=example)
+        read(copy.deepcopy(model).astype(np.float32), tmp_path, example=example)
     np.testing.assert_allclose(from_python(model, tmp_path)(x), model(x).data, atol=1e-7)
 
 
@@ -86,6 +87,17 @@ def test_float32_serves_where_signals_fade_or_a_bias_is_large(tmp_path):
     prices.bias.data = [5e5]
     for model in (faded.astype(np.float32), prices.astype(np.float32)):
         np.testing.assert_allclose(from_python(model, tmp_path)(X), model(X).data, rtol=1e-5)
+
+
+@pytest.mark.parametrize("last", [nn.Softmax(), lambda h: np.exp(h) / np.exp(h).sum(axis=1, keepdims=True)])
+def test_float32_serves_for_a_classifier_that_is_all_but_certain(last, tmp_path):
+    model, x = (
+        nn.Sequential(nn.Rescale([2000, 0, 0], [1, 1, 1]), nn.MLP([3, 4, 2]), last),
+        X + np.array([2000, 0, 0]),
+    )
+    model[1][-1].bias.data = [10, -10]
+    predict = from_python(copy.deepcopy(model).astype(np.float32), tmp_path)
+    np.testing.assert_allclose(predict(x), model(x).data, atol=1e-6)
 
 
 def test_float32_serves_for_years_prices_and_constant_columns(tmp_path):

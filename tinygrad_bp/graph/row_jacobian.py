@@ -143,8 +143,7 @@ class _ByRows:
     def blocks(self, inputs: Sequence[Any], labels: np.ndarray) -> Blocks:
         width, count = self.whole.width, len(labels)
         chained = [self.whole.dense(node, inputs) for node in self.chained]
-        data = run(self.data, inputs)
-        shared = [*inputs[: len(self.whole.by)], *(y for y, _ in chained), *data]
+        shared = [*inputs[: len(self.whole.by)], *(y for y, _ in chained), *run(self.data, inputs)]
         tables = [
             place.table(shared.pop(), shape)
             for place, shape in zip(reversed(self.places), reversed(self.shapes))
@@ -171,7 +170,7 @@ class _ByRows:
             graph = trace(lambda *xs: run_rows(row, [*xs, *current(row)], flags, rows), inputs)
             self.mapped[rows, careful] = _with_fewer_reshapes(simplified(graph, lambda op: True))
         graph = self.mapped[rows, careful]
-        (block,) = run(graph, [*inputs, *map(raw, current(graph))])
+        (block,) = run(graph, [*inputs, *map(raw, current(graph))], _on_arrays)
         return np.asarray(block, float).reshape(-1, block.shape[-1])
 
     def _of_one_row(self, careful: bool) -> Graph:
@@ -190,6 +189,10 @@ class _ByRows:
         examples = [Node(shape, node.dtype) for shape, node in zip(self.shapes, self.row.arguments)]
         graph = replace(trace(jacobian, examples, careful), rare_cases=[])  # One look at a block finds NaNs.
         return simplified(graph.pruned(), lambda op: op is not array_ops.linear)  # `@` maps to one product.
+
+
+def _on_arrays(node: Any, operands: list[Any]) -> Any:
+    return node.op.forward(*operands, **node.options)
 
 
 def _with_fewer_reshapes(graph: Graph) -> Graph:
