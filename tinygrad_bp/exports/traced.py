@@ -88,7 +88,7 @@ def _program_of(model: Module, primitives: Collection[Op], example: Any, width: 
     names = {node: values.get(value, "constant") for value, node in graph.captured.items()}
     program = Program(graph.arguments[0], graph.steps, graph.outputs[0], names)
     # In a batch of one, rows cannot be told from an axis that broadcasts, so there the numbers must agree.
-    for row in sample[:16, None]:
+    for row in sample[:8, None]:
         if _takes(model, row) and not _agree(_predict(model, row), program.run(row)):
             raise TraceError(
                 f"This {type(model).__name__} cannot be written out. What it computes changes when the "

@@ -104,10 +104,16 @@ def independent_rows(model: Callable[[Any], Any], x: np.ndarray, at_once: int) -
 
 def most_rows(graph: Graph) -> int:
     """How many rows the function behind a graph from `for_any_rows` can be traced at, in little memory."""
-    # A trace does no arithmetic, but these steps may stand for constants and indices that grow with the rows.
-    growing = [step for step in graph.steps if step.op in (array_ops.broadcast_to, array_ops.index)]
-    sizes = [math.prod(resolved(node.shape, 1)) for node in (*graph.arguments, *growing)]
-    return max(2**22 // max(sizes), 256) | 1  # odd, unlike the sizes of batches
+    growing = [step for step in graph.steps if _may_grow(step)]
+    width, *sizes = (math.prod(resolved(node.shape, 1)) for node in (*graph.arguments, *growing))
+    most = min([2**22 // width, *(2**19 // max(size, 1) for size in sizes)])
+    return max(most, 256) | 1  # odd, unlike the sizes of batches
+
+
+def _may_grow(step: Node) -> bool:
+    """A trace does no arithmetic, but such a step may stand for a constant or index as long as the batch."""
+    has_array = any(isinstance(part, np.ndarray) for part in step.options.get("index", ()))
+    return Rows in map(type, step.shape) and (has_array or step.op is array_ops.broadcast_to)
 
 
 def for_any_rows(
