@@ -133,5 +133,8 @@ def _best_tile(kernel: Kernel, lane_loop: int, lanes: int, accumulators: int) ->
 
     most = max(1, accumulators // work)
     shapes = itertools.product(*(range(1, min(passes[loop], most) + 1) for loop in tiled))
-    best = min((dict(zip(tiled, shape)) for shape in shapes if math.prod(shape) <= most), key=cost)
+    tiles = (dict(zip(tiled, shape)) for shape in shapes if math.prod(shape) <= most)
+    # A product also holds a row of vectors and one number spread out. Spilling any of it halves the speed.
+    registers = 16 if accumulators < 16 else 32
+    best = min((t for t in tiles if math.prod(t.values()) + t.get(lane_loop, 0) < registers), key=cost)
     return cost(best), best
