@@ -34,6 +34,8 @@ OTHER_CASES = [
     (bp.vmap(np.linalg.solve), (2, 3, 3), (2, 3)),
     (lambda x: uniform(x), ROW),
     (Value.detach, ROW),
+    (lambda x: array_ops.gather(x, POSITIONS), TABLE),
+    (lambda x: array_ops.scatter_add(x, POSITIONS, size=4), (2, 2, 3)),
     (np.dot, TABLE, (2, 4, 2)),
     (array_ops.linear, TABLE, (2, 4), (2,)),
     (array_ops.linear, ROW, (2, 4), (2,)),

@@ -113,7 +113,10 @@ def _concatenate_rule(g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
 
 
 def _scatter_add(x: Any, positions: Any, size: int) -> Any:
-    return np.bincount(positions.ravel(), x.ravel(), size).astype(x.dtype)
+    row = x.shape[positions.ndim :]
+    width = math.prod(row)
+    elements = positions.reshape(-1, 1) * width + np.arange(width)
+    return np.bincount(elements.ravel(), x.ravel(), size * width).astype(x.dtype).reshape(size, *row)
 
 
 # fmt: off
@@ -154,9 +157,9 @@ stack = Op("stack", lambda *parts, axis: np.stack(parts, axis),
            lambda g, y, *parts, axis: [g[(slice(None),) * axis + (i,)] for i in range(len(parts))],
            kind="move", variadic=True)
 
-# Indexing a vector by positions that are themselves computed in the graph, as labels are under a trace.
+# Picking rows by positions that are themselves computed in the graph, as labels are under a trace.
 gather: Op = Op("gather", lambda x, positions: x[positions],
-                lambda g, y, x, positions: scatter_add(g, positions, size=x.size), None, kind="move")
+                lambda g, y, x, positions: scatter_add(g, positions, size=len(x)), None, kind="move")
 scatter_add: Op = Op("scatter_add", _scatter_add, lambda g, y, x, positions, size: gather(g, positions),
                      None, kind="move")
 # fmt: on

@@ -12,9 +12,18 @@ from .op import Operand
 
 def pick(x: Any, index: Any) -> Any:
     parts = tuple(map(_frozen, index)) if isinstance(index, tuple) else (_frozen(index),)
-    if any(_is_computed(part) for part in parts):
-        return array_ops.gather(x.reshape(-1), _traced_positions(x.shape, parts))
-    return array_ops.index(x, index=parts)
+    if not any(map(_is_computed, parts)):
+        return array_ops.index(x, index=parts)
+    first, *rest = parts
+    if x.ndim and all(isinstance(part, slice) or part is Ellipsis for part in rest):  # whole rows
+        rows = array_ops.gather(x, _from_the_start(first, len(x)))
+        return rows[(*[slice(None)] * first.ndim, *rest)] if rest else rows
+    return array_ops.gather(x.reshape(-1), _traced_positions(x.shape, parts))
+
+
+def _from_the_start(positions: Any, length: int) -> Any:
+    holds((positions >= -length) & (positions < length))
+    return np.where(positions < 0, positions + length, positions)
 
 
 def _is_computed(part: Any) -> bool:
@@ -45,13 +54,11 @@ def _traced_positions(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Any:
     for i, part in enumerate(parts):
         if _is_computed(part):
             axis = sum(widths[:i])
-            length = shape[axis]
-            holds((part >= -length) & (part < length))
             # Index a ramp along this axis to learn which element of `part` each result comes from.
             ramp = np.arange(part.size).reshape(-1, *[1] * (len(shape) - axis - 1))
             ramp = np.broadcast_to(ramp, (*shape[:axis], part.size, *shape[axis + 1 :]))
             which = ramp[(*at_zero[:i], np.arange(part.size).reshape(part.shape), *at_zero[i + 1 :])]
-            steps = np.where(part < 0, part + length, part).reshape(-1)[which]
+            steps = _from_the_start(part, shape[axis]).reshape(-1)[which]
             positions = positions + steps * math.prod(shape[axis + 1 :])
     return positions
 

@@ -28,10 +28,31 @@ class Mover:
             fn.lines.append(
                 f"call void @llvm.memset.p0.i64(ptr {start}, i8 0, i64 {result.layout[1]}, i1 false)"
             )
-        if (blocks := _as_blocks(node, buffers)) is None:
+        if node.op in (array_ops.gather, array_ops.scatter_add):
+            self._by_positions(fn, node, buffers, adding)
+        elif (blocks := _as_blocks(node, buffers)) is not None:
+            for source, target in blocks:
+                copy(fn, source, target, adding)
+        else:
             self._by_table(fn, node, buffers, adding)
-        for source, target in blocks or ():
+
+    def _by_positions(self, fn: Function, node: Node, buffers: dict[Node, Buffer], adding: bool) -> None:
+        """Rows of a table, at positions that are only known when the code runs."""
+        given, positions = (Block.seen(x, buffers) for x in node.inputs)
+        table, picks = (Block.of(buffers[node]), given) if adding else (given, Block.of(buffers[node]))
+
+        def nest(positions: Block, picks: Block) -> None:
+            if positions.shape:
+                fn.loop(positions.shape[0], lambda i, _: nest(positions.row(i), picks.row(i)))
+                return
+            position = fn.load(fn.pointer("%arena", positions.offset), "double", key=node)
+            # The trace has the positions checked, but the verdict comes later: stay inside until then.
+            row = table.row(where((position >= 0) & (position < table.shape[0]), position, 0).to("i64"))
+            source, target = (picks, row) if adding else (row, picks)
             copy(fn, source, target, adding)
+
+        if table.shape[0]:
+            nest(positions, picks)
 
     def _by_table(self, fn: Function, node: Node, buffers: dict[Node, Buffer], adding: bool) -> None:
         """Any rearrangement: NumPy applies it to the addresses now, and a loop follows them later."""
@@ -39,61 +60,30 @@ class Mover:
         result = buffers[node]
         sources = [seen_as(x, buffers[base_of(x)].addresses) for x in node.inputs]
         kinds = [buffers[base_of(x)].kind for x in node.inputs]
-        if node.op is array_ops.gather:
-            source = self._looked_up(fn, sources[0], sources[1], node)
-            self._copy(fn, source, kinds[0], result.addresses, result.kind, result.addresses.size)
-        elif node.op is array_ops.scatter_add:
-            target = self._looked_up(fn, result.addresses, sources[1], node)
-            self._copy(fn, sources[0], kinds[0], target, result.kind, sources[0].size, adding)
-        elif adding:
+        if adding:
             targets = _joined([result.addresses[index] for index in node.options["indices"]])
-            self._copy(fn, _joined(sources), kinds[0], targets, result.kind, targets.size, adding)
-        else:
-            moved = np.ravel(node.op.forward(*sources, **node.options))
-            for kind in dict.fromkeys(kinds):
-                marks = [np.full(source.shape, kind == other) for source, other in zip(sources, kinds)]
-                chosen = np.ravel(node.op.forward(*marks, **node.options))
-                self._copy(
-                    fn, moved[chosen], kind, result.addresses.ravel()[chosen], result.kind, chosen.sum()
-                )
+            return self._copy(fn, _joined(sources), kinds[0], targets, result.kind, adding)
+        moved = np.ravel(node.op.forward(*sources, **node.options))
+        for kind in dict.fromkeys(kinds):
+            marks = [np.full(source.shape, kind == other) for source, other in zip(sources, kinds)]
+            chosen = np.ravel(node.op.forward(*marks, **node.options))
+            self._copy(fn, moved[chosen], kind, result.addresses.ravel()[chosen], result.kind, adding)
 
     def _follow(self, fn: Function, addresses: Any) -> Any:
         """A function from a counter to a pointer, for a table of addresses."""
-        if callable(addresses):
-            return addresses
         table = np.ravel(addresses).astype(np.int64)
         offset = self.arena.extend(table.nbytes)
         self.address_tables[offset] = table
         return lambda i: fn.pointer("%arena", fn.load(fn.pointer("%arena", i * 8 + offset), "i64"))
 
-    def _looked_up(self, fn: Function, addresses: np.ndarray, positions: np.ndarray, node: Node) -> Any:
-        """Like `_follow`, for the addresses at positions that are only known when the code runs."""
-        position_at, address_at = self._follow(fn, positions), self._follow(fn, addresses)
-
-        def pointer(i: Any) -> str:
-            position = fn.load(position_at(i), "double", key=node)
-            # The trace has the positions checked, but the verdict comes later: stay inside until then.
-            return address_at(where((position >= 0) & (position < addresses.size), position, 0).to("i64"))
-
-        return pointer
-
-    def _copy(
-        self,
-        fn: Function,
-        sources: Any,
-        kind: str,
-        targets: Any,
-        new_kind: str,
-        count: int,
-        adding: bool = False,
-    ) -> None:
+    def _copy(self, fn: Function, sources: Any, kind: str, targets: Any, new_kind: str, adding: bool) -> None:
         source_at, target_at = self._follow(fn, sources), self._follow(fn, targets)
 
         def one(i: Any, _: Any) -> None:
             number, target = fn.load(source_at(i), kind, key=object()).to(new_kind), target_at(i)
             fn.store(number + fn.load(target, new_kind, key=object()) if adding else number, target)
 
-        fn.loop(int(count), one)
+        fn.loop(len(sources), one)
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:

@@ -66,6 +66,10 @@ class Plan:
         _write_results(steps, results, buffers)
         for slot in [*stage.fed, *stage.by_rows]:
             self.slots[slot].settle()
+        for step in (step for step in steps if step.node.op in (array_ops.gather, array_ops.scatter_add)):
+            for node in (step.node, step.sources[0]):  # Whole rows are copied.
+                if len(node.shape) > 1 and node.shape[-1] >= self.lanes:
+                    buffers[node].settle()
         for step in (step for step in steps if step.node in stage.bodies):
             # Rows go in and out of a loop by plain copying, which is quickest in NumPy's own order.
             carries, scanned = step.node.options["carries"], step.node.options["scanned"]

@@ -146,14 +146,17 @@ def _in_own_row(positions: Any, has_rows: bool, rows: int, size: int) -> Any:
 
 def _gather(node: Node, rows: int, mapped: list[bool], x: Any, positions: Any) -> Any:
     if mapped[0]:
-        x, positions = x.reshape(-1), _in_own_row(positions, mapped[1], rows, x.shape[1])
+        x, positions = (
+            x.reshape((rows * x.shape[1], *x.shape[2:])),
+            _in_own_row(positions, mapped[1], rows, x.shape[1]),
+        )
     return array_ops.gather(x, positions)
 
 
 def _scatter_add(node: Node, rows: int, mapped: list[bool], x: Any, positions: Any) -> Any:
     size, x = node.options["size"], repeated([x], mapped, rows)[0]
     positions = _in_own_row(positions, mapped[1], rows, size)
-    return array_ops.scatter_add(x, positions, size=rows * size).reshape((rows, size))
+    return array_ops.scatter_add(x, positions, size=rows * size).reshape((rows, *node.shape))
 
 
 RULES: dict[Op, Any] = {

@@ -11,10 +11,6 @@ from .nodes import Grad, Graph, Node
 from .tracer import Tracer
 
 
-class BadData(ValueError):
-    """A check that the traced function made on its data has failed. The function itself has the words."""
-
-
 class NeedsCare(ArithmeticError):
     """A rare case has come up, such as a NaN in a gradient. A careful trace handles it."""
 
@@ -45,7 +41,7 @@ def run(
             if last_reader[x] is node:
                 known.pop(x, None)
     if not all(mode.observer.holds(result_of(node)) for node in graph.assumptions):
-        raise BadData("A label, index or weight is out of range.")
+        raise ValueError("A label, index or weight is out of range.")
     for case in map(result_of, graph.rare_cases):
         if not mode.observer.rules_out(case if isinstance(case, Tracer) else case.any()):
             raise NeedsCare

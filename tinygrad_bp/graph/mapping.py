@@ -12,7 +12,7 @@ from ..autograd.mode import mode
 from ..autograd.storage import raw
 from .arguments import Tree, are_alike, argument_names, common_length, like, users_line, varies
 from .batching import row_like, run_rows, with_care_if_needed
-from .interpreter import BadData, current
+from .interpreter import current
 from .trace import trace
 
 
@@ -67,7 +67,7 @@ class _Call:
     def result(self) -> Any:
         try:
             return with_care_if_needed(self._on_all_rows)
-        except (BadData, IndexError):
+        except (ValueError, IndexError):
             if not mode.observer.tracing:  # The function has the words for the row that is at fault.
                 for row in zip(*self.mapped.values()):
                     self.on_one_row(*row)

@@ -105,8 +105,8 @@ def _operand_axes(node: Node, place: Place) -> Sequence[int | None]:
         return [None if back == 1 else broadcast(a, back), None if back == 2 else broadcast(b, back)]
     if op is array_ops.transpose:
         return [node.options["axes"][axis]]
-    if op is array_ops.gather and len(shapes[0]) == 1:
-        return [None, axis]
+    if op is array_ops.gather:
+        return [None, axis] if axis < len(shapes[1]) else [axis - len(shapes[1]) + 1, None]
     if op is array_ops.stack and axis != node.options["axis"]:
         return [axis - (axis > node.options["axis"])] * len(shapes)
     if op is array_ops.concatenate and not any(shape[axis] % (place.count * place.run) for shape in shapes):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
+from ..autograd.storage import assign, raw
 from .optimizer import GradientOptimizer, Rate, Rates, State
 
 
@@ -42,7 +43,7 @@ class SGD(GradientOptimizer):
     def needs_state(self, rates: Rates) -> bool:
         return "momentum" in rates
 
-    def update(self, p: Any, g: Any, state: State, rates: Rates) -> tuple[Any, State]:
+    def update(self, p: Any, g: Any, state: State, rates: Rates, place: int) -> tuple[Any, State]:
         g = g + rates["weight_decay"] * p if "weight_decay" in rates else g
         if "momentum" not in rates:
             return g * -rates["lr"] + p, ()  # In this order NumPy can reuse the temporary for the sum.
@@ -56,7 +57,7 @@ class Adam(GradientOptimizer):
 
     lr, eps, weight_decay = Rate("The learning rate lr"), Rate(), Rate(optional=True)
     beta1, beta2 = Rate("betas[0]", below=1), Rate("betas[1]", below=1)
-    remembers = ("mean", "square", "steps")
+    remembers = ("mean", "square")
 
     def __init__(
         self,
@@ -67,6 +68,7 @@ class Adam(GradientOptimizer):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(params)
+        self.steps = Value(np.zeros(len(self.params)), requires_grad=False)  # that each parameter has taken
         self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
         self.rates()
 
@@ -81,24 +83,27 @@ class Adam(GradientOptimizer):
             raise ValueError(f"betas must be two numbers, such as (0.9, 0.999), not {betas!r}.")
         self.beta1, self.beta2 = betas
 
-    def rates(self) -> Rates:
-        rates = super().rates()
-        for name, beta in {"mean": rates.pop("beta1"), "square": rates.pop("beta2")}.items():
-            # In float32, 1 - beta would keep only four digits. Powers by way of logarithms compile well.
-            rates |= {f"{name}_rate": 1 - beta, f"{name}_log": np.log(beta + 1e-300)}
-        return rates
+    def remembered_values(self) -> dict[str, Value]:
+        return super().remembered_values() | {"steps": self.steps}
 
-    def initial_state(self, p: Value) -> State:
-        return *super().initial_state(p)[:2], p.dtype.type(0)
+    def rates_for_a_step(self, moving: list[tuple[Value, Any, Any]]) -> Rates:
+        rates, moves = self.rates(), {p for p, _, _ in moving}
+        mask = np.array([p in moves for p in self.params])
+        assign(self.steps, steps := raw(self.steps) + mask)
+        steps = steps if len(moves) == len(mask) else steps[mask]
+        beta1, beta2 = rates.pop("beta1"), rates.pop("beta2")
+        # The running means start from zero, so after t steps they have filled up to only 1 - betaᵗ.
+        filled, root = 1 - _power(beta1, steps), np.sqrt(1 - _power(beta2, steps))
+        rates |= {"mean_rate": 1 - beta1, "square_rate": 1 - beta2}
+        return rates | {"floors": rates["eps"] * root, "sizes": -rates["lr"] * root / filled}
 
-    def update(self, p: Any, g: Any, state: State, rates: Rates) -> tuple[Any, State]:
+    def update(self, p: Any, g: Any, state: State, rates: Rates, place: int) -> tuple[Any, State]:
         g = g + rates["weight_decay"] * p if "weight_decay" in rates else g
-        mean, square, steps = state
+        mean, square = state
         mean = mean + rates["mean_rate"] * (g - mean)
         square = square + rates["square_rate"] * (g * g - square)
-        steps = steps + 1
-        # The running means start from zero, so after t steps they have filled up to only 1 - betaᵗ.
-        mean_filled = 1 - np.exp(steps * rates["mean_log"])
-        root = np.sqrt(1 - np.exp(steps * rates["square_log"]))
-        step = mean / (np.sqrt(square) + rates["eps"] * root) * (-rates["lr"] * root / mean_filled)
-        return step + p, (mean, square, steps)
+        return mean / (np.sqrt(square) + rates["floors"][place]) * rates["sizes"][place] + p, (mean, square)
+
+
+def _power(base: Any, exponents: Any) -> Any:
+    return np.exp(exponents * np.log(base + 1e-300))  # It compiles to vector code, which ** does not.

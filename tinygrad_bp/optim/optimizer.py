@@ -157,22 +157,27 @@ class GradientOptimizer(Optimizer):
             rate.checked(number)
         return {name: raw(value) for name, value in self._rates.items() if self._in_use[name]}
 
+    def rates_for_a_step(self, moving: list[tuple[Value, Any, Any]]) -> Rates:
+        """`rates`, and what follows from them for one step of these (parameter, data, gradient)s."""
+        return self.rates()
+
     def needs_state(self, rates: Rates) -> bool:
         return True
 
-    def update(self, p: Any, g: Any, state: State, rates: Rates) -> tuple[Any, State]:
-        """The new parameter and the new state."""
+    def update(self, p: Any, g: Any, state: State, rates: Rates, place: int) -> tuple[Any, State]:
+        """The new parameter and the new state. `place` is its position among those that move."""
         raise NotImplementedError
 
     def step(self) -> None:
         """Move every parameter that has a gradient."""
-        rates, dtype = self.rates(), None
+        moving = list(with_gradients(self.params))
+        rates, dtype = self.rates_for_a_step(moving), None
         remembering = self.needs_state(rates)
-        for p, old, g in with_gradients(self.params):
+        for place, (p, old, g) in enumerate(moving):
             if old.dtype is not dtype:
                 dtype = old.dtype
                 typed = rates if dtype is FLOAT64 else {name: x.astype(dtype) for name, x in rates.items()}
-            new, state = self.update(old, g, self.state_of(p) if remembering else (), typed)
+            new, state = self.update(old, g, self.state_of(p) if remembering else (), typed, place)
             if new.shape == old.shape and new.dtype is dtype:
                 assign(p, new)
             else:
