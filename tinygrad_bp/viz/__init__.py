@@ -2,8 +2,9 @@
 
 from .chain_rule import explain
 from .checking import gradcheck
+from .diagnosis import diagnose
 from .network import draw_network
 from .plots import plot_history, plot_predictions
-from .tools import diagnose, draw
+from .tools import draw
 
 __all__ = ["diagnose", "draw", "draw_network", "explain", "gradcheck", "plot_history", "plot_predictions"]
