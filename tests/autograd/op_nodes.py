@@ -13,6 +13,7 @@ from tests.autograd.cases import CASES, Pick, call_of
 from tinygrad_bp import Value, nn
 from tinygrad_bp.autograd import array_ops, ops
 from tinygrad_bp.autograd.mode import mode
+from tinygrad_bp.functions import special
 from tinygrad_bp.functions.randomness import uniform
 
 for _module in pkgutil.walk_packages(nn.__path__, "tinygrad_bp.nn."):
@@ -34,6 +35,7 @@ OTHER_CASES = [
     (bp.vmap(np.linalg.solve), (2, 3, 3), (2, 3)),
     (lambda x: uniform(x), ROW),
     (Value.detach, ROW),
+    *((f, TABLE) for f in (special.erf, special.ndtr)),
     (lambda x: array_ops.gather(x, POSITIONS), TABLE),
     (lambda x: array_ops.scatter_add(x, POSITIONS, size=4), (2, 2, 3)),
     (np.dot, TABLE, (2, 4, 2)),
