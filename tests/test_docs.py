@@ -87,7 +87,10 @@ def test_the_source_walk_quotes_the_engine_whole():
     page = (ROOT / "docs/source-walk.md").read_text("utf-8")
     quoted = [block for language, block in FENCE.findall(page) if language == "py"]
     assert quoted == list(
-        map(inspect.getsource, (value.apply, value.recorded, backward.shares, backward.propagate))
+        map(
+            inspect.getsource,
+            (value.apply, value.recorded, backward.shares, backward.propagate, backward.fitted),
+        )
     )
 
 

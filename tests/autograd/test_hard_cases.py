@@ -287,7 +287,16 @@ def test_second_derivatives_are_right_at_zeros_and_singular_matrices():
 @pytest.mark.parametrize("start", [1.0, [1.0, 2.0]])
 @pytest.mark.parametrize(
     "step",
-    ["p *= 0.1", "p += np.ones(p.shape)", "p -= 0.1 * p", "p += Value(p.data)", "p /= p.sum()", "p **= 2"],
+    [
+        "p *= 0.1",
+        "p += np.ones(p.shape)",
+        "p -= 0.1 * p",
+        "p += Value(p.data)",
+        "p /= p.sum()",
+        "p **= 2",
+        "p %= 2",
+        "p -= Value(0.1, requires_grad=False) * p.data",
+    ],
 )
 def test_a_step_in_place_is_refused_even_before_any_backward(start, step):
     with bp.no_grad(), pytest.raises(TypeError, match=r"p\.data"):
@@ -315,6 +324,9 @@ def test_a_computed_weight_adds_up_its_gradients():
     [
         (lambda x: np.linalg.norm(x) ** 2, 2 * np.eye(2)),
         (lambda x: (n := np.linalg.norm(x)) * n, 2 * np.eye(2)),
+        (lambda x: np.linalg.norm(x) * np.linalg.norm(x), 2 * np.eye(2)),
+        (lambda x: ((abs(x) + abs(x)) ** 2 + (abs(x) - abs(x)) ** 2).sum(), 8 * np.eye(2)),
+        (lambda x: abs(x).sum() ** 2, np.diag([nan, nan])),
         (lambda x: np.cos(np.hypot(x[0], x[1])), -np.eye(2)),
         (lambda x: (abs(x) ** 2).sum(), 2 * np.eye(2)),
         (lambda x: np.sqrt(x @ x) ** 2, 2 * np.eye(2)),
@@ -342,3 +354,27 @@ def test_cyclic_garbage_is_collected_as_usual_while_a_large_graph_lives():
     settings = gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()
     y = chain(Value(1.0), 50_000)
     assert (gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()) == settings and y.data == 50_001
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_zero_convention_holds_on_inner_nodes_and_forwards():
+    h = np.maximum(Value([-1.0, 4.0]), 0)
+    np.sqrt(h)[1].backward()
+    assert_array_equal(h.grad, [0, 0.25])
+    assert bp.jvp(lambda x: np.sqrt(x) * x, 0.0, 1.0)[1] == 0
+
+
+def test_a_users_op_cannot_drop_the_gradient_of_a_value_that_it_closes_over():
+    k = Value(3.0)
+    with pytest.raises(TypeError, match="lose its gradient"):
+        bp.Op("scaled", lambda x: x * k, lambda g, y, x: g * k)(Value(2.0))
+
+
+def test_a_users_op_may_reuse_a_buffer_or_return_a_matrix():
+    buffer, x = np.zeros(2), Value([0.0, 1.0])
+    exp = bp.Op("exp", lambda x: np.exp(x, out=buffer), lambda g, y, x: g * y)
+    (exp(x) + exp(Value([2.0, 3.0]))).sum().backward()
+    assert_allclose(x.grad, np.exp([0, 1]))
+    with warnings.catch_warnings(action="ignore"):
+        y = bp.Op("matrix", np.asmatrix, lambda g, y, x: g)(Value([[1.0, 2.0], [3.0, 4.0]]))
+    assert_array_equal((y * y).data, [[1, 4], [9, 16]])

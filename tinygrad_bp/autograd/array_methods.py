@@ -19,7 +19,7 @@ def _unary(op: Op) -> Method:
     def method(self: Operand) -> Any:
         return self.__record_op__(op, self)
 
-    method.__doc__ = f"The {op.name} of each element."
+    method.__qualname__, method.__doc__ = f"x.{op.name}", f"The {op.name} of each element."
     return method
 
 

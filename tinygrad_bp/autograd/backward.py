@@ -27,7 +27,7 @@ def shares(node: Any, g: Any) -> list[Any]:
 def propagate(root: Any, seed: Any, shares: Shares = shares) -> dict[Any, Any]:
     """The gradient of every Value that `root` depends on, given that of `root` itself."""
     gradients = {root: seed}
-    waiting = [(-root.serial, root)]
+    waiting = [(-root.serial, root)]  # A heap gives its smallest item, hence the minus.
     while waiting:
         _, node = heappop(waiting)  # It is the newest, so all its users have sent it their shares.
         if type(g := gradients[node]) is Pieces:
@@ -36,16 +36,15 @@ def propagate(root: Any, seed: Any, shares: Shares = shares) -> dict[Any, Any]:
             continue
         try:
             for i, share in zip(node.live, shares(node, g)):
-                parent, x = node.inputs[i], node.saved[i + 1]
-                if type(share) is not type(x) or share.shape != x.shape or share.dtype is not x.dtype:
-                    share = fitted(share, x)
+                parent, share = node.inputs[i], fitted(share, node.saved[1 + i])
                 if parent in gradients:
                     gradients[parent] = gradients[parent] + share
                 else:
                     gradients[parent] = share
                     heappush(waiting, (-parent.serial, parent))
         except Exception as error:
-            raise blamed(error, node) from error.__cause__
+            blame(node, error)
+            raise
     return gradients
 
 
@@ -74,11 +73,10 @@ class WrongShape(ValueError):
     """A rule's answer is not a gradient of its input."""
 
 
-def blamed(error: Exception, node: Any) -> Exception:
-    """An error from a rule, with the op's name and the user's line."""
+def blame(node: Any, error: Exception) -> None:
+    """Add the op's name and the user's line to an error from a rule."""
     if type(error) is WrongShape:
         remedy = "It must give the input's shape, or the shape that the input was broadcast to."
-        error = ValueError(f"A rule of {node.op.name} {error}. {remedy}")
+        error.args = (f"A rule of {node.op.name} {error}. {remedy}",)
     file, line = node.source
     error.add_note(f"This happened in the rule of {node.op.name}, which was used at {file}:{line}.")
-    return error

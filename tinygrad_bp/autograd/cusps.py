@@ -1,7 +1,7 @@
 """Second derivatives at a kink that cancels, as in `norm(x) ** 2` at the origin.
 
 A cone has no slope at its tip, where we give 0. If the gradient `g` that reaches the tip is 0 as well, the
-whole may be smooth. `g · slope` is then `dg/dy` times `y · slope`, the slope of y²/2 and has no kink.
+whole may be smooth. `g · slope` is then `dg/dy` times `y · slope`, the slope of y²/2, which has no kink.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from . import ops
 from .array_ops import with_axes
 from .mode import mode
 from .op import Op
+from .storage import raw
 
 
 def _root(*_: Any) -> Any:
@@ -23,18 +24,43 @@ def _root(*_: Any) -> Any:
 HALF_SQUARES: dict[Op, Any] = {
     ops.absolute: lambda x: [x],
     ops.sqrt: _root,
-    ops.power: lambda a, b: _root() if type(b) is float and b == 0.5 else None,
+    ops.power: lambda a, b: _root() if isinstance(b, float | np.floating) and b == 0.5 else None,
 }
 
 
-def rounded_off(shares: list[Any], step: Any, g: Any, slope_of_g: Callable[[Any], Any]) -> list[Any]:
-    """The shares of a step, with the curvature that they lack at its tips. `slope_of_g(seed)` is dg/dy."""
-    y, *inputs = step.saved
-    slopes = HALF_SQUARES[step.op](*inputs, **step.options)
-    if slopes is None or mode.observer.rules_out((tips := (y == 0) & (g == 0)).any()):
-        return shares
-    curvature = np.where(tips, slope_of_g(tips.astype(g.dtype)), 0)
+def curvatures(gradients: dict[Any, Any], gradients_of: Callable[[Any], dict[Any, Any]]) -> dict[Any, Any]:
+    """`dg/dy` at the tips that a backward pass on Values has met, by node; 0 elsewhere.
+
+    It is NaN where the `g` of one tip depends on another tip, as in `abs(x).sum() ** 2`, which is not smooth.
+    """
+    tips = {}
+    for node, g in gradients.items():
+        is_cone = node.op in HALF_SQUARES and node.live and getattr(g, "requires_grad", False)
+        if is_cone and HALF_SQUARES[node.op](*node.saved[1:], **node.options):
+            at_tip = (node.saved[0] == 0) & (raw(g) == 0)
+            if not mode.observer.rules_out(at_tip.any()):
+                tips[node] = at_tip.astype(g.dtype)
+    if not tips:
+        return {}
+    # Weighing each tip differently shows whether its slope is all its own. Twins count as one tip.
+    twins = {node: (node.op, node.shape, *map(id, node.inputs)) for node in tips}
+    order = {twin: i for i, twin in enumerate(twins.values())}
+    weights = {x: 2 + np.cos(order[twins[x]] + np.arange(x.size) * 2**0.5).reshape(x.shape) for x in tips}
+    plain = gradients_of(sum((gradients[node] * tips[node]).sum() for node in tips))
+    weighed = gradients_of(sum((gradients[node] * (tips[node] * weights[node])).sum() for node in tips))
+    found = {}
+    for node in filter(plain.__contains__, tips):
+        is_own = abs(weighed[node] - plain[node] * weights[node]) <= 1e-4 * abs(weighed[node])
+        found[node] = np.where(tips[node], np.where(is_own, plain[node], np.nan), 0)
+    return found
+
+
+def rounded_off(shares: list[Any], step: Any, curvature: Any) -> list[Any]:
+    """The shares of a step, with the curvature that they lack at its tips."""
+    slopes = HALF_SQUARES[step.op](*step.saved[1:], **step.options)
     if step.op.kind == "axis":
-        curvature = with_axes(curvature, inputs[0], step.options["axis"])
+        curvature = with_axes(curvature, step.saved[1], step.options["axis"])
     terms = [curvature * np.where(curvature == 0, 0, slopes[i]) for i in step.live]
+    # A NaN belongs to the next derivative, not to this one.
+    terms = [ops.refilled(term, np.where(term == term, raw(term), 0)) for term in terms]
     return [share + term for share, term in zip(shares, terms)]

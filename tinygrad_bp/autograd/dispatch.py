@@ -20,7 +20,7 @@ _WAYS_ROUND = {
     "where": "Select with np.where(mask, x, other) instead.",
     "dim": "NumPy calls it axis.",
     "keepdim": "NumPy calls it keepdims.",
-    "initial": "Combine it with the result yourself, as in x.sum() + initial.",
+    "initial": "Combine it with the result yourself: x.sum() + initial, or x.prod() * initial.",
     "dtype": "Convert with x.astype(dtype) instead.",
 }
 

@@ -14,7 +14,7 @@ import numpy as np
 from . import ops
 from .backward import Shares, propagate, shares
 from .convert import as_floats
-from .cusps import HALF_SQUARES, rounded_off
+from .cusps import curvatures, rounded_off
 from .graph import ancestors
 from .mode import mode
 from .op import Op
@@ -82,31 +82,38 @@ class Step(NamedTuple):
 def gradients_at(inputs: list[Value], output: Value, seed: Any, as_graph: bool = False) -> list[Any]:
     """The inputs' gradients, given that of `output`. With `as_graph`, they are Values in their turn."""
 
+    since = max([x.serial for x in inputs], default=output.serial)
+
     def found_by(shares: Shares) -> list[Any]:
-        found = back_to(inputs, output, seed, as_graph, shares)
+        found = back_to(since, output, seed, on_values(shares, {}) if as_graph else shares)
+        if as_graph and (tips := curvatures(found, lambda y: back_to(since, y, seed_for(y), careful_shares))):
+            found = back_to(since, output, seed, on_values(shares, tips))
         return [found[x] if x in found else np.zeros(x.shape, x.dtype)[()] for x in inputs]
 
     gradients = found_by(shares)
-    return found_by(careful_shares) if needs_care(list(map(raw, gradients))) else gradients
+    return found_by(careful_shares) if needs_care(map(raw, gradients)) else gradients
 
 
-def back_to(
-    inputs: list[Value], output: Value, seed: Any, as_graph: bool, shares: Shares
-) -> dict[Value, Any]:
-    """One backward pass that goes no further than the inputs. With `as_graph`, the rules are given Values."""
-    since = max([x.serial for x in inputs], default=output.serial)
+def back_to(since: int, output: Value, seed: Any, shares: Shares) -> dict[Value, Any]:
+    """One backward pass, which stops at Values with the serial `since` or older."""
+    if not output.requires_grad:
+        return {}
+    return propagate(output, seed, lambda node, g: shares(node, g) if node.serial > since else [])
 
-    def shares_since(node: Any, g: Any) -> list[Any]:
-        if node.serial <= since:
-            return []
-        if not as_graph:
-            return shares(node, g)
+
+def on_values(shares: Shares, tips: dict[Value, Any]) -> Shares:
+    """`shares` that gives the rules Values in place of numbers, so that their answers are recorded."""
+
+    def recorded_shares(node: Any, g: Any) -> list[Any]:
         step = Step(node.op, node.live, list(map(_as_it_was, (node, *node.inputs), node.saved)), node.options)
-        if node.op in HALF_SQUARES and isinstance(g, Value):
-            return rounded_off(shares(step, g), step, g, lambda tips: gradients_at([node], g, tips)[0])
-        return shares(step, g)
+        try:
+            found = shares(step, g)
+        except Exception as error:
+            error.add_note(f"The rule of {node.op.name} was given Values, to be differentiated again.")
+            raise
+        return rounded_off(found, step, tips[node]) if node in tips else found
 
-    return propagate(output, seed, shares_since) if output.requires_grad else {}
+    return recorded_shares
 
 
 def _as_it_was(x: Any, numbers: Any) -> Any:

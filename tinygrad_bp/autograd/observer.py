@@ -33,6 +33,7 @@ _ours = _OurFiles()
 
 class Observer:
     tracing = False
+    careful = True  # about the zero-gradient convention, which costs little where the numbers can be seen
 
     def __init__(self) -> None:
         self.scope: Scope | None = None
@@ -43,12 +44,13 @@ class Observer:
             result = op.forward(*operands, **options)
         except ValueError as error:
             shapes = " and ".join([str(np.shape(x)) for x in operands[:4]])
-            raise type(error)(f"{op.name} cannot work on shape {shapes}: {error}") from None
+            error.args = (f"{op.name} cannot work on shape {shapes}: {error}",)
+            raise
         return result[()] if type(result) is Array and not result.ndim else result
 
-    def origin(self, depth: int = 2) -> Origin:
-        """Where the user's code is now, `depth` or more calls up. The line is worked out on demand."""
-        frame = sys._getframe(depth)
+    def origin(self) -> Origin:
+        """Where the user's code is now. An offset is turned into a line number only when someone asks."""
+        frame = sys._getframe(3)  # The two nearest callers are always ours.
         while _ours[frame.f_code.co_filename] and frame.f_back:
             frame = frame.f_back
         return frame.f_code, frame.f_lasti, self.scope, None

@@ -6,13 +6,12 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable
-from copy import copy
 from typing import Any, Literal, get_args
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from .convert import as_floats
+from .convert import StandIn, as_numbers
 
 Rule = Callable[..., Any]
 Kind = Literal["elementwise", "move", "axis", "product", "other"]
@@ -96,9 +95,7 @@ class Op:
         for x in inputs:
             if isinstance(x, Operand):
                 if options and not self.built_in:  # The caller may change an array before backward runs.
-                    options = {
-                        key: copy(v) if type(v) in (np.ndarray, list) else v for key, v in options.items()
-                    }
+                    options = {key: _private(option) for key, option in options.items()}
                 return x.__record_op__(self, *inputs, **options)
         return self.forward(*inputs, **options)
 
@@ -131,35 +128,60 @@ def _check_rules(name: str, rules: tuple[Rule | None, ...]) -> None:
             )
 
 
-def _copies(arrays: tuple[Any, ...]) -> list[Any]:
-    """What a user's forward or rule gets, since it may write to arrays that the graph shares."""
-    return [x.copy() if type(x) is np.ndarray else x for x in arrays]
+def _private(item: Any) -> Any:
+    """A copy of an array, or of a list or tuple with any in it. The graph shares none with users' code."""
+    if type(item) in (list, tuple):
+        return type(item)(map(_private, item))
+    return item.copy() if type(item) is np.ndarray else item
+
+
+def _numbers_from(answer: Any, what: str) -> Any:
+    """What a user's forward or rule returned for plain arrays, as an array of our own."""
+    if isinstance(answer, Operand) and not (answer.requires_grad or isinstance(answer, StandIn)):
+        answer = answer.data  # type: ignore[attr-defined]
+    elif type(answer) in (list, tuple) and any(isinstance(item, StandIn) for item in answer):
+        answer = np.stack(answer)
+    return _private(as_numbers(answer, what))
 
 
 def _users_forward(name: str, forward: Callable[..., Any], has_rules: bool) -> Callable[..., Any]:
     @functools.wraps(forward)
     def guarded(*operands: Any, **options: Any) -> Any:
-        y = forward(*_copies(operands), **options)
-        if not isinstance(y, np.ndarray | np.generic | Operand):
-            traced = type(y) in (list, tuple) and any(isinstance(item, Operand) for item in y)
-            y = np.stack(y) if traced else as_floats(y, what=f"The result of {name}")
+        answer = forward(*_private(operands), **options)
+        if type(answer) is float and not any(hasattr(x, "dtype") for x in operands):
+            return answer
+        y = _numbers_from(answer, f"The result of {name}")
         if has_rules and y.dtype.kind in "iub":  # Only floats can carry a gradient.
-            return y.astype(np.result_type(1.0, *(x.dtype for x in operands if hasattr(x, "dtype"))))
-        return y
+            y = y.astype(np.result_type(1.0, *(x.dtype for x in operands if hasattr(x, "dtype"))))
+        return y[()] if type(y) is np.ndarray else y
 
     return guarded
 
 
-def _users_rule(name: str, rule: Rule, variadic: bool) -> Rule:
-    def as_array(share: Any) -> Any:
-        if share is None and not variadic:
-            raise TypeError(f"A rule of {name} returned None, not a gradient.")
-        return share if share is None or hasattr(share, "shape") else np.asarray(share, float)
+class _NoShare:
+    """What a rule's None becomes. It is an error only if that input wants a gradient."""
 
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def shape(self) -> Any:
+        raise TypeError(f"A rule of {self.name} returned None, not a gradient.")
+
+
+def _users_rule(name: str, rule: Rule, variadic: bool) -> Rule:
     @functools.wraps(rule)
-    def guarded(*arrays: Any, **options: Any) -> Any:
-        answer = rule(*_copies(arrays), **options)
-        return [as_array(share) for share in answer] if variadic else as_array(answer)
+    def guarded(*given: Any, **options: Any) -> Any:
+        def checked(share: Any) -> Any:
+            if share is None:
+                return _NoShare(name)
+            if isinstance(share, Operand) and any(isinstance(x, Operand) for x in given):
+                return share
+            share = share.detach() if isinstance(share, Operand) else share  # type: ignore[attr-defined]
+            return _numbers_from(share, f"The gradient from {name}")
+
+        answer = rule(*_private(given), **options)
+        return list(map(checked, answer)) if variadic else checked(answer)
 
     return guarded
 

@@ -4,6 +4,7 @@ Arrays inside are never written to, so graphs share them freely. A user who asks
 which the Value then follows; from then on it is graphs that get copies.
 """
 
+import threading
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from .array_methods import ArrayMethods
-from .convert import Scalar, as_floats, same_but_for_ones
+from .convert import Scalar, as_floats, as_numbers, same_but_for_ones
 from .mode import mode
 from .observer import Shared
+
+_adding = threading.RLock()  # Threads may send gradients to one parameter.
 
 
 class Storage(ArrayMethods):
@@ -53,7 +56,12 @@ class Storage(ArrayMethods):
 
     @grad.setter
     def grad(self, grad: Any) -> None:
-        mode.observer.holder(self)._grad = grad if grad is None else _as_users(grad)
+        grad = as_numbers(grad, "A .grad") if type(grad := raw(grad)) in (list, tuple) else grad
+        if shape := getattr(grad, "shape", ()):
+            if shape != self.shape and same_but_for_ones(shape, self.shape):  # a column for a vector
+                grad = grad.reshape(self.shape)
+            grad = Shared(grad, with_user=True)
+        mode.observer.holder(self)._grad = grad
 
     def __numbers__(self) -> Any:
         numbers = raw(self)
@@ -70,11 +78,6 @@ def _handed_out(value: Storage, field: str) -> Any:
     if getattr(numbers, "ndim", 0):
         setattr(holder, field, Shared(numbers, with_user=True))
     return numbers
-
-
-def _as_users(numbers: Any) -> Any:
-    numbers = raw(numbers)
-    return Shared(numbers, with_user=True) if getattr(numbers, "ndim", 0) else numbers
 
 
 def settled(kept: Any) -> Any:
@@ -100,9 +103,10 @@ def assign(value: Storage, array: Any) -> None:
 def accumulate(gradients: dict[Any, Any]) -> None:
     """Add to each Value's `.grad`."""
     holder_of = mode.observer.holder
-    for value, g in gradients.items():
-        holder = holder_of(value)
-        holder._grad = g if holder._grad is None else settled(holder._grad) + g
+    with _adding:
+        for value, g in gradients.items():
+            holder = holder_of(value)
+            holder._grad = g if holder._grad is None else settled(holder._grad) + g
 
 
 def with_gradients(values: list[Any]) -> Iterator[tuple[Any, Any, Any]]:

@@ -44,7 +44,7 @@ def recorded(data: Any, op: Op | None, inputs: Any, live: Any, saved: Any, optio
     value.saved = saved
     value.options = options
     value.serial = next_serial()
-    value.origin = mode.observer.origin(depth=4)
+    value.origin = mode.observer.origin()
     return value
 
 
@@ -112,7 +112,8 @@ class Value(Storage):
     __record_op__ = staticmethod(apply)
     __iadd__, __isub__ = augmented(Storage.__add__, "+="), augmented(Storage.__sub__, "-=")
     __imul__, __itruediv__ = augmented(Storage.__mul__, "*="), augmented(Storage.__truediv__, "/=")
-    __ipow__ = augmented(Storage.__pow__, "**=")
+    __ipow__, __imatmul__ = augmented(Storage.__pow__, "**="), augmented(Storage.__matmul__, "@=")
+    __imod__, __ifloordiv__ = augmented(Storage.__mod__, "%="), augmented(Storage.__floordiv__, "//=")
 
     @property
     def source(self) -> tuple[str, int]:

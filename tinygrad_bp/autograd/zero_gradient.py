@@ -4,12 +4,13 @@ It is why `where(x > 0, sqrt(x), 0)` has a usable gradient. Floating point says 
 are NaN, so a backward pass that ends in a NaN is run again, with a second look at each share.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from .array_ops import Pieces, with_axes
-from .backward import fitted, propagate, shares
+from .backward import Shares, fitted, propagate, shares
 from .convert import Array
 from .mode import mode
 from .ops import relu
@@ -19,14 +20,19 @@ from .storage import raw
 def gradients_of(root: Any, seed: Any) -> dict[Any, Any]:
     """`propagate`, under the convention."""
     gradients = propagate(root, seed)
-    if needs_care([g for node, g in gradients.items() if not node.live]):
-        return propagate(root, seed, careful_shares)
-    return gradients
+    # A compiled function does not keep its inner gradients, so it cannot afford to look at them.
+    shown = [g for x, g in gradients.items() if not x.live] if mode.observer.tracing else gradients.values()
+    return propagate(root, seed, careful_shares) if needs_care(shown) else gradients
 
 
-def needs_care(gradients: list[Any]) -> bool:
-    """Whether a backward pass that ended in these gradients must be run again."""
+def needs_care(gradients: Iterable[Any]) -> bool:
+    """Whether a backward pass that gave these gradients must be run again."""
     return not all(map(mode.observer.rules_out, map(has_nan, gradients)))
+
+
+def shares_with_no_check() -> Shares:
+    """For a pass whose gradients are not looked at. A trace takes care once others have shown the need."""
+    return careful_shares if mode.observer.careful else shares
 
 
 def has_nan(x: Any) -> Any:
@@ -63,7 +69,7 @@ def without_idle_nans(share: Any, node: Any, i: int, g: Any) -> Any:
         idle = (g == 0) | (node.saved[0] == 0)
     elif kind == "elementwise" and share.shape == g.shape:
         idle = g == 0
-    elif kind == "axis":
+    elif kind == "axis" and "axis" in node.options:
         axis = node.options["axis"]
         idle = (abs(g).sum(axis, keepdims=True) if g.ndim == x.ndim else with_axes(g, x, axis)) == 0
     else:

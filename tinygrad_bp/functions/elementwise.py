@@ -182,7 +182,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     np.interp(0, blank(xp), blank(fp))  # NumPy checks the shapes.
     end = np.clip(np.searchsorted(xp, x, "right"), 1, len(xp) - 1)
     (x0, x1), (y0, y1) = ((pick(knots, end - 1), pick(knots, end)) for knots in (xp, fp))
-    line = y1 + (x - x1) * (y1 - y0) / flat_at_zero(x1 - x0)
+    line = np.where(np.isinf(x1), y0, y1 + (x - x1) * (y1 - y0) / flat_at_zero(x1 - x0))
     # Next to an infinite knot that is NaN, where NumPy gives the knot that x is on, or else the infinity.
     beside_infinity = np.where(x == x0, y0, np.where(x == x1, y1, y0 + y1))
     line = np.where((np.isinf(y0) | np.isinf(y1)) & (x == x), beside_infinity, line)

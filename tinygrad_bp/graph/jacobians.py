@@ -12,13 +12,21 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, grad, ops
-from ..autograd.backward import shares
 from ..autograd.convert import as_numbers, same_but_for_ones
-from ..autograd.functional import Argnums, Recording, as_value, back_to, check_function, gradients_at
+from ..autograd.functional import (
+    Argnums,
+    Recording,
+    as_value,
+    back_to,
+    check_function,
+    gradients_at,
+    on_values,
+)
 from ..autograd.mode import mode, switched
 from ..autograd.storage import raw
 from ..autograd.trees import flatten, paths, unflatten
 from ..autograd.value import leaf
+from ..autograd.zero_gradient import shares_with_no_check
 from .batching import run_rows, with_care_if_needed
 from .interpreter import current
 from .nodes import Node
@@ -95,11 +103,12 @@ def _linear_in_seed(y: Value, inputs: list[Value]) -> tuple[Value, list[Value]]:
     """A seed for `y`, and the inputs' gradients as a graph over it.
 
     The backward pass is linear in its seed, so differentiating it by the seed runs it in reverse.
-    Neither the seed's numbers nor these gradients' matter, so a NaN among them needs no care.
     """
     with switched(recording=True):
-        seed = leaf(np.broadcast_to(y.dtype.type(1), y.shape)[()], True)
-        found = back_to(inputs, y, seed, True, shares)
+        # Any seed would do, but equal numbers can cancel to a zero that hides an infinite slope.
+        seed = leaf(np.sqrt(np.arange(2, y.size + 2, dtype=y.dtype)).reshape(y.shape)[()], True)
+        since = max([x.serial for x in inputs], default=y.serial)
+        found = back_to(since, y, seed, on_values(shares_with_no_check(), {}))
         return seed, [as_value(found[x] if x in found else np.zeros(x.shape, x.dtype)) for x in inputs]
 
 

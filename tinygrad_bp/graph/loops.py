@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, Value
-from ..autograd.backward import shares
 from ..autograd.functional import back_to
 from ..autograd.mode import mode, switched
 from ..autograd.storage import raw
 from ..autograd.value import apply, leaf
-from ..autograd.zero_gradient import careful_shares
+from ..autograd.zero_gradient import shares_with_no_check
 from .batching import RULES, repeated, run_rows
 from .interpreter import as_they_are, run
 from .nodes import Graph, Node
@@ -80,9 +79,8 @@ def _backwards(g: Parts, y: Any, *inputs: Any, body: Graph, carries: int, scanne
         results = run(replace(body, assumptions=[]), given)
         pull = sum((results[k] * g_k).sum() for k, g_k in zip([*carried, *used], [*g_carry, *g_ys]))
         variables, found = [given[i] for i in floats], {}
-        if isinstance(pull, Value):
-            careful = getattr(mode.observer, "careful", False)
-            found = back_to(variables, pull, pull.dtype.type(1), False, careful_shares if careful else shares)
+        if isinstance(pull, Value) and variables:
+            found = back_to(variables[-1].serial, pull, pull.dtype.type(1), shares_with_no_check())
         share = {i: found[x] if x in found else _zeros(x) for i, x in zip(floats, variables)}
         totals = [total + share[i] for total, i in zip(totals, summed)]
         return [*(share[i] for i in carried), *totals, *(share[i] for i in stacked)]

@@ -64,7 +64,7 @@ class Trace(Observer):
 
     def __init__(self, outer: Observer, careful: bool) -> None:
         self.outer, self.scope = outer, outer.scope
-        self.careful = careful or getattr(outer, "careful", False)
+        self.careful = careful or (outer.tracing and outer.careful)
         self.start = next_serial()  # Older Values come from outside.
         self.is_open = True
         self.names: dict[Node, str] = {}
