@@ -1,7 +1,8 @@
 """Modules, layers, losses and initialisers."""
 
 from . import init
-from .layers import MLP, Dropout, Ensemble, Linear, ReLU, Rescale, Sequential, Sigmoid, Softmax, Tanh
+from .embedding import Embedding
+from .layers import MLP, Dropout, Ensemble, Linear, ReLU, Rescale, Sequential, Sigmoid, SiLU, Softmax, Tanh
 from .losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -15,12 +16,14 @@ from .module import Module
 __all__ = [
     "MLP",
     "Dropout",
+    "Embedding",
     "Ensemble",
     "Linear",
     "Module",
     "ReLU",
     "Rescale",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "Softmax",
     "Tanh",

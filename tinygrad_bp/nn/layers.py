@@ -18,6 +18,12 @@ from .module import Module
 from .randomness import Stream, generator
 
 
+def whole_sizes(layer: str, *sizes: Any) -> tuple[int, ...]:
+    if not all(isinstance(n, Integral) and int(n) > 0 for n in sizes):
+        raise ValueError(f"{layer} needs whole sizes above 0, not {' and '.join(map(repr, sizes))}.")
+    return tuple(map(int, sizes))
+
+
 def _as_column(layer: Module, width: int, x: Any) -> Any:
     """An input whose last axis is not `width` long: a vector stands for a column, and all else is refused."""
     if width == 1 and x.ndim < 2:
@@ -48,15 +54,11 @@ class Linear(Module):
         init: Initialiser = fan_in,
         rng: Any = None,
     ) -> None:
-        if not all(isinstance(n, Integral) and n > 0 for n in (in_features, out_features)):
-            raise ValueError(
-                f"Linear needs two whole sizes above 0, not {in_features!r} and {out_features!r}."
-            )
+        self.in_features, self.out_features = whole_sizes("Linear", in_features, out_features)
         if not callable(init):
             raise TypeError(
                 f"init must be a function such as nn.init.glorot or uniform(-1, 1), not {init!r}."
             )
-        self.in_features, self.out_features = int(in_features), int(out_features)
         weights, biases = init(self.in_features, self.out_features, generator(rng))
         if (np.shape(weights), np.shape(biases)) != ((out_features, in_features), (out_features,)):
             raise ValueError(
@@ -130,6 +132,14 @@ class ReLU(Activation):
     """Replaces negative elements by zero."""
 
     op = ops.relu
+
+
+class SiLU(Module):
+    """`x * sigmoid(x)`: a smooth ReLU, also called swish."""
+
+    def forward(self, x: Any) -> Value:
+        x = as_value(x)
+        return x * x.sigmoid()
 
 
 class Softmax(Module):

@@ -1,4 +1,7 @@
-"""SGD and Adam. Their settings mean what they do in PyTorch, and may be changed between steps."""
+"""SGD, Adam, AdamW and RMSprop. Their settings mean what they do in PyTorch, and may change between steps.
+
+In all of them `lr` may be a schedule, and `max_grad_norm` limits the length of all gradients taken together.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +10,9 @@ import numpy as np
 
 from ..autograd import Value
 from ..autograd.storage import assign, raw
-from .optimizer import GradientOptimizer, Rate, Rates, State
+from .optimizer import GradientOptimizer, Moving, Rates, State
+from .schedules import Schedule
+from .settings import Rate
 
 
 class SGD(GradientOptimizer):
@@ -21,21 +26,21 @@ class SGD(GradientOptimizer):
     0.8
     """
 
-    lr = Rate("The learning rate lr")
     momentum, weight_decay = Rate(optional=True), Rate(optional=True)
     remembers, switches = ("velocity",), ("nesterov",)
 
     def __init__(
         self,
         params: Iterable[Value],
-        lr: float = 0.01,
+        lr: float | Schedule = 0.01,
         momentum: float = 0.0,
         *,
         nesterov: bool = False,
         weight_decay: float = 0.0,
+        max_grad_norm: float | None = None,
     ) -> None:
-        super().__init__(params)
-        self.lr, self.momentum, self.nesterov, self.weight_decay = lr, momentum, nesterov, weight_decay
+        super().__init__(params, lr, max_grad_norm)
+        self.momentum, self.nesterov, self.weight_decay = momentum, nesterov, weight_decay
         self.rates()
         if nesterov and not momentum:
             raise ValueError("nesterov=True needs a momentum above 0, such as momentum=0.9.")
@@ -55,21 +60,23 @@ class SGD(GradientOptimizer):
 class Adam(GradientOptimizer):
     """Steps of about `lr` along a running mean of the gradient, whatever the gradient's own size."""
 
-    lr, eps, weight_decay = Rate("The learning rate lr"), Rate(), Rate(optional=True)
+    eps, weight_decay = Rate(), Rate(optional=True)
     beta1, beta2 = Rate("betas[0]", below=1), Rate("betas[1]", below=1)
     remembers = ("mean", "square")
 
     def __init__(
         self,
         params: Iterable[Value],
-        lr: float = 1e-3,
+        lr: float | Schedule = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        *,
+        max_grad_norm: float | None = None,
     ) -> None:
-        super().__init__(params)
+        super().__init__(params, lr, max_grad_norm)
         self.steps = Value(np.zeros(len(self.params)), requires_grad=False)  # that each parameter has taken
-        self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
+        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
         self.rates()
 
     @property
@@ -86,8 +93,8 @@ class Adam(GradientOptimizer):
     def remembered_values(self) -> dict[str, Value]:
         return super().remembered_values() | {"steps": self.steps}
 
-    def rates_for_a_step(self, moving: list[tuple[Value, Any, Any]]) -> Rates:
-        rates, moves = self.rates(), {p for p, _, _ in moving}
+    def rates_for_a_step(self, rates: Rates, moving: Moving) -> Rates:
+        moves = {p for p, _, _ in moving}
         mask = np.array([p in moves for p in self.params])
         assign(self.steps, steps := raw(self.steps) + mask)
         steps = steps if len(moves) == len(mask) else steps[mask]
@@ -103,6 +110,69 @@ class Adam(GradientOptimizer):
         mean = mean + rates["mean_rate"] * (g - mean)
         square = square + rates["square_rate"] * (g * g - square)
         return mean / (np.sqrt(square) + rates["floors"][place]) * rates["sizes"][place] + p, (mean, square)
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks each parameter directly, instead of being added to its gradient."""
+
+    def __init__(
+        self,
+        params: Iterable[Value],
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm)
+
+    def rates_for_a_step(self, rates: Rates, moving: Moving) -> Rates:
+        kept = 1 - rates["lr"] * rates.pop("weight_decay", 0.0)
+        return super().rates_for_a_step(rates, moving) | {"kept": kept}
+
+    def update(self, p: Any, g: Any, state: State, rates: Rates, place: int) -> tuple[Any, State]:
+        return super().update(p * rates["kept"], g, state, rates, place)
+
+
+class RMSprop(GradientOptimizer):
+    """Divides each gradient by the root of a running mean of its square or, if `centered`, by its spread."""
+
+    alpha, eps = Rate(below=1), Rate()
+    momentum, weight_decay = Rate(optional=True), Rate(optional=True)
+    remembers, switches = ("square", "mean", "velocity"), ("centered",)
+
+    def __init__(
+        self,
+        params: Iterable[Value],
+        lr: float | Schedule = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, lr, max_grad_norm)
+        self.alpha, self.eps, self.centered = alpha, eps, centered
+        self.weight_decay, self.momentum = weight_decay, momentum
+        self.rates()
+
+    def rates_for_a_step(self, rates: Rates, moving: Moving) -> Rates:
+        return rates | {"mean_rate": 1 - rates["alpha"]}
+
+    def update(self, p: Any, g: Any, state: State, rates: Rates, place: int) -> tuple[Any, State]:
+        g = g + rates["weight_decay"] * p if "weight_decay" in rates else g
+        square, mean, velocity = state
+        variance = square = square + rates["mean_rate"] * (g * g - square)
+        if self.centered:
+            mean = mean + rates["mean_rate"] * (g - mean)
+            variance = np.maximum(square - mean * mean, 0)  # Rounding may take it below zero.
+        direction = g / (np.sqrt(variance) + rates["eps"])
+        if "momentum" in rates:
+            direction = velocity = rates["momentum"] * velocity + direction
+        return direction * -rates["lr"] + p, (square, mean, velocity)
 
 
 def _power(base: Any, exponents: Any) -> Any:

@@ -2,28 +2,24 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.convert import FLOAT64, StandIn, as_floats
-from ..autograd.mode import switched
+from ..autograd.convert import FLOAT64, as_floats
+from ..autograd.mode import holds, switched
 from ..autograd.observer import Observer
 from ..autograd.storage import assign, forget_gradients, raw, with_gradients
 from ..autograd.value import leaf
+from .schedules import Schedule
+from .settings import LearningRate, Limit, Rate
 
 State = tuple[Any, ...]
 Rates = dict[str, Any]
+Moving = list[tuple[Value, Any, Any]]  # each parameter that has a gradient, its numbers, and that gradient
 
-
-def checked(name: str, number: Any, below: float = math.inf) -> float:
-    """A setting that must lie in [0, below)."""
-    if not (isinstance(number, Real) and 0 <= float(number) < below):
-        limit = "" if below == math.inf else f" and below {below:g}"
-        raise ValueError(f"{name} must be a finite number of 0 or more{limit}, not {number!r}.")
-    return float(number)
+SCHEDULED = "schedule"  # what a state_dict, which holds no code, has for such an lr
 
 
 class Optimizer:
@@ -94,57 +90,24 @@ class Optimizer:
             setattr(self, name, setting)
 
 
-class Rate:
-    """A setting of an optimiser. It reads as a number but is kept in a Value, so compiled code follows it.
-
-    An `optional` one is left out of the update while it is 0.
-    """
-
-    def __init__(self, words: str = "", below: float = math.inf, optional: bool = False) -> None:
-        self.words, self.below, self.optional = words, below, optional
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, optimizer: Any, owner: Any = None) -> Any:
-        if optimizer is None:
-            return self
-        if self.name in optimizer._refused:
-            return optimizer._refused[self.name][1]
-        number = raw(optimizer._rates[self.name])
-        return number if isinstance(number, StandIn) else float(number)
-
-    def __set__(self, optimizer: Any, number: Any) -> None:
-        is_traced = isinstance(number := raw(number), StandIn)
-        try:
-            number = number if is_traced else self.checked(number)
-        except ValueError:  # The next step says so. A schedule may well overshoot after the last one.
-            optimizer._refused[self.name] = self, number
-            return
-        optimizer._refused.pop(self.name, None)
-        if self.name not in optimizer._rates:
-            optimizer._rates[self.name] = Value(0.0, requires_grad=False)
-        optimizer._rates[self.name].data = number
-        optimizer._in_use[self.name] = is_traced or not self.optional or number != 0
-
-    def checked(self, number: Any) -> float:
-        return checked(self.words or self.name, number, self.below)
-
-
 class GradientOptimizer(Optimizer):
     """An optimiser whose rule is array arithmetic from (parameter, gradient, state) to (parameter, state).
 
     All that changes from step to step is kept in Values, so the same `step` runs eagerly and under a trace.
     """
 
+    lr, max_grad_norm = LearningRate("The learning rate lr"), Limit(optional=True)
     remembers: tuple[str, ...] = ()  # what the state of each parameter consists of
     switches: tuple[str, ...] = ()  # the attributes that are settings, apart from the Rates
 
-    def __init__(self, params: Iterable[Value]) -> None:
+    def __init__(self, params: Iterable[Value], lr: float | Schedule, max_grad_norm: float | None) -> None:
         super().__init__(params)
+        self.schedule: Schedule | None = None
+        self.schedule_step = Value(0.0, requires_grad=False)  # how many steps it has set the rate of
         self._rates: dict[str, Value] = {}
         self._in_use: dict[str, bool] = {}
         self._refused: dict[str, tuple[Rate, Any]] = {}
+        self.lr, self.max_grad_norm = lr, max_grad_norm
         for p in self.params:
             self.state_of(p)
 
@@ -157,9 +120,9 @@ class GradientOptimizer(Optimizer):
             rate.checked(number)
         return {name: raw(value) for name, value in self._rates.items() if self._in_use[name]}
 
-    def rates_for_a_step(self, moving: list[tuple[Value, Any, Any]]) -> Rates:
-        """`rates`, and what follows from them for one step of these (parameter, data, gradient)s."""
-        return self.rates()
+    def rates_for_a_step(self, rates: Rates, moving: Moving) -> Rates:
+        """The rates, and what follows from them for this one step."""
+        return rates
 
     def needs_state(self, rates: Rates) -> bool:
         return True
@@ -170,8 +133,12 @@ class GradientOptimizer(Optimizer):
 
     def step(self) -> None:
         """Move every parameter that has a gradient."""
-        moving = list(with_gradients(self.params))
-        rates, dtype = self.rates_for_a_step(moving), None
+        moving, rates = list(with_gradients(self.params)), self.rates()
+        if self.schedule is not None:
+            rates["lr"] = self._next_in_schedule(self.schedule)
+        if "max_grad_norm" in rates:
+            moving = _clipped(moving, rates.pop("max_grad_norm"))
+        rates, dtype = self.rates_for_a_step(rates, moving), None
         remembering = self.needs_state(rates)
         for place, (p, old, g) in enumerate(moving):
             if old.dtype is not dtype:
@@ -184,6 +151,17 @@ class GradientOptimizer(Optimizer):
                 p.data = new  # The user set an odd .grad: convert it or complain.
             for value, part in zip(self.state[p], state) if state else ():
                 assign(value, part if part.dtype is dtype else part.astype(dtype))
+
+    def _next_in_schedule(self, schedule: Schedule) -> Any:
+        step = raw(self.schedule_step)
+        lr = as_floats(raw(schedule(step)), FLOAT64, "The schedule's result")
+        if lr.ndim or not holds((lr >= 0) & (lr < math.inf)):
+            raise ValueError(
+                f"The schedule gives the learning rate {lr} at step {step:.0f}, counting from 0. "
+                "It must give one finite number of 0 or more; np.maximum(rate, 0) keeps it from going lower."
+            )
+        assign(self.schedule_step, step + 1)
+        return lr
 
     def state_of(self, p: Value) -> State:
         """What it remembers about one parameter."""
@@ -198,11 +176,25 @@ class GradientOptimizer(Optimizer):
 
     def remembered_values(self) -> dict[str, Value]:
         memories = enumerate(self.state.values())
-        return {f"{i}.{name}": x for i, memory in memories for name, x in zip(self.remembers, memory)}
+        values = {f"{i}.{name}": x for i, memory in memories for name, x in zip(self.remembers, memory)}
+        return values | {"schedule_step": self.schedule_step}
 
     def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*self._rates, *self.switches)}
+        settings = {name: getattr(self, name) for name in (*self._rates, *self.switches)}
+        return settings if self.schedule is None else settings | {"lr": SCHEDULED}
 
     def _set(self, settings: dict[str, Any]) -> None:
-        super()._set(settings)
+        if self.schedule is None and settings["lr"] == SCHEDULED:
+            raise ValueError(
+                "The state is of an optimiser whose lr is a schedule, and it holds no code. "
+                "Build the optimiser with that schedule as its lr, and it will go on from the same step."
+            )
+        super()._set(settings if self.schedule is None else settings | {"lr": self.schedule})
         self.rates()
+
+
+def _clipped(moving: Moving, limit: Any) -> Moving:
+    """With the gradients shortened, all by one factor, so that together they are no longer than `limit`."""
+    length = np.sqrt(sum(np.vdot(g, g).astype(FLOAT64) for _, _, g in moving))
+    factor = np.minimum(limit / (length + 1e-6), 1.0)
+    return [(p, old, g * factor.astype(old.dtype)) for p, old, g in moving]

@@ -50,12 +50,14 @@ def checked_table(
     return table if table.weights.all() else table.take(table.weights > 0)
 
 
-def input_forms(x: Any, dtype: np.dtype) -> list[tuple[np.dtype, bool]]:
+def input_forms(x: Any, dtype: np.dtype, has_embedding: bool = False) -> list[tuple[np.dtype, bool]]:
     """How a model may want its inputs, likeliest first: the dtype, and whether a vector stays one.
 
-    Integers are measurements, unless the model fails on floats because it uses them as indices.
+    Integers are measurements, unless the model has an Embedding, or fails on floats as it indexes with them.
     """
     given = as_numbers(raw(x), "X")
+    if has_embedding:
+        return [(IDS if given.dtype.kind in "iu" else dtype, given.ndim == 1), (dtype, False)]
     if given.dtype.kind not in "iu":
         return [(dtype, False)]
     return [(dtype, False), *[(IDS, True)] * (given.ndim == 1), (IDS, False)]

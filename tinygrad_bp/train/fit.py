@@ -12,7 +12,8 @@ from .. import nn, optim
 from ..autograd.mode import switched
 from ..nn.module import Modes, evaluating
 from ..nn.randomness import generator
-from ..optim.optimizer import Optimizer, checked
+from ..optim.optimizer import Optimizer
+from ..optim.settings import checked
 from .data import Table, check_same_columns, checked_table, input_forms, split
 from .eager import EagerLoop
 from .history import History
@@ -104,7 +105,7 @@ def fit(
     # Divergence has an error of its own.
     with switched(recording=True, fitting=True), np.errstate(all="ignore"), ExitStack() as unless_it_starts:
         unless_it_starts.enter_context(evaluating(model))
-        problem, rng = _first_that_works(set_up, input_forms(X, dtype))
+        problem, rng = _first_that_works(set_up, input_forms(X, dtype, _has_embedding(model)))
         history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
         second_order = isinstance(problem.optimizer, optim.LevenbergMarquardt)
         # The user's own SGD or Adam takes the very steps that its settings describe.
@@ -112,7 +113,8 @@ def fit(
         loop = _loop(problem, units, history, compile, epochs)
         if min_change is None:
             # Levenberg-Marquardt's steps are also tiny while its damping falls, and it has a stop of its own.
-            min_change = 0 if second_order else 1e-12
+            # A schedule may rise from zero.
+            min_change = 0 if second_order or getattr(optimizer, "schedule", None) else 1e-12
         rules = StopRules(goal, min_change, patience if problem.validation else None, problem.initial_loss)
         shuffler = rng if shuffle and problem.batch_size < problem.train.rows else None
         unless_it_starts.close()
@@ -123,6 +125,10 @@ def fit(
     # Validation may have gone back to an earlier epoch.
     history.effective_parameters = problem.optimizer.state.get("effective_parameters")
     return history
+
+
+def _has_embedding(model: Any) -> bool:
+    return isinstance(model, nn.Module) and any(isinstance(m, nn.Embedding) for _, m in model.named_modules())
 
 
 def _first_that_works(set_up: Callable[..., Any], forms: list[tuple[np.dtype, bool]]) -> Any:

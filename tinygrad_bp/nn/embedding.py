@@ -1,0 +1,58 @@
+"""The layer that turns tokens or categories into vectors."""
+
+from typing import Any
+
+import numpy as np
+
+from ..autograd import Value
+from ..autograd.inputs import as_operand
+from ..autograd.mode import holds
+from ..autograd.value import raw
+from .layers import whole_sizes
+from .module import Module
+from .randomness import generator
+
+
+class Embedding(Module):
+    """A table with one trained row for each id: `weight[ids]`. The ids are whole numbers, of any dtype.
+
+    >>> Embedding(27, 10)([[0, 5, 26]]).shape
+    (1, 3, 10)
+
+    The row `padding_idx` starts at zero and gets no gradient.
+    """
+
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, rng: Any = None
+    ) -> None:
+        self.num_embeddings, self.embedding_dim = whole_sizes("Embedding", num_embeddings, embedding_dim)
+        if padding_idx is not None and padding_idx not in range(-self.num_embeddings, self.num_embeddings):
+            raise ValueError(f"padding_idx must be one of the {num_embeddings} ids, not {padding_idx!r}.")
+        self.padding_idx = None if padding_idx is None else int(padding_idx) % self.num_embeddings
+        weight = generator(rng).normal(size=(self.num_embeddings, self.embedding_dim))
+        if self.padding_idx is not None:
+            weight[self.padding_idx] = 0
+        self.weight = Value(weight)
+
+    def forward(self, ids: Any) -> Value:
+        ids = self._checked(raw(as_operand(ids, "The input")))
+        rows = self.weight[ids]
+        if self.padding_idx is None:
+            return rows
+        return np.where((ids == self.padding_idx)[..., None], rows.detach(), rows)
+
+    def _checked(self, ids: Any) -> Any:
+        known = (ids >= 0) & (ids < self.num_embeddings)
+        if ids.dtype.kind == "f":
+            known = known & (ids == np.floor(ids))
+        if not holds(known):
+            raise ValueError(
+                f"{self!r} takes whole numbers from 0 to {self.num_embeddings - 1}, but the input of shape "
+                f"{ids.shape} holds {np.ravel(ids)[np.argmin(known)]}. "
+                "Number the tokens from 0, and make num_embeddings one more than the largest."
+            )
+        return ids.astype(np.intp)
+
+    def __repr__(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"Embedding({self.num_embeddings}, {self.embedding_dim}{padding})"
