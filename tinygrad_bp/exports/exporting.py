@@ -7,7 +7,8 @@ import numpy as np
 
 from ..nn import Module
 from .atomic import Path, write
-from .notation import as_names, check_distinct
+from .columns import columns_of
+from .notation import check_distinct
 from .onnx_model import OPERATORS, onnx_model
 from .python_source import SOURCE, python_source
 from .resolution import check_resolution
@@ -21,7 +22,8 @@ def export(model: Module, path: Path, example: Any = None) -> None:
 
     Both take any number of rows. `example` is some rows of input, for a model whose layers do not tell
     its input's shape. If it is a DataFrame, the file keeps the columns' names, and `predict` picks a
-    DataFrame's columns by them. The old file stays whole until the new one is complete.
+    DataFrame's columns by them. An estimator's `model_` brings its own names and categories. The old
+    file stays whole until the new one is complete.
     """
     check_module(model, "export")
     suffix = os.path.splitext(path)[1].lower()
@@ -29,10 +31,11 @@ def export(model: Module, path: Path, example: Any = None) -> None:
         raise ValueError(
             f"export writes .py and .onnx files, not {os.fspath(path)!r}. To load a model again, use bp.save."
         )
-    columns = as_names(getattr(example, "columns", None))
+    columns, categories, example = columns_of(model, example)
     check_distinct(columns)
     primitives, contents = _TARGETS[suffix]
-    program = program_of(model, primitives, example)
+    program = program_of(model, primitives, example, len(columns))
     if program.input.dtype == np.float32:  # Python's graph is judged, as it keeps the activations whole.
-        check_resolution(program if primitives is SOURCE else program_of(model, SOURCE, example), example)
-    write(path, contents(program, columns))
+        judged = program if primitives is SOURCE else program_of(model, SOURCE, example, len(columns))
+        check_resolution(judged, example)
+    write(path, contents(program, columns, categories))

@@ -15,6 +15,7 @@ from ..functions import elementwise
 from ..graph.nodes import Node
 from ..graph.row_rules import Rows
 from ..graph.rows import resolved
+from .columns import Categories
 from .traced import Program
 
 OPSET, IR_VERSION = 13, 7
@@ -169,7 +170,7 @@ def _operand_dtypes(step: Node) -> list[Any]:
     return [bool, dtype, dtype] if step.op is ops.where else [dtype] * len(step.inputs)
 
 
-def onnx_model(program: Program, columns: list[str]) -> bytes:
+def onnx_model(program: Program, columns: list[str], categories: Categories) -> bytes:
     """The file's contents. The input is named "x", the output "y" and the free batch size "rows"."""
     import json
 
@@ -200,7 +201,8 @@ def onnx_model(program: Program, columns: list[str]) -> bytes:
     graph = helper.make_graph(w.nodes, "network", [x], [y], w.constants)
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="tinygrad_bp")
-    helper.set_model_props(model, {"columns": json.dumps(columns)} if columns else {})
+    metadata = {"columns": columns, "categories": categories}
+    helper.set_model_props(model, {key: json.dumps(entry) for key, entry in metadata.items() if entry})
     contents = model.SerializeToString()
     try:
         w.onnx.checker.check_model(contents, full_check=True)

@@ -1,5 +1,6 @@
 """A traced model as a Python file that needs only NumPy."""
 
+import inspect
 import re
 import textwrap
 from typing import Any
@@ -11,6 +12,7 @@ from ..autograd.op import op_table
 from ..functions import elementwise, reductions
 from ..graph.nodes import Node
 from ..graph.row_rules import Rows
+from .columns import Categories, cells_of, encoded, is_gap, numbers
 from .traced import Program
 
 MAX_NUMBERS = 10_000_000
@@ -60,7 +62,7 @@ def softmax(x, axis):
 
 _FILE = '''"""A trained network, exported by tinygrad_bp. It needs only NumPy."""
 
-import numpy as np
+{typing}import numpy as np
 {columns}
 
 def predict(x):
@@ -75,17 +77,8 @@ def predict(x):
 
 _AS_ARRAY = {"f": "np.asarray(x, dtype=np.{})", "i": 'np.asarray(x).astype(np.{}, casting="same_kind")'}
 
-# One row of a DataFrame has names too, as keys; but the keys of a lone column are its row numbers.
-_BY_NAME = """\
-    if hasattr(x, "columns") or (hasattr(x, "keys") and len(columns) > 1):
-        found = {str(name): name for name in (x.columns if hasattr(x, "columns") else x.keys())}
-        if missing := [name for name in columns if name not in found]:
-            raise ValueError(f"The input lacks the columns {missing}. It needs {columns}.")
-        x = np.stack([x[found[name]] for name in columns], axis=-1)
-"""
 
-
-def python_source(program: Program, columns: list[str]) -> bytes:
+def python_source(program: Program, columns: list[str], categories: Categories) -> bytes:
     """The file's contents."""
     arrays = [node for node in program.constants if node.shape or node in program.names]
     if sum(node.data.size for node in arrays) > MAX_NUMBERS:
@@ -109,8 +102,9 @@ def python_source(program: Program, columns: list[str]) -> bytes:
     column = "    if x.ndim == 1:\n        x = x[:, None]  # A vector is the one column.\n"
     vector = "    if x.shape[1:] == (1,):\n        x = x[:, 0]\n"
     head = _FILE.format(
-        columns=f"\ncolumns = {columns!r}\n" if columns else "",
-        by_name=_BY_NAME if columns else "",
+        typing="from typing import Any\n\n" if columns else "",
+        columns=f"\ncolumns = {columns!r}\ncategories = {categories!r}\n" if columns else "",
+        by_name="    x = encoded(x, columns, categories)\n" if columns else "",
         input=program.input.shape,
         output=program.output.shape,
         as_array=_AS_ARRAY[program.input.dtype.kind].format(program.input.dtype),
@@ -122,8 +116,9 @@ def python_source(program: Program, columns: list[str]) -> bytes:
     )
     used = {step.op for step in program.steps}
     helpers = [text for op, text in _HELPERS.items() if op in used]
-    numbers = [f"\n{names[node]} = {_array(node.data)}" for node in arrays]
-    return "\n".join([head, *helpers, "\n".join(numbers), ""]).encode()
+    helpers += [f"\n{inspect.getsource(f)}" for f in (encoded, numbers, cells_of, is_gap) if columns]
+    definitions = [f"\n{names[node]} = {_array(node.data)}" for node in arrays]
+    return "\n".join([head, *helpers, "\n".join(definitions), ""]).encode()
 
 
 def _array_names(arrays: list[Node], given: dict[Node, str]) -> dict[Node, str]:

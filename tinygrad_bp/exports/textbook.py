@@ -14,6 +14,7 @@ from ..autograd.value import raw
 from ..graph.nodes import Node
 from ..graph.rows import resolved
 from ..nn import Module
+from .columns import columns_of
 from .notation import ATOM, FORMS, Notation, Text, as_names, check_counts, check_distinct
 from .rounding import ACTIVATIONS, PRODUCTS, first_layer, round_numbers, working_inputs
 from .traced import Program, check_module, program_of
@@ -53,7 +54,8 @@ def equations(
     if digits not in ("auto", None) and not (isinstance(digits, Integral) and digits > 0):
         raise ValueError(f'digits must be a whole number above 0, "auto", or None for all, not {digits!r}.')
     _check_size(sum(value.size for value in dict.fromkeys(v for _, v in model.named_values())))
-    inputs = as_names(getattr(example, "columns", None) if inputs is None else inputs)
+    columns, categories, example = columns_of(model, example)
+    inputs = as_names(columns if inputs is None else inputs)
     outputs = as_names(outputs)
     program = program_of(model, _PRIMITIVES, example, len(inputs))
     row = program.input.shape[1:]
@@ -66,7 +68,9 @@ def equations(
     if example is not None:
         batches.append(np.resize(as_floats(raw(example), np.float64), batches[0].shape))
     round_numbers(program, digits, batches)
-    return _Expansion(program).written(Notation(latex), inputs, outputs)
+    notation = Notation(latex)
+    notation.legend += [f"# {name!r} is an index into {labels!r}" for name, labels in categories.items()]
+    return _Expansion(program).written(notation, inputs, outputs)
 
 
 def _check_size(terms: int, inputs: int = 0) -> None:

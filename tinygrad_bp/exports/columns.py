@@ -1,0 +1,61 @@
+"""The names of a model's input columns, and the labels of those that hold categories."""
+
+from typing import Any
+
+import numpy as np
+
+from .notation import as_names
+
+Categories = dict[str, list[Any]]
+
+
+def columns_of(model: Any, example: Any) -> tuple[list[str], Categories, Any]:
+    """The columns and categories that a model declares, or else an example's names; and that example."""
+    columns, categories = getattr(model, "columns", None), getattr(model, "categories", None)
+    if not (isinstance(columns, list) and columns and isinstance(categories, dict)):
+        return as_names(getattr(example, "columns", None)), {}, example
+    columns = as_names(columns)
+    return columns, categories, None if example is None else encoded(example, columns, categories)
+
+
+# A Python export holds the source of the functions below, so they may use only NumPy, Any and each other.
+
+
+def encoded(x: Any, columns: list[str], categories: dict[str, list[Any]]) -> Any:
+    """A table as numbers: its columns in order, a category as its index, a gap as NaN."""
+    # One row of a DataFrame has names too, as keys; but the keys of a lone column are its row numbers.
+    if hasattr(x, "columns") or (hasattr(x, "keys") and len(columns) > 1):
+        found = {str(name): name for name in (x.columns if hasattr(x, "columns") else x.keys())}
+        if missing := [name for name in columns if name not in found]:
+            raise ValueError(f"The input lacks the columns {missing}. It needs {columns}.")
+        parts = [x[found[name]] for name in columns]
+    elif categories and np.asarray(x).dtype.kind in "OU":
+        if np.shape(x)[-1:] != (len(columns),):
+            raise ValueError(f"The input needs the columns {columns}, but has shape {np.shape(x)}.")
+        parts = list(np.ma.asarray(x, object).T)
+    else:
+        return x.astype(float).filled(np.nan) if np.ma.is_masked(x) else x
+    return np.stack([numbers(part, name, categories.get(name)) for part, name in zip(parts, columns)], -1)
+
+
+def numbers(column: Any, name: str, labels: list[Any] | None) -> np.ndarray:
+    """One column as numbers. A label that is not among `labels` becomes -1."""
+    cells = np.ma.asarray(column)
+    if labels is None and cells.dtype.kind in "biuf" and not cells.mask.any():
+        return cells.data
+    index = {label: i for i, label in enumerate(labels or ())}
+    convert = float if labels is None else lambda cell: index.get(cell, index.get(str(cell), -1))
+    try:
+        found = [np.nan if is_gap(cell) else convert(cell) for cell in cells_of(column)]
+    except (TypeError, ValueError) as error:
+        kind = "numbers" if labels is None else "labels"
+        raise ValueError(f"The column {name!r} must hold {kind}, as it did in training: {error}") from None
+    return np.reshape(found, cells.shape)
+
+
+def cells_of(column: Any) -> list[Any]:
+    return np.ma.asarray(column, object).ravel().tolist()  # A masked cell becomes None.
+
+
+def is_gap(cell: Any) -> bool:
+    return not isinstance(cell, str) and str(cell) in ("None", "nan", "<NA>", "NaT")
