@@ -136,6 +136,32 @@ def test_exp_log_tanh_and_sigmoid_are_within_4_ulp_of_numpy(dtype):
         assert (np.abs(native - eager) / np.spacing(np.abs(eager)))[finite].max() <= 4, f
 
 
+def ulps_apart(native, exact):
+    rounded = exact.astype(native.dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(native[~finite], rounded[~finite])
+    return (np.abs(native - exact) / np.spacing(np.abs(rounded)))[finite].max()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sin_and_cos_are_within_3_ulp_at_any_size_and_beside_their_zeros(dtype):
+    rng = np.random.default_rng(0)
+    sizes = 10 ** np.concatenate([rng.uniform(-3, 8, 20_000), rng.uniform(-30, 30, 2_000)])
+    x = np.concatenate([sizes, -sizes, np.round(sizes) * (np.pi / 2)]).astype(dtype)
+    for f, native in zip((math.sin, math.cos), bp.jit(lambda x: (np.sin(x), np.cos(x)))(x)):
+        assert ulps_apart(native, np.array([f(angle) for angle in x.tolist()])) <= 3
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_powers_are_within_2_ulp_and_exact_where_they_can_be(dtype):
+    rng, power = np.random.default_rng(0), bp.jit(lambda x, p: x**p)
+    x = np.exp(rng.normal(size=(3, 10_000)) * [[0.3], [3], [20]]).astype(dtype)
+    p = rng.uniform(-65, 65, x.shape).astype(dtype)
+    assert ulps_apart(power(x, p), x.astype(np.longdouble) ** p) <= 2
+    pairs = [(n, k) for n in range(-300, 300) for k in range(54) if abs(n) ** k < 2 / np.finfo(dtype).eps]
+    assert power(*np.array(pairs, dtype).T).tolist() == [n**k for n, k in pairs]
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_reductions_and_products_pass_on_nan_and_infinity(dtype):
     x = np.ones((5, 19), dtype)

@@ -14,6 +14,7 @@ import numpy as np
 BYTES = {"float": 4, "double": 8, "i32": 4, "i64": 8}
 FLOAT_KINDS = {"float": "f32", "double": "f64"}
 SAME_WIDTH = {"float": "i32", "double": "i64", "i32": "float", "i64": "double"}
+UNLIKELY = '!{!"branch_weights", i32 1, i32 2000}'
 
 
 def type_of(kind: str, lanes: int) -> str:
@@ -21,8 +22,8 @@ def type_of(kind: str, lanes: int) -> str:
 
 
 class Function:
-    """One function's body. It has no branches but loops that run at least once, so any earlier result is
-    still at hand, and an instruction that is asked for twice is written once."""
+    """One function's body. Its loops run at least once and `patched` keeps to itself, so any earlier result
+    is still at hand, and an instruction that is asked for twice is written once."""
 
     def __init__(self, declarations: set[str]) -> None:
         self.declarations = declarations
@@ -100,6 +101,18 @@ class Function:
         self.lines += [f"br {following[0] < count}, label %{label}, label %{label}.end", f"{label}.end:"]
         self.block = f"{label}.end"
         return carried
+
+    def patched(self, usual: Vec, rare: Vec, instead: Callable[[], Vec]) -> Vec:
+        """`where(rare, instead(), usual)`, which runs `instead` only if some lane needs it."""
+        bits = self.vec(f"bitcast {rare} to i{rare.lanes}", f"i{rare.lanes}")
+        label, before, known = f"rare{len(self.lines)}", self.block, dict(self.known)
+        self.lines += [f"br {bits != 0}, label %{label}, label %{label}.end, !prof {UNLIKELY}", f"{label}:"]
+        self.block = label
+        mended = where(rare, instead(), usual)
+        self.lines += [f"br label %{label}.end", f"{label}.end:"]
+        phi = f"phi {usual.type} [{usual.name}, %{before}], [{mended.name}, %{self.block}]"
+        self.block, self.known = f"{label}.end", known
+        return self.vec(phi, usual.kind, usual.lanes)
 
 
 def _arithmetic(for_floats: str, for_integers: str, reflected: bool = False) -> Callable[[Vec, Any], Vec]:
