@@ -11,6 +11,7 @@ from .convert import float_dtype
 from .indexing import pick
 from .mode import mode
 from .op import Op, Operand
+from .spellings import METHODS, explains, explains_keywords
 
 Method = Callable[..., Any]
 
@@ -56,6 +57,7 @@ def _numpy(function: Any, name: str = "") -> Method:
     return method
 
 
+@explains(METHODS)
 class ArrayMethods(Operand):
     __slots__ = ()
     __pandas_priority__ = 5000  # so that `series * value` comes here
@@ -125,14 +127,17 @@ class ArrayMethods(Operand):
             return ops.astype(ops.detach(self), dtype=np.dtype(dtype))
         return ops.astype(self, dtype=float_dtype(dtype))
 
+    @explains_keywords
     def softmax(self, axis: Any = -1) -> Self:
         """Probabilities from scores, along an axis. Safe for scores of any size."""
         return array_ops.softmax(self, axis=dispatch.axes(axis, self.ndim))
 
+    @explains_keywords
     def log_softmax(self, axis: Any = -1) -> Self:
         """`log(softmax(x))`, finite even where the probability rounds to zero."""
         return array_ops.log_softmax(self, axis=dispatch.axes(axis, self.ndim))
 
+    @explains_keywords
     def logsumexp(self, axis: Any = None, keepdims: bool = False) -> Self:
         """`log(sum(exp(x)))`, without overflow."""
         return array_ops.logsumexp(self, axis=dispatch.axes(axis, self.ndim), keepdims=keepdims)
@@ -171,26 +176,32 @@ class ArrayMethods(Operand):
         return self.round(decimals)
 
     def __float__(self) -> float:
-        self._refuse_to_lose_gradient("a Python number (as float(), math.* and out[i] = x do)", ".item()")
+        advice = "To print or keep the number, use x.item()."
+        self._refuse_to_lose_gradient(
+            advice, 'a Python number (as "%f" % x, float(), math.* and out[i] = x do)'
+        )
         return float(self.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        self._refuse_to_lose_gradient("a plain array (as np.array([x, y]) and array.dot(x) do)", ".detach()")
+        advice = f"To plot or keep the numbers, use x.data or {'x.detach()' if self.ndim else 'x.item()'}."
+        self._refuse_to_lose_gradient(
+            advice, "a plain array (as plots, np.array([x, y]) and array.dot(x) do)"
+        )
         return np.array(self.__numbers__(), dtype)
 
     @property
     def _mask(self) -> np.bool_:
         # np.ma takes any object's `_data` without calling __array__, but it asks for this too.
-        self._refuse_to_lose_gradient("a masked array (as np.ma and masked_array * x do)", ".detach()")
+        advice = "To plot or keep the numbers, use x.data or x.detach()."
+        self._refuse_to_lose_gradient(advice, "a masked array (as plots, np.ma and masked_array * x do)")
         self.__numbers__()
         return np.False_
 
-    def _refuse_to_lose_gradient(self, target: str, way_out: str) -> None:
+    def _refuse_to_lose_gradient(self, advice: str, target: str) -> None:
         if self.requires_grad and mode.recording:
             raise TypeError(
-                f"Turning a Value into {target} would lose its gradient. To keep it, use np.* functions: "
-                f"np.stack makes one Value of a list, and @ multiplies. "
-                f"For the numbers alone, use .data or {way_out}."
+                f"{advice} Turning a Value into {target} would lose its gradient. "
+                "To compute on with it, use np.* functions: np.stack makes one Value of a list, and @ multiplies."
             )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:

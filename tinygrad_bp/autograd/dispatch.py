@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .mode import TraceError, mode
 from .op import Op, Operand
+from .spellings import refuse_keywords
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 
@@ -18,8 +19,6 @@ _WAYS_ROUND = {
     "": "Build it from supported functions, or declare it with bp.Op.",
     "out": "Nothing is written in place: use the result, and write `a = a + x` for `a += x`.",
     "where": "Select with np.where(mask, x, other) instead.",
-    "dim": "NumPy calls it axis.",
-    "keepdim": "NumPy calls it keepdims.",
     "initial": "Combine it with the result yourself: x.sum() + initial, or x.prod() * initial.",
     "dtype": "Convert with x.astype(dtype) instead.",
 }
@@ -41,6 +40,8 @@ def handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "") -> Any:
     """What `function(*args, **kwargs)` gives when a Value is among the arguments."""
+    if method and kwargs:
+        refuse_keywords(method, kwargs)
     try:
         handler = HANDLERS.get(function)
         if handler is None:

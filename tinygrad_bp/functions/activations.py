@@ -6,6 +6,7 @@ from ..autograd import ops
 from ..autograd.array_methods import ArrayMethods
 from ..autograd.convert import as_floats
 from ..autograd.inputs import stacked
+from ..autograd.spellings import explains_keywords
 from ..autograd.value import Value
 
 
@@ -28,6 +29,7 @@ def softplus(x: Any) -> Any:
     return ops.softplus(_floats(x))
 
 
+@explains_keywords
 def softmax(x: Any, axis: Any = -1) -> Any:
     """Probabilities from scores of any size, along an axis.
 
@@ -37,11 +39,13 @@ def softmax(x: Any, axis: Any = -1) -> Any:
     return ArrayMethods.softmax(_floats(x), axis)
 
 
+@explains_keywords
 def log_softmax(x: Any, axis: Any = -1) -> Any:
     """`log(softmax(x))`, finite even where the probability rounds to zero."""
     return ArrayMethods.log_softmax(_floats(x), axis)
 
 
+@explains_keywords
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))`, without overflow."""
     return ArrayMethods.logsumexp(_floats(x), axis, keepdims)

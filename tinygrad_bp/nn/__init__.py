@@ -1,8 +1,26 @@
 """Modules, layers, losses and initialisers."""
 
+from typing import TYPE_CHECKING
+
+from ..autograd.spellings import missing
 from . import init
 from .embedding import Embedding
-from .layers import MLP, Dropout, Ensemble, Linear, ReLU, Rescale, Sequential, Sigmoid, SiLU, Softmax, Tanh
+from .layers import (
+    GELU,
+    MLP,
+    Dropout,
+    Ensemble,
+    Flatten,
+    LeakyReLU,
+    Linear,
+    ReLU,
+    Rescale,
+    Sequential,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Tanh,
+)
 from .losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -12,12 +30,20 @@ from .losses import (
     sse_loss,
 )
 from .module import Module
+from .normalisation import BatchNorm1d, BatchNorm2d, LayerNorm
+from .spellings import IN_NN
 
 __all__ = [
+    "GELU",
     "MLP",
+    "BatchNorm1d",
+    "BatchNorm2d",
     "Dropout",
     "Embedding",
     "Ensemble",
+    "Flatten",
+    "LayerNorm",
+    "LeakyReLU",
     "Linear",
     "Module",
     "ReLU",
@@ -35,3 +61,10 @@ __all__ = [
     "mse_loss",
     "sse_loss",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> None:
+        if name in IN_NN:
+            raise missing("nn", name, IN_NN[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

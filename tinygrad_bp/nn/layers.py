@@ -1,5 +1,7 @@
 """The layers, and the ways to put them together."""
 
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from numbers import Integral, Real
@@ -10,9 +12,10 @@ import numpy as np
 from ..autograd import Op, Value, array_ops, ops
 from ..autograd.convert import as_floats
 from ..autograd.dispatch import axes
-from ..autograd.functional import as_value
 from ..autograd.inputs import as_operand
-from ..autograd.value import apply, raw
+from ..autograd.spellings import explains_keywords
+from ..autograd.value import apply, leaf, raw
+from ..functions.special import ndtr
 from .init import Initialiser, fan_in, glorot, he, nguyen_widrow
 from .module import Module
 from .randomness import Stream, generator
@@ -22,6 +25,12 @@ def whole_sizes(layer: str, *sizes: Any) -> tuple[int, ...]:
     if not all(isinstance(n, Integral) and int(n) > 0 for n in sizes):
         raise ValueError(f"{layer} needs whole sizes above 0, not {' and '.join(map(repr, sizes))}.")
     return tuple(map(int, sizes))
+
+
+def as_input(x: Any, own: Value | None = None) -> Value:
+    """A layer's input as a Value. Plain numbers take the dtype of the layer's `own`, as in any op with it."""
+    x = as_operand(x, "The input")
+    return x if isinstance(x, Value) else leaf(as_floats(x, None if own is None else own.dtype), False)
 
 
 def _as_column(layer: Module, width: int, x: Any) -> Any:
@@ -134,17 +143,55 @@ class ReLU(Activation):
     op = ops.relu
 
 
+class LeakyReLU(Module):
+    """Multiplies negative elements by `negative_slope`, so that they still pass some gradient on."""
+
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        if not (isinstance(negative_slope, Real) and math.isfinite(negative_slope)):
+            raise ValueError(f"LeakyReLU needs a number as its negative_slope, not {negative_slope!r}.")
+        self.negative_slope: float = float(negative_slope)
+
+    def forward(self, x: Any) -> Any:
+        x = as_input(x)
+        return np.where(x > 0, x, self.negative_slope * x)
+
+    def __repr__(self) -> str:
+        return f"LeakyReLU({self.negative_slope:g})"
+
+
+class GELU(Module):
+    """A smooth ReLU: `x` times the chance that a standard normal number lies below it.
+
+    `approximate="tanh"` estimates that chance with a tanh, as GPT-2 does.
+    """
+
+    def __init__(self, approximate: str = "none") -> None:
+        if approximate not in ("none", "tanh"):
+            raise ValueError(f'GELU\'s approximate must be "none" or "tanh", not {approximate!r}.')
+        self.approximate = approximate
+
+    def forward(self, x: Any) -> Value:
+        x = as_input(x)
+        if self.approximate == "none":
+            return x * ndtr(x)
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+    def __repr__(self) -> str:
+        return "GELU()" if self.approximate == "none" else "GELU('tanh')"
+
+
 class SiLU(Module):
     """`x * sigmoid(x)`: a smooth ReLU, also called swish."""
 
     def forward(self, x: Any) -> Value:
-        x = as_value(x)
+        x = as_input(x)
         return x * x.sigmoid()
 
 
 class Softmax(Module):
     """Turns each row of scores into probabilities. For training, give `cross_entropy` the scores."""
 
+    @explains_keywords
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
 
@@ -154,6 +201,31 @@ class Softmax(Module):
 
     def __repr__(self) -> str:
         return "Softmax()" if self.axis == -1 else f"Softmax(axis={self.axis})"
+
+
+class Flatten(Module):
+    """Joins the axes from `start_dim` to `end_dim` into one. By default each sample becomes a row.
+
+    >>> Flatten()(np.ones((5, 3, 8, 8))).shape
+    (5, 192)
+    """
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = operator.index(start_dim), operator.index(end_dim)
+
+    def forward(self, x: Any) -> Value:
+        x = as_input(x)
+        first, last = (i + x.ndim if i < 0 else i for i in (self.start_dim, self.end_dim))
+        if not 0 <= first <= last < x.ndim:
+            raise ValueError(
+                f"{self!r} joins the axes from {self.start_dim} to {self.end_dim}, but the input has shape "
+                f"{x.shape}. Keep an axis for the batch: x[None] makes a batch of one sample."
+            )
+        return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+
+    def __repr__(self) -> str:
+        span = self.start_dim, self.end_dim
+        return "Flatten()" if span == (1, -1) else f"Flatten{span}"
 
 
 class Dropout(Module):
@@ -169,7 +241,7 @@ class Dropout(Module):
         self.stream: Stream = Stream(rng)
 
     def forward(self, x: Any) -> Value:
-        x = as_value(x)
+        x = as_input(x)
         if not self.training or self.p == 0:
             return x
         kept = self.stream.uniform(x.shape) >= self.p

@@ -10,9 +10,12 @@ import numpy as np
 from ..autograd import Value
 from ..autograd.convert import as_floats, float_dtype, same_but_for_ones
 from ..autograd.mode import mode
+from ..autograd.spellings import explains
 from ..autograd.value import assign, raw
+from .spellings import IN_A_MODULE
 
 
+@explains(IN_A_MODULE)
 class Module:
     """The base of layers and networks. Subclass it, keep Values and Modules in attributes, write `forward`.
 

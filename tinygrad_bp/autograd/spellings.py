@@ -1,0 +1,95 @@
+"""Errors that tell those who come from PyTorch how NumPy, and so a Value, spells things."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+METHODS = {
+    "view": "x.reshape(shape)",
+    "view_as": "x.reshape(other.shape)",
+    "unsqueeze": "np.expand_dims(x, axis), or x[:, None]",
+    "permute": "x.transpose(axes), with the same arguments",
+    "t": "x.T",
+    "expand": "np.broadcast_to(x, shape)",
+    "expand_as": "np.broadcast_to(x, other.shape)",
+    "contiguous": "x alone: reshape takes any layout",
+    "chunk": "np.array_split(x, count, axis)",
+    "split": "np.split(x, count, axis), which takes the number of parts, not their size",
+    "unbind": "list(np.moveaxis(x, axis, 0))",
+    "gather": "np.take_along_axis(x, index, axis)",
+    "masked_fill": "np.where(mask, number, x)",
+    "clamp": "x.clip(low, high)",
+    "pow": "x ** power",
+    "norm": "np.linalg.norm(x)",
+    "clone": "x.copy()",
+    "numpy": "x.data",
+    "dim": "x.ndim",
+    "float": "x.astype(np.float32)",
+    "double": "x.astype(np.float64)",
+    "long": "x.astype(int)",
+    "to": "x.astype(dtype); there is no device but the CPU",
+    "requires_grad_": "x.requires_grad = True",
+    "retain_grad": "x.grad straight away: every Value keeps its gradient",
+    "grad_fn": "x.op and x.inputs",
+    **dict.fromkeys(["numel", "nelement"], "x.size"),
+    **dict.fromkeys(["matmul", "mm", "bmm"], "x @ other"),
+    **dict.fromkeys(["cpu", "cuda", "device"], "x alone: there is no device but the CPU"),
+    **dict.fromkeys(["zero_", "fill_", "copy_"], "x.data[...] = numbers"),
+    **dict.fromkeys(["add_", "sub_", "mul_"], "x.data += other, or -=, or *="),
+}
+KEYWORDS = {
+    "dim": "NumPy calls it axis.",
+    "keepdim": "NumPy calls it keepdims.",
+    "unbiased": "Write ddof=1 for True, and ddof=0 for False.",
+    "start_dim": "Write x.reshape(len(x), -1), or use nn.Flatten.",
+}
+
+
+class Elsewhere:
+    """An attribute that is not there, so `hasattr` is False. A `__getattr__` would slow down all others."""
+
+    def __init__(self, name: str, ours: str) -> None:
+        self.name, self.ours = name, ours
+
+    def __get__(self, item: Any, owner: type) -> NoReturn:
+        raise missing(owner.__name__, self.name, self.ours)
+
+
+def missing(owner: str, name: str, ours: str) -> AttributeError:
+    return AttributeError(f"{owner} has no {name}, which is PyTorch's spelling. Write {ours}.", name=None)
+
+
+def explains(spellings: dict[str, str]) -> Callable[[T], T]:
+    """Have a class answer these names with our spelling, without listing them."""
+
+    def decorate(cls: Any) -> Any:
+        def __dir__(self: Any) -> list[str]:
+            return [name for name in object.__dir__(self) if name not in spellings or hasattr(self, name)]
+
+        for name, ours in spellings.items():
+            setattr(cls, name, Elsewhere(name, ours))
+        cls.__dir__ = __dir__
+        return cls
+
+    return decorate
+
+
+def refuse_keywords(function: str, keywords: dict[str, Any]) -> None:
+    for keyword in keywords:
+        if keyword in KEYWORDS:
+            raise TypeError(f"{function} has no {keyword}=, which is PyTorch's spelling. {KEYWORDS[keyword]}")
+
+
+def explains_keywords(function: T) -> T:
+    """Have a function answer PyTorch's keywords with ours."""
+    call: Any = function
+    name = call.__qualname__.removesuffix(".__init__").rpartition(".")[2]
+
+    @functools.wraps(call)
+    def checking(*args: Any, **kwargs: Any) -> Any:
+        refuse_keywords(name, kwargs)
+        return call(*args, **kwargs)
+
+    return checking  # type: ignore[return-value]

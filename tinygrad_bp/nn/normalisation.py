@@ -1,0 +1,151 @@
+"""The layers that bring their inputs to mean 0 and variance 1, and then learn a scale and a shift."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ..autograd import Value
+from ..autograd.value import raw
+from .layers import as_input, whole_sizes
+from .module import Module
+
+
+class BatchNorm(Module):
+    """Normalises each channel, which is axis 1, over all the other axes.
+
+    In training mode it uses the batch's own mean and variance, and keeps running averages of them for
+    evaluation mode. `momentum` is the newest batch's share of those; with None, all batches count alike.
+    """
+
+    dimensions: tuple[int, ...]
+    layout: str
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        name = type(self).__name__
+        (self.num_features,), self.eps = whole_sizes(name, num_features), _checked_eps(name, eps)
+        if not (momentum is None or (isinstance(momentum, Real) and 0 <= float(momentum) <= 1)):
+            raise ValueError(f"{name} needs a momentum from 0 to 1, or None, not {momentum!r}.")
+        self.momentum, self.track_running_stats = momentum, track_running_stats
+        self.weight = Value(np.ones(num_features)) if affine else None
+        self.bias = Value(np.zeros(num_features)) if affine else None
+        if track_running_stats:
+            self.running_mean = Value(np.zeros(num_features), requires_grad=False)
+            self.running_var = Value(np.ones(num_features), requires_grad=False)
+            self.num_batches_tracked = Value(0.0, requires_grad=False)
+
+    def forward(self, x: Any) -> Value:
+        x = self._checked(as_input(x, self.running_mean if self.track_running_stats else self.weight))
+        others = (0, *range(2, x.ndim))
+
+        def by_channel(numbers: Value) -> Value:
+            return numbers.reshape(-1, *[1] * (x.ndim - 2)) if x.ndim > 2 else numbers
+
+        if self.training or not self.track_running_stats:
+            mean = x.mean(others)
+            centred = x - by_channel(mean)
+            variance = (centred * centred).mean(others)
+            if self.track_running_stats:
+                self._track(raw(mean), raw(variance), x.size // self.num_features)
+        else:
+            centred, variance = x - by_channel(self.running_mean), self.running_var
+        normal = centred * by_channel(1 / np.sqrt(variance + self.eps))
+        if self.weight is None or self.bias is None:
+            return normal
+        return normal * by_channel(self.weight) + by_channel(self.bias)
+
+    def _track(self, mean: Any, variance: Any, count: int) -> None:
+        self.num_batches_tracked.data = batches = raw(self.num_batches_tracked) + 1
+        share = 1 / batches if self.momentum is None else self.momentum
+        # A batch lies closer to its own mean than to the true one, which count / (count - 1) makes up for.
+        for average, new in ((self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))):
+            average.data = (1 - share) * raw(average) + share * new
+
+    def _checked(self, x: Value) -> Value:
+        if x.ndim not in self.dimensions or x.shape[1] != self.num_features:
+            remedy = "Give the layer the number of channels that the one before it puts out."
+            if x.ndim not in self.dimensions:
+                remedy = (
+                    "Keep an axis for the batch; BatchNorm2d is for images, and BatchNorm1d for the rest."
+                )
+            elif x.shape[-1] == self.num_features:
+                remedy = "If the channels come last, pass np.moveaxis(x, -1, 1)."
+            layout = self.layout.format(self.num_features)
+            raise ValueError(f"{self!r} needs the shape {layout}, but the input has {x.shape}. {remedy}")
+        if x.size <= self.num_features and (self.training or not self.track_running_stats):
+            raise ValueError(
+                f"{self!r} needs more than one row to find a variance, but the input has shape {x.shape}. "
+                "To train, use batches of 2 rows or more. To predict, "
+                + ("call model.eval() first." if self.track_running_stats else "track running statistics.")
+            )
+        return x
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.num_features})"
+
+
+class BatchNorm1d(BatchNorm):
+    """Batch normalisation of (batch, channels) or (batch, channels, length). Its base class has the details.
+
+    >>> BatchNorm1d(1)([[10], [30]]).data.round(3).tolist()
+    [[-1.0], [1.0]]
+    """
+
+    dimensions, layout = (2, 3), "(batch, {0}) or (batch, {0}, length)"
+
+
+class BatchNorm2d(BatchNorm):
+    """Batch normalisation of (batch, channels, height, width). Its base class has the details."""
+
+    dimensions, layout = (4,), "(batch, {0}, height, width)"
+
+
+class LayerNorm(Module):
+    """Normalises each sample by itself, over its last axes, in training and in evaluation alike.
+
+    >>> LayerNorm(2)([[10, 30]]).data.round(3).tolist()
+    [[-1.0, 1.0]]
+    """
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        sizes = normalized_shape if isinstance(normalized_shape, list | tuple) else [normalized_shape]
+        self.normalized_shape = shape = whole_sizes("LayerNorm", *sizes or [sizes])
+        self.eps = _checked_eps("LayerNorm", eps)
+        self.weight = Value(np.ones(shape)) if elementwise_affine else None
+        self.bias = Value(np.zeros(shape)) if elementwise_affine and bias else None
+
+    def forward(self, x: Any) -> Value:
+        x, last = as_input(x, self.weight), tuple(range(-len(self.normalized_shape), 0))
+        if x.shape[last[0] :] != self.normalized_shape:
+            raise ValueError(
+                f"{self!r} needs a shape that ends in {self.normalized_shape}, but the input has {x.shape}. "
+                "Give the layer the sizes of the last axes, or move the features there with np.moveaxis."
+            )
+        centred = x - x.mean(last, keepdims=True)
+        y = centred * (1 / np.sqrt((centred * centred).mean(last, keepdims=True) + self.eps))
+        y = y if self.weight is None else y * self.weight
+        return y if self.bias is None else y + self.bias
+
+    def __repr__(self) -> str:
+        first, *rest = self.normalized_shape
+        return f"LayerNorm({self.normalized_shape if rest else first})"
+
+
+def _checked_eps(layer: str, eps: Any) -> float:
+    if not (isinstance(eps, Real) and 0 <= float(eps) < np.inf):
+        raise ValueError(f"{layer} needs a small eps of 0 or more, such as 1e-5, not {eps!r}.")
+    return float(eps)
