@@ -17,6 +17,7 @@ SECTIONS = {
     "plain_loop": "The plain loop and prediction",
     "native": "Compiled training",
     "own_code": "Your own steps and Modules, compiled",
+    "convolutions": "Convolutional networks",
     "engine": "The engine",
     "second_order": "Levenberg-Marquardt and curve fitting",
     "estimators": "The estimators",

@@ -1,11 +1,17 @@
 """Settings and fixtures for all the tests."""
 
+import ctypes
+import mmap
 import os
+import platform
+import sys
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 import tinygrad_bp as bp
+from tinygrad_bp.compiler import machine
 
 os.environ["MPLBACKEND"] = "Agg"  # No windows, here or in the scripts that tests start.
 
@@ -27,3 +33,32 @@ def compile(request):
     if request.param:
         pytest.importorskip("llvmlite")
     return request.param
+
+
+ON_X86 = platform.machine() in ("x86_64", "AMD64")
+
+
+def against_a_wall(size):
+    """Memory that ends where a forbidden page starts, so that code which reads past it crashes the test."""
+    end = machine.round_up(size, mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + end), mmap.PAGESIZE, 0) == 0
+    return memory[end - size : end]
+
+
+@pytest.fixture(params=["host", "baseline", "avx2"], scope="module")
+def target(request):
+    """Compile for this processor, and for narrower ones that it can stand in for."""
+    pytest.importorskip("llvmlite")
+    chosen = machine.host()
+    if request.param == "baseline":
+        chosen = machine.Target("x86-64" if ON_X86 else "generic", "", 16, 12)
+    elif request.param == "avx2":
+        if "+avx2" not in chosen.features:
+            pytest.skip("this processor has no AVX2")
+        chosen = machine.Target("haswell", "", 32, 12)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "host", lambda: chosen)
+        if sys.platform == "linux":
+            patch.setattr(machine, "_allocate", against_a_wall)
+        yield chosen

@@ -226,3 +226,98 @@ def test_an_old_llvmlite_is_named_by_jit_and_passed_over_by_fit(monkeypatch):
         bp.jit(np.exp)(1.0)
     history = bp.fit(nn.Linear(3, 1), X, X[:, 0], batch_size=2, goal=0.5)
     assert not history.compiled and "llvmlite 0.45" in history.compile_reason
+
+
+def scaled_columns(x):
+    z = x * 1
+    first = z[:, :1]
+    first *= 0.1
+    z[1, 1] = 7
+    for row in z:
+        row += 1
+    return z
+
+
+def aliased(x):
+    parts = [x * 1, x * 2]
+    for part in parts:
+        part *= 0.1
+    return parts[0] + parts[1]
+
+
+def descending(x):
+    def step(weights, row):
+        for w in weights:
+            w -= row
+        return weights, None
+
+    return bp.scan(step, (np.ones(3),), x)[0][0]
+
+
+@pytest.mark.parametrize("f", [scaled_columns, aliased, descending])
+def test_writes_in_place_reach_what_they_reach_in_numpy(f):
+    assert_allclose(bp.jit(f)(X), f(X))
+
+
+def through_a_transpose(x):
+    z = x * 1
+    for column in z.T:
+        column *= 0.1
+    return z
+
+
+def with_an_old_view(x):
+    z = x * 1
+    first = z[0]
+    z *= 2
+    return first
+
+
+def catching(x):
+    try:
+        return x / float(x.max())
+    except TypeError:
+        return x
+
+
+@pytest.mark.parametrize(
+    ("f", "argument", "words"),
+    [
+        (through_a_transpose, X, "transposed"),
+        (with_an_old_view, X, "written to since"),
+        (lambda x: x.__isub__(1).sum(), X, "its own argument"),
+        (lambda p: p.update(w=p["w"] - 1), {"w": X}, "list or dict"),
+        (lambda x: np.zeros((8, 3)).__iadd__(x), X, r"a = a \+ x"),
+        (catching, X, r"float\(\)"),
+    ],
+)
+def test_what_a_trace_would_lose_is_refused(f, argument, words):
+    with pytest.raises(bp.TraceError, match=words):
+        bp.jit(f)(argument)
+
+
+def test_a_layer_may_be_built_on_first_use():
+    class Lazy(nn.Module):
+        def forward(self, x):
+            if not hasattr(self, "layer"):
+                self.layer = nn.Linear(x.shape[1], 1)
+            return self.layer(x)
+
+    model = Lazy()
+    assert_allclose(bp.jit(model)(X), model(X).data)
+
+
+def test_a_method_whose_object_changes_at_every_call_warns_and_stays_right():
+    class Counting:
+        total, count = Value(0.0, requires_grad=False), 0
+
+        @bp.jit
+        def step(self, x):
+            self.total.data = self.total.data + x * self.count
+            return self.total
+
+    counting = Counting()
+    with pytest.warns(RuntimeWarning, match="changes before every call"):
+        for counting.count in range(30):
+            total = counting.step(1.0)
+    assert total == sum(range(30)) and type(total) is np.float64

@@ -149,3 +149,18 @@ def test_an_optimiser_with_a_step_of_its_own_compiles():
     ]
     assert histories[1].compiled
     assert_allclose(histories[0].loss, histories[1].loss)
+
+
+def test_auto_runs_eagerly_while_a_callback_keeps_changing_the_model_and_compiles_again_after():
+    pytest.importorskip("llvmlite")
+    losses, compiled = [], []
+    for compile in (False, "auto"):
+        model = Doing(lambda self, x: x / (1 + self.calls))
+
+        def anneal(history, model=model):
+            model.calls = min(history.epochs, 10)
+            compiled.append(history.compiled)
+
+        losses.append(train(model, epochs=200, compile=compile, callback=anneal).loss)
+    assert_allclose(*losses)
+    assert (compiled[200], compiled[205], compiled[-1]) == (True, False, True)

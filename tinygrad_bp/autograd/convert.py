@@ -13,6 +13,7 @@ class StandIn:
     """What a trace puts in the place of an array: it has a shape and a dtype, but no numbers yet."""
 
     __slots__ = ()
+    copy: Any
 
 
 def float_dtype(dtype: Any) -> np.dtype:

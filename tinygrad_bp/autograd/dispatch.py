@@ -51,6 +51,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: s
         keyword, *remedy = refusal.args
     what = f"{method or _name_of(function)}{f' with this {keyword}=' if keyword else ''}"
     way_round = remedy[0] if remedy else _WAYS_ROUND.get(keyword, "Build what it does from other functions.")
+    if keyword == "out" and mode.observer.tracing:
+        raise TraceError(f"{what} cannot be traced. {way_round}")
     if not _needs_the_graph(function, args, kwargs):
         return on_numbers(function, *args, **kwargs)
     raise TypeError(

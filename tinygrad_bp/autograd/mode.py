@@ -11,6 +11,10 @@ from .observer import Observer
 class TraceError(TypeError):
     """A function does something that a fixed graph cannot repeat."""
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        mode.observer.note_refusal(self)
+
 
 class Mode(threading.local):
     def __init__(self) -> None:

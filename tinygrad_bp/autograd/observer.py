@@ -78,6 +78,9 @@ class Observer:
     def holds(self, condition: Any) -> bool:
         return bool(condition.all())
 
+    def note_refusal(self, error: Exception) -> None:
+        """A TraceError is being raised, which the user's code may catch."""
+
     def rules_out(self, rare_case: Any) -> bool:
         """Whether a case that needs a slower way, such as a NaN in a gradient, can be passed over."""
         return not rare_case

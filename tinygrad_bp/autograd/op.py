@@ -132,7 +132,7 @@ def _private(item: Any) -> Any:
     """A copy of an array, or of a list or tuple with any in it. The graph shares none with users' code."""
     if type(item) in (list, tuple):
         return type(item)(map(_private, item))
-    return item.copy() if type(item) is np.ndarray else item
+    return item.copy() if type(item) is np.ndarray or isinstance(item, StandIn) else item
 
 
 def _numbers_from(answer: Any, what: str) -> Any:

@@ -37,7 +37,8 @@ def shares_with_no_check() -> Shares:
 
 def has_nan(x: Any) -> Any:
     if type(x) is Array:
-        x = x.item(x.argmax()) if x.size else 0  # argmax stops at a NaN, and copies nothing.
+        x = x.ravel("K")
+        x = x.item(x.argmax()) if x.size else 0  # argmax stops at a NaN.
     return x != x
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..graph.nodes import Node
 from .buffers import Buffer
 from .ir import BYTES, Function
-from .views import Index, broadcast, is_view, through
+from .views import everywhere, is_view, through
 
 WIDEST = 32  # elements that are loaded at once; LLVM splits them into the vectors that the processor has
 
@@ -27,14 +27,14 @@ class Block(NamedTuple):
     def seen(cls, node: Node, buffers: dict[Node, Buffer]) -> "Block":
         """Where the elements of a node lie, which may be a view."""
         shape = node.shape
-        access = broadcast(tuple(map(Index, range(len(shape)))), shape)
+        access = everywhere(shape)
         while is_view(node):
             node, access = node.inputs[0], through(node, access)
         buffer, strides = buffers[node], [0] * len(shape)
         offset = buffer.offset
-        for (axis, start, step), stride in zip(access, buffer.layout[0]):
+        for (start, moves), stride in zip(access, buffer.layout[0]):
             offset += start * stride
-            if axis is not None:
+            for axis, step in moves:
                 strides[axis] += step * stride
         return cls(offset, shape, tuple(strides), buffer.kind)
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any
@@ -12,12 +13,14 @@ import numpy as np
 
 from ..autograd import Value
 from ..autograd.convert import FLOATS, as_numbers
-from ..autograd.mode import mode
-from ..autograd.trees import flatten
+from ..autograd.mode import mode, switched
+from ..autograd.storage import raw
+from ..autograd.trees import flatten, unflatten
 from ..graph.surroundings import Surroundings
 from .machine import CACHED_PROGRAMS
-from .version import ARRAYS, Version
+from .version import ARRAYS, Version, as_given
 
+RESTLESS = 8  # calls in a row
 PLAIN = {np.ndarray, np.float64, float}
 
 
@@ -47,11 +50,12 @@ class Compiled:
         self._f = f
         self._versions: dict[Any, list[Version]] = {}
         self._surroundings = Surroundings()
+        self._changes_in_a_row = self._python_calls_left = 0
         self._lock = threading.RLock()  # A version has one block of memory.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         observer = mode.observer
-        if observer.tracing or (mode.recording and (mode.differentiating or mode.fitting or observer.scope)):
+        if observer.tracing or mode.fitting or (mode.recording and (mode.differentiating or observer.scope)):
             return self._f(*args, **kwargs)
         leaves: Any = args
         nesting = None
@@ -63,8 +67,13 @@ class Compiled:
         items = [x if type(x) is np.ndarray and x.dtype in FLOATS else _prepared(x, number) for x in leaves]
         key = (nesting, *[(type(x), x.shape, x.dtype) if isinstance(x, ARRAYS) else _key(x) for x in items])
         with self._lock:
+            if self._python_calls_left:
+                self._python_calls_left -= 1
+                return _in_python(self._f, items, nesting)
             if self._surroundings.changed():
-                self._versions.clear()
+                self._start_afresh()
+            else:
+                self._changes_in_a_row = 0
             for version in self._versions.get(key, ()):
                 if version.load_state():
                     break
@@ -74,6 +83,20 @@ class Compiled:
             if version.ran_python:
                 self._watch(version)
             return result
+
+    def _start_afresh(self) -> None:
+        """A trace costs a hundred plain calls or so. If each call needs one, take plain calls for a while."""
+        self._versions.clear()
+        self._changes_in_a_row += 1
+        if self._changes_in_a_row == RESTLESS:
+            warnings.warn(
+                f"Something that {self!r} can reach changes before every call, such as a counter or a log on "
+                "its object, so it runs as plain Python. Keep that elsewhere, or in a Value.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        if self._changes_in_a_row >= RESTLESS:
+            self._python_calls_left = 50 * self._changes_in_a_row
 
     def _add(self, key: Any, version: Version) -> Version:
         if version.changed_its_surroundings:
@@ -105,6 +128,14 @@ class Compiled:
 
     def __repr__(self) -> str:
         return f"jit({self._f!r})"
+
+
+def _in_python(f: Callable[..., Any], items: list[Any], nesting: Any) -> Any:
+    given = [as_given(x) if isinstance(x, ARRAYS) else x for x in items]
+    args, kwargs = (given, {}) if nesting is None else unflatten(given, nesting)
+    with switched(recording=True):
+        results, form = flatten(f(*args, **kwargs))
+    return unflatten([np.array(raw(y))[()] if isinstance(y, (*ARRAYS, list)) else y for y in results], form)
 
 
 def _prepared(x: Any, number: type) -> Any:

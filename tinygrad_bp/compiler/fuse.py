@@ -8,16 +8,31 @@ moves, large products, which go to NumPy's BLAS, and the loops of `scan`.
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 
 from ..autograd import Op, array_ops
+from ..functions.products import contract
+from ..functions.windows import windows
 from ..graph.loops import loop as loop_op
 from ..graph.loops import output
 from ..graph.nodes import Node
 from . import elementwise
-from .views import FIRST, Access, Index, base_of, broadcast, is_view, through
+from .views import (
+    FIRST,
+    SPREADING,
+    Access,
+    Index,
+    base_of,
+    broadcast,
+    counter,
+    everywhere,
+    is_view,
+    through,
+    written_at,
+)
 
-REDUCTIONS = (array_ops.sum, array_ops.max, array_ops.min, array_ops.matmul)
+REDUCTIONS = (array_ops.sum, array_ops.max, array_ops.min, array_ops.matmul, contract)
 MOVES = (
     *(array_ops.reshape, array_ops.transpose, array_ops.broadcast_to, array_ops.index, array_ops.scatter),
     *(array_ops.concatenate, array_ops.stack, array_ops.gather, array_ops.scatter_add),
@@ -28,7 +43,12 @@ HEAVIEST_TAIL = 12  # the work after a reduction is written out once for each of
 
 
 def has_lowering(op: Op) -> bool:
-    return op in REDUCTIONS or op in MOVES or op in (loop_op, output) or elementwise.is_elementwise(op)
+    return (
+        op in REDUCTIONS
+        or op in MOVES
+        or op in (loop_op, output, windows, *SPREADING)
+        or elementwise.is_elementwise(op)
+    )
 
 
 @dataclass(eq=False)
@@ -44,13 +64,13 @@ class Term:
 
     @property
     def loops(self) -> set[int]:
-        return {index.loop for index in self.access if index.loop is not None}
+        return {loop for index in self.access for loop, _ in index.moves}
 
 
 @dataclass(eq=False)
 class Kernel:
     node: Node
-    sizes: list[int]  # of its loops: one for each of the result's axes, then the reduction's
+    sizes: list[int]  # of its loops: one for each axis of `shape`, then the reduction's
     terms: list[Term] = field(default_factory=list)  # the first is the result
     reduction: Term | None = None
     lane_loop: int | None = None  # the loop that runs along the vector registers
@@ -60,18 +80,32 @@ class Kernel:
 
     @classmethod
     def of(cls, node: Node) -> Kernel:
-        kernel = cls(node, list(node.shape))
-        access = broadcast(tuple(map(Index, range(len(node.shape)))), node.shape)
-        kernel.terms.append(Term(node, kernel, access, False, 0))
+        spreads = node.op in SPREADING
+        kernel = cls(node, list((node.inputs[0] if spreads else node).shape))
+        access = everywhere(kernel.shape)
+        kernel.terms.append(Term(node, kernel, written_at(node, access) if spreads else access, False, 0))
         return kernel
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The elements that it computes: its result's or, if it spreads them out, its input's."""
+        return (self.node.inputs[0] if self.node.op in SPREADING else self.node).shape
+
+    @property
     def outer_loops(self) -> list[int]:
-        return [loop for loop, n in enumerate(self.node.shape) if n != 1]
+        return [loop for loop, n in enumerate(self.shape) if n != 1]
+
+    @property
+    def exact_loops(self) -> list[int]:
+        """The outer loops that may not run past their ends, as what they wrote there would be no padding."""
+        if self.node.op not in SPREADING:
+            return []
+        lead = len(self.node.shape) - len(self.node.options.get("widths") or self.node.options["stride"])
+        return [loop for loop in self.outer_loops if loop >= lead]
 
     @property
     def inner_loops(self) -> list[int]:
-        return list(range(len(self.node.shape), len(self.sizes)))
+        return list(range(len(self.shape), len(self.sizes)))
 
     @property
     def loads(self) -> list[Term]:
@@ -146,14 +180,27 @@ def _fits_inside(term: Term) -> bool:
     """Whether a node can be computed where it is read, with none of its elements computed twice."""
     kernel, node = term.kernel, term.node
     loops = len(kernel.outer_loops) + len(kernel.inner_loops) * term.inner
-    if term.depth >= DEEPEST_FUSION or len(term.loops) < loops:
+    if term.depth >= DEEPEST_FUSION or len(term.loops) < loops or node.op in SPREADING:
+        return False
+    if node.op in REDUCTIONS and any(len(index.moves) > 1 for index in term.access):  # Windows may overlap.
         return False
     if node.op in REDUCTIONS and any(n != 1 for n in _reduced_sizes(node)):
         return kernel.reduction is None and kernel.work(inner=False) <= HEAVIEST_TAIL
     return True
 
 
+def _summed_letters(node: Node) -> dict[str, int]:
+    left, right, result = re.split(",|->", node.options["subscripts"])
+    lengths = zip(left + right, node.inputs[0].shape + node.inputs[1].shape)
+    # The longest loop goes innermost.
+    return dict(
+        sorted(((letter, n) for letter, n in lengths if letter not in result), key=lambda pair: pair[1])
+    )
+
+
 def _reduced_sizes(node: Node) -> list[int]:
+    if node.op is contract:
+        return list(_summed_letters(node).values())
     shape = node.inputs[0].shape
     return [shape[-1]] if node.op is array_ops.matmul else [shape[axis] for axis in node.options["axis"]]
 
@@ -164,11 +211,13 @@ def _expand(term: Term, uses: dict[Node, dict[object, Term]]) -> None:
     if node.op in REDUCTIONS:
         counters = []
         for n in _reduced_sizes(node):
-            counters.append(FIRST if n == 1 else Index(len(kernel.sizes)))
+            counters.append(FIRST if n == 1 else counter(len(kernel.sizes)))
             if n != 1:
                 kernel.sizes.append(n)
                 kernel.reduction = term
         accesses = _reduction_accesses(node, term.access, counters)
+    elif node.op in SPREADING:
+        accesses = [everywhere(kernel.shape)]
     else:
         accesses = [broadcast(term.access, x.shape) for x in node.inputs]
     inner = term.inner or term is kernel.reduction
@@ -185,6 +234,10 @@ def _expand(term: Term, uses: dict[Node, dict[object, Term]]) -> None:
 
 
 def _reduction_accesses(node: Node, access: Access, counters: list[Index]) -> list[Access]:
+    if node.op is contract:
+        *terms, result = re.split(",|->", node.options["subscripts"])
+        at = dict(zip([*result, *_summed_letters(node)], [*access, *counters]))
+        return [tuple(at[letter] for letter in term) for term in terms]
     if node.op is array_ops.matmul:
         (a, b), (k,), batch = (x.shape for x in node.inputs), counters, list(access)
         column = [batch.pop()] if len(b) > 1 else []

@@ -77,6 +77,10 @@ class Function:
         self.lines.append(f"store {value}, {place}")
         self.known[f"load {value.type}, {place}", key] = value.name
 
+    def clear(self, pointer: str, size: int) -> None:
+        self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        self.lines.append(f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 0, i64 {size}, i1 false)")
+
     def call(self, name: str, arguments: Sequence[Vec], kind: str, lanes: int, key: Any = None) -> Vec:
         result = type_of(kind, lanes)
         self.declarations.add(f"declare {result} @{name}({', '.join(a.type for a in arguments)})")

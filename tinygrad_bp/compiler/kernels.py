@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..autograd import array_ops
+from ..functions.products import contract
+from ..functions.windows import fold
 from ..graph.nodes import Node
 from . import elementwise
 from .buffers import Buffer
 from .fuse import REDUCTIONS, Kernel, Term, is_number
 from .ir import BYTES, Function, Vec, where
 from .plan import Plan
-from .schedule import lane_axis
+from .schedule import lane_axis, lane_step
+from .views import SPREADING
 
 LONG_SUM = 8192  # float32 sums longer than this run in float64, or they would drift from NumPy's
 Point = dict[int, int]  # one of a tile's side-by-side passes, as each loop's offset in elements
@@ -20,6 +23,7 @@ Point = dict[int, int]  # one of a tile's side-by-side passes, as each loop's of
 FOLDS: dict[Any, tuple[float, Callable[[Vec, Vec], Vec]]] = {
     array_ops.sum: (0.0, Vec.__add__),
     array_ops.matmul: (0.0, Vec.__add__),
+    contract: (0.0, Vec.__add__),
     array_ops.max: (-math.inf, elementwise.maximum),
     array_ops.min: (math.inf, elementwise.minimum),
 }
@@ -37,6 +41,10 @@ class KernelWriter:
         # An update in place starts with the rows that were read last, which are still in the cache.
         in_place = any(buffers[x] is buffers[kernel.node] for x in kernel.sources)
         self.backwards = in_place and kernel.reduction is None
+        stride = kernel.node.options["stride"] if kernel.node.op is fold else ()
+        self.adds = any(
+            step < size for step, size in zip(stride[::-1], kernel.shape[::-1])
+        )  # where windows overlap
 
     def write(self) -> None:
         kernel = self.kernel
@@ -44,6 +52,11 @@ class KernelWriter:
         loops = sorted(
             kernel.outer_loops, key=lambda i: (i == kernel.lane_loop) == (kernel.reduction is None)
         )
+        if kernel.node.op in SPREADING:
+            self.fn.clear(
+                self.fn.pointer("%arena", self.buffers[kernel.node].offset),
+                self.buffers[kernel.node].layout[1],
+            )
         self._nest(loops, self._block if kernel.transposes else self._tile, ())
 
     def _nest(self, loops: list[int], body: Callable[..., Any], carried: Sequence[Vec]) -> Sequence[Vec]:
@@ -66,7 +79,13 @@ class KernelWriter:
             known = [{kernel.reduction: total} for total in self._reduce(kernel.reduction, points)]
         values = [self._value(result, point, found) for point, found in zip(points, known)]
         for value, point in zip(values, points):
-            self.fn.store(value.to(self.buffers[kernel.node].kind), self._pointer(result, point), kernel.node)
+            value, pointer = value.to(self.buffers[kernel.node].kind), self._pointer(result, point)
+            if self.adds:
+                self.fn.store(
+                    value + self.fn.load(pointer, value.kind, value.lanes, object()), pointer, object()
+                )
+            else:
+                self.fn.store(value, pointer, kernel.node)
 
     def _block(self, _: Sequence[Vec]) -> None:
         """Transpose a square: interleaving its halves log₂(side) times turns rows into columns."""
@@ -122,6 +141,8 @@ class KernelWriter:
                 known[term] = self.fn.constant(node.data.item(), kind, lanes)
             elif term.arguments is None:
                 known[term] = self._load(term, point, lanes)
+            elif node.op in SPREADING:
+                known[term] = self._value(term.arguments[0], point, known)
             elif node.op in REDUCTIONS:  # over a single element
                 known[term] = self._folded(
                     term, self.fn.constant(FOLDS[node.op][0], kind, lanes), point, known
@@ -135,7 +156,7 @@ class KernelWriter:
         axis = lane_axis(term, self.kernel.lane_loop)
         if axis is None:
             return self.fn.load(pointer, buffer.kind, 1, term.node).spread(lanes)
-        stride = buffer.layout[0][axis] * term.access[axis].step
+        stride = buffer.layout[0][axis] * lane_step(term, self.kernel.lane_loop)
         if stride == BYTES[buffer.kind] or lanes == 1:
             return self.fn.load(pointer, buffer.kind, lanes, term.node)
         return self.fn.load_strided(pointer, stride, buffer.kind, lanes, term.node)
@@ -144,17 +165,17 @@ class KernelWriter:
         buffer = self.buffers[term.node]
         fixed = furthest = buffer.offset
         moving = []
-        for (loop, start, step), stride in zip(term.access, buffer.layout[0]):
+        for (start, moves), stride in zip(term.access, buffer.layout[0]):
             fixed += start * stride
             furthest += start * stride
-            if loop is not None:
+            for loop, step in moves:
                 fixed += point.get(loop, 0) * step * stride
                 furthest += (self.passes[loop] * self.spans[loop] - 1) * step * stride
                 if self.passes[loop] > 1:
-                    moving.append(self.counters[loop] * (self.spans[loop] * step * stride))
+                    moving.append((loop, self.counters[loop] * (self.spans[loop] * step * stride)))
         # Whole vectors and tiles may read past their buffer, but never past the arena.
         self.plan.arena.reach = max(self.plan.arena.reach, furthest + BYTES[buffer.kind])
         base = "%arena"
-        for offset in moving:
+        for _, offset in sorted(moving, key=lambda move: move[0] in self.kernel.inner_loops):
             base = self.fn.pointer(base, offset)
         return self.fn.pointer(base, fixed)

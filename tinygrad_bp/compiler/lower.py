@@ -63,10 +63,7 @@ class Lowering:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.declarations = {
-            "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)",
-            "declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)",
-        }
+        self.declarations = {"declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"}
         self.definitions: list[str] = []
         self.mover = Mover(plan.arena)
         self.products: dict[int, tuple[Node, dict[Node, Buffer]]] = {}  # by the offset of a function pointer

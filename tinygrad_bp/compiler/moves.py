@@ -24,10 +24,7 @@ class Mover:
     def write(self, fn: Function, node: Node, buffers: dict[Node, Buffer]) -> None:
         result, adding = buffers[node], node.op in (array_ops.scatter, array_ops.scatter_add)
         if adding:
-            start = fn.pointer("%arena", result.offset)
-            fn.lines.append(
-                f"call void @llvm.memset.p0.i64(ptr {start}, i8 0, i64 {result.layout[1]}, i1 false)"
-            )
+            fn.clear(fn.pointer("%arena", result.offset), result.layout[1])
         if node.op in (array_ops.gather, array_ops.scatter_add):
             self._by_positions(fn, node, buffers, adding)
         elif (blocks := _as_blocks(node, buffers)) is not None:

@@ -11,7 +11,12 @@ FEWEST_STEPS = 8  # Tracing alone takes as long as a few.
 
 def repays_compiling(graphs: list[Graph], calls: float) -> bool:
     """Whether to compile these graphs, if the first will be called this often."""
-    return calls * _saved(graphs[0]) > 10_000 + 500 * sum(map(_length, graphs))
+    return calls > calls_to_repay(graphs)
+
+
+def calls_to_repay(graphs: list[Graph]) -> float:
+    saved = _saved(graphs[0])
+    return (10_000 + 500 * sum(map(_length, graphs))) / saved if saved > 0 else math.inf
 
 
 def _saved(graph: Graph) -> float:

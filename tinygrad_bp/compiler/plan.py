@@ -87,7 +87,7 @@ class Plan:
             if buffer.contiguous is not None:
                 buffer.pad(buffer.contiguous, lanes_for(buffer.shape[buffer.contiguous], self.lanes))
         for kernel in (step for step in steps if isinstance(step, Kernel)):
-            for loop in kernel.outer_loops:
+            for loop in set(kernel.outer_loops) - set(kernel.exact_loops):
                 buffers[kernel.node].pad(loop, kernel.span(loop))
         return Routine(steps, buffers, cost, stage.fed, stage.logged, stage.bodies)
 
@@ -140,10 +140,14 @@ def _write_results(
 
 def _in_place(step: Kernel | Call, slot: Buffer, buffers: dict[Node, Buffer]) -> bool:
     """Whether a step reads each element of the slot only to compute that same element."""
-    return isinstance(step, Kernel) and all(
-        term.access == step.terms[0].access and not term.inner
-        for term in step.loads
-        if buffers[term.node] is slot
+    return (
+        isinstance(step, Kernel)
+        and not step.exact_loops
+        and all(
+            term.access == step.terms[0].access and not term.inner
+            for term in step.loads
+            if buffers[term.node] is slot
+        )
     )
 
 

@@ -5,12 +5,12 @@ that it reads and writes. A buffer wanted in two layouts must be copied. Costs a
 instructions, and need only be good enough to rank the choices.
 """
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ..functions.products import contract
 from ..graph.nodes import Node
 from .buffers import Buffer
 from .fuse import Kernel, Term
@@ -35,9 +35,12 @@ def lanes_for(size: int, widest: int) -> int:
 
 def lane_axis(term: Term, lane_loop: int | None) -> int | None:
     """The axis of a term's node that runs along the registers, or None if all lanes see one element."""
-    return next(
-        (axis for axis, i in enumerate(term.access) if i.loop == lane_loop and i.loop is not None), None
-    )
+    return next((axis for axis, index in enumerate(term.access) if lane_loop in dict(index.moves)), None)
+
+
+def lane_step(term: Term, lane_loop: int | None) -> int:
+    """How many elements apart two lanes read."""
+    return sum(step for index in term.access for loop, step in index.moves if loop == lane_loop)
 
 
 def schedule(kernels: list[Kernel], buffers: dict[Node, Buffer], lanes: int, accumulators: int) -> float:
@@ -94,12 +97,14 @@ def _choices(kernel: Kernel, buffers: dict[Node, Buffer], lanes: int, accumulato
     result, outer = buffers[kernel.node], kernel.outer_loops
     choices = []
     for loop in [*outer[:-1], *kernel.inner_loops, *outer[-1:]]:
-        if loop in outer and result.contiguous not in (None, loop):
+        if loop in kernel.exact_loops or (loop in outer and result.contiguous not in (None, loop)):
             continue
         layouts = {(buffers[term.node], lane_axis(term, loop)) for term in kernel.loads}
         layouts.add((result, loop if loop in outer else None))
         width = lanes_for(kernel.sizes[loop], lanes)
         cost, tile = _best_tile(kernel, loop, width, accumulators)
+        if any(lane_step(term, loop) > 1 for term in kernel.loads):
+            cost *= width  # The lanes are fetched one by one.
         cost *= 1 if outer[-1:] == [loop] else 1.02  # NumPy's own order is quicker to copy in and out.
         if kernel.reduction is None and LONG_CHAIN <= kernel.work(inner=False) < 4 * LONG_CHAIN:
             # LLVM splits a wide vector into interleaved ones, which hides the wait between instructions.
@@ -122,19 +127,39 @@ def _best_tile(kernel: Kernel, lane_loop: int, lanes: int, accumulators: int) ->
     depth = math.prod(passes[loop] for loop in kernel.inner_loops)
     work = 1 + kernel.work(inner=True)
     loads = [term.loops for term in kernel.loads if term.inner]
-    tiled = sorted(outer, key=lambda loop: loop == lane_loop)[-2:]
+
+    def loaded(tile: dict[int, int]) -> list[int]:
+        return [math.prod(n for loop, n in tile.items() if loop in loops) for loops in loads]
 
     def cost(tile: dict[int, int]) -> float:
-        sums = math.prod(tile.values())
-        loading = sum(math.prod(n for loop, n in tile.items() if loop in loops) for loops in loads)
+        sums, loading = math.prod(tile.values()), sum(loaded(tile))
         tiles = math.prod(-(-passes[loop] // tile.get(loop, 1)) for loop in outer)
         per_pass = max(sums * work, loading, LATENCY) + loading / 8 + 0.5
         return tiles * (depth * per_pass + sums * per_result) + sums * (work + per_result)  # code size counts
 
-    most = max(1, accumulators // work)
-    shapes = itertools.product(*(range(1, min(passes[loop], most) + 1) for loop in tiled))
-    tiles = (dict(zip(tiled, shape)) for shape in shapes if math.prod(shape) <= most)
-    # A product also holds a row of vectors and one number spread out. Spilling any of it halves the speed.
+    most, exact = max(1, accumulators // work), kernel.exact_loops
+    sides = {
+        loop: [n for n in range(1, min(passes[loop], most) + 1) if loop not in exact or passes[loop] % n == 0]
+        for loop in sorted(outer, key=lambda loop: loop == lane_loop)
+    }
+    if kernel.reduction.node.op is not contract:
+        tiles = _tiles(dict(list(sides.items())[-2:]), most)
+        held = [tile.get(lane_loop, 0) for tile in tiles]
+    else:  # Its operands share few loops, and any of those may be the ones to tile.
+        tiles = [tile for tile in _tiles(sides, most) if sum(n > 1 for n in tile.values()) <= 3]
+        held = [min(loaded(tile)) for tile in tiles]
+    # A product also holds one operand's part, and one number of the other. Spilling any halves the speed.
     registers = 16 if accumulators < 16 else 32
-    best = min((t for t in tiles if math.prod(t.values()) + t.get(lane_loop, 0) < registers), key=cost)
+    best = min((tile for tile, n in zip(tiles, held) if math.prod(tile.values()) + n < registers), key=cost)
+    if kernel.reduction.node.op is contract:  # The part that is held must vary fastest.
+        kept = min(zip(loaded(best), map(list, loads)))[1]
+        best = {loop: n for loop, n in sorted(best.items(), key=lambda side: side[0] in kept) if n > 1}
     return cost(best), best
+
+
+def _tiles(sides: dict[int, list[int]], most: int) -> list[dict[int, int]]:
+    """Every choice of a side for each loop, whose product is at most `most`."""
+    tiles: list[tuple[int, dict[int, int]]] = [(1, {})]
+    for loop, lengths in sides.items():
+        tiles = [(size * n, tile | {loop: n}) for size, tile in tiles for n in lengths if size * n <= most]
+    return [tile for _, tile in tiles]

@@ -42,6 +42,13 @@ class Version:
         args, kwargs = (items, {}) if self.nesting is None else unflatten(items, self.nesting)
         with switched(recording=True):
             results, self.result_nesting = flatten(self.f(*args, **kwargs))
+        if self.nesting is not None:
+            after, nesting = flatten((args, kwargs))
+            if nesting != self.nesting or any(map(operator.is_not, after, items)):
+                raise TraceError(
+                    "A compiled function cannot change a list or dict that is its argument. "
+                    "Return a new one, or let the function close over Values and set their .data."
+                )
         self.result_places = [i for i, y in enumerate(results) if isinstance(y, (*ARRAYS, list))]
         self.results = [None if isinstance(y, (*ARRAYS, list)) else y for y in results]
         for other in filter(lambda y: y is not None and Reach(y).tracers, self.results):
@@ -103,16 +110,21 @@ class Version:
 
     def _run_python(self, items: list[Any]) -> list[Any]:
         """Python has the words for bad data, and NumPy the answer for integers that overflow."""
-        given = [np.array(raw(items[i]))[()] for i in self.places]
         before = self.state.after_a_doubt()
         try:
-            results = self._call_python(*(leaf(x, False) if x.dtype.kind == "f" else x for x in given))
+            results = self._call_python(*(as_given(items[i]) for i in self.places))
         except BaseException:
             for value, numbers in before:
                 assign(value, numbers)
             raise
         arrays = [np.array(raw(stacked(y)), dtype)[()] for y, (_, dtype) in zip(results, self.outputs)]
         return arrays
+
+
+def as_given(argument: Any) -> Any:
+    """An argument for a call in plain Python. It needs a Value's methods, as its stand-in had them."""
+    numbers = np.array(raw(argument))[()]
+    return leaf(numbers, False) if numbers.dtype.kind == "f" else numbers
 
 
 class State(StateSlots):

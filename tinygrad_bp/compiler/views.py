@@ -1,4 +1,4 @@
-"""Transposes, broadcasts and slices move no data: they change where a loop reads."""
+"""Transposes, broadcasts, slices and windows move no data: they change where a loop reads."""
 
 from typing import Any, NamedTuple
 
@@ -6,19 +6,32 @@ import numpy as np
 
 from ..autograd import array_ops
 from ..autograd.convert import same_but_for_ones
+from ..functions.windows import fold, window_view, windows, zero_pad
 from ..graph.nodes import Node
 
 
 class Index(NamedTuple):
-    """The position along one axis: `start + step × the counter of a loop`."""
+    """The position along one axis: `start`, plus `step × its counter` for each of some loops."""
 
-    loop: int | None = None
     start: int = 0
-    step: int = 1
+    moves: tuple[tuple[int, int], ...] = ()  # (loop, step); a window's place and the place within it make two
+
+    def scaled(self, step: int, start: int = 0) -> "Index":
+        return Index(start + step * self.start, tuple((loop, step * own) for loop, own in self.moves))
 
 
 Access = tuple[Index, ...]
 FIRST = Index()
+SPREADING = (fold, zero_pad)  # They write through a view, as others read through one.
+
+
+def counter(loop: int) -> Index:
+    return Index(0, ((loop, 1),))
+
+
+def everywhere(shape: tuple[int, ...]) -> Access:
+    """The access of a loop for each axis."""
+    return broadcast(tuple(map(counter, range(len(shape)))), shape)
 
 
 def is_view(node: Node) -> bool:
@@ -26,7 +39,7 @@ def is_view(node: Node) -> bool:
         return same_but_for_ones(node.shape, node.inputs[0].shape)
     if node.op is array_ops.index:
         return all(map(_steps_forward, node.options["index"]))
-    return node.op is array_ops.transpose or node.op is array_ops.broadcast_to
+    return node.op in (array_ops.transpose, array_ops.broadcast_to, windows)
 
 
 def _steps_forward(part: Any) -> bool:
@@ -54,7 +67,25 @@ def through(view: Node, access: Access) -> Access:
         return tuple(FIRST if n == 1 else next(long_axes) for n in shape)
     if view.op is array_ops.broadcast_to:
         return broadcast(access, shape)
+    if view.op is windows:
+        return _through_windows(view.options["stride"], access)
     return _through_index(view.options["index"], shape, access)
+
+
+def _through_windows(stride: tuple[int, ...], access: Access) -> Access:
+    k = len(stride)
+    places = zip(access[-2 * k : -k], stride, access[-k:])
+    sums = (Index(at.start * step + i.start, at.scaled(step).moves + i.moves) for at, step, i in places)
+    return *access[: -2 * k], *sums
+
+
+def written_at(node: Node, access: Access) -> Access:
+    """Where a spreading op puts the element of its input that is read at `access`."""
+    if node.op is fold:
+        return _through_windows(node.options["stride"], access)
+    widths = node.options["widths"]
+    lead = len(access) - len(widths)
+    return *access[:lead], *(index.scaled(1, before) for index, (before, _) in zip(access[lead:], widths))
 
 
 def _through_index(parts: tuple[Any, ...], shape: tuple[int, ...], access: Access) -> Access:
@@ -68,9 +99,9 @@ def _through_index(parts: tuple[Any, ...], shape: tuple[int, ...], access: Acces
             next(remaining)
         elif isinstance(part, slice):
             (start, _, step), index = part.indices(shape[len(found)]), next(remaining)
-            found.append(Index(index.loop, start + step * index.start, step * index.step))
+            found.append(index.scaled(step, start))
         else:
-            found.append(Index(None, int(part) % shape[len(found)]))
+            found.append(Index(int(part) % shape[len(found)]))
     return broadcast((*found, *remaining), shape)
 
 
@@ -85,4 +116,5 @@ def seen_as(node: Node, base: np.ndarray) -> np.ndarray:
     """The NumPy view of `base`, an array shaped like `base_of(node)`, that `node` stands for."""
     if node.op is None or not is_view(node):
         return base
-    return np.asarray(node.op.forward(seen_as(node.inputs[0], base), **node.options))
+    view = window_view if node.op is windows else node.op.forward
+    return np.asarray(view(seen_as(node.inputs[0], base), **node.options))

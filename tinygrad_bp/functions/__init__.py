@@ -3,7 +3,7 @@
 A handler takes NumPy's own argument names, in NumPy's order.
 """
 
-from . import elementwise, linalg, plain, products, rearranging, reductions, shapes, special  # noqa: F401
+from . import elementwise, linalg, plain, products, rearranging, reductions, shapes, special, windows  # noqa: F401
 from .activations import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 
 __all__ = ["log_softmax", "logsumexp", "relu", "sigmoid", "softmax", "softplus"]

@@ -34,6 +34,11 @@ def _einsum(*factors: Any, subscripts: str) -> Any:
 def _einsum_by_matmul(*factors: Any, subscripts: str) -> Any:
     terms, output = _terms(subscripts)
     length = _lengths(terms, factors)
+    term, largest = max(zip(terms, factors), key=lambda pair: pair[1].size)
+    if type(largest) is np.ndarray:  # Grouping axes in the order that they lie in saves a copy.
+        length = (
+            dict.fromkeys(sorted(term, key=lambda letter: -largest.strides[term.index(letter)]), 0) | length
+        )
 
     def grouped(x: Any, term: str, *groups: str) -> Any:
         """`x` with one axis for each group of letters, and its other letters summed."""
@@ -62,7 +67,7 @@ def _einsum_by_matmul(*factors: Any, subscripts: str) -> Any:
     return grouped(a, left, *output)
 
 
-def _share(i: int, g: Any, factors: Any, subscripts: str) -> Any:
+def _share(i: int, g: Any, factors: Any, subscripts: str, op: Op | None = None) -> Any:
     """Factor `i`'s gradient is the same sum, with `g` in its place."""
     terms, output = _terms(subscripts)
     wanted, shape = terms[i], factors[i].shape
@@ -79,7 +84,7 @@ def _share(i: int, g: Any, factors: Any, subscripts: str) -> Any:
             terms.append(letter)
             factors.append(np.ones(n, g.dtype))
         result += letter
-    return einsum(*factors, subscripts=f"{','.join(terms)}->{result}")
+    return (op or einsum)(*factors, subscripts=f"{','.join(terms)}->{result}")
 
 
 _forward = lowered(_einsum, _einsum_by_matmul)
@@ -100,6 +105,14 @@ dot, inner, outer, tensordot = (
         slope=("{b}", "{a}"),
     )
     for name in ("dot", "inner", "outer", "tensordot")
+)
+# Convolution's product, with each letter in at least two of the three terms. It compiles as it stands.
+contract: Op = Op(
+    "contract",
+    _einsum_by_matmul,
+    lambda g, y, a, b, subscripts: _share(0, g, (a, b), subscripts, contract),
+    lambda g, y, a, b, subscripts: _share(1, g, (a, b), subscripts, contract),
+    kind="product",
 )
 
 

@@ -51,7 +51,6 @@ for _first, _functions in {
     "v": (np.diag, np.diagflat),
     "A": (np.tile,),
     "arr": (np.delete,),
-    "x": (np.lib.stride_tricks.sliding_window_view,),
 }.items():
     HANDLERS.update({function: _rearrangement(function, _first) for function in _functions})
 

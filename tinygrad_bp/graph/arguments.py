@@ -78,7 +78,8 @@ class Impure(TraceError):
 def varies(what: str) -> Impure:
     return Impure(
         f"{what} does something else each time, as with NumPy's random numbers, a counter or a clock, and a "
-        "trace would freeze one of them. Pass what varies as an argument, or use a Value or nn.Dropout."
+        "trace would freeze one of them. Pass what varies as an argument, or keep it in a Value or an "
+        "nn.Dropout that is made beforehand."
     )
 
 

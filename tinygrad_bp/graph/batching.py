@@ -1,6 +1,8 @@
 """The pass behind `vmap`: run a graph that was traced for one row on many, stacked along a new first axis."""
 
 import math
+import re
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,8 @@ from ..autograd.indexing import flat_positions
 from ..autograd.mode import mode, switched
 from ..autograd.storage import raw
 from ..autograd.value import leaf
+from ..functions.products import contract
+from ..functions.windows import fold, windows, zero_pad
 from .interpreter import NeedsCare, as_they_are, computed, current, run
 from .nodes import Graph, Node
 from .shapes import FORMS, Form, form_of
@@ -106,6 +110,15 @@ def _linear(node: Node, rows: int, mapped: list[bool], x: Any, w: Any, b: Any) -
     return array_ops.linear(x, w, b)
 
 
+def _contract(node: Node, rows: int, mapped: list[bool], a: Any, b: Any) -> Any:
+    subscripts = node.options["subscripts"]
+    row = next(letter for letter in string.ascii_letters if letter not in subscripts)
+    left, right, result = (
+        row * has + term for term, has in zip(re.split(",|->", subscripts), [*mapped, True])
+    )
+    return contract(a, b, subscripts=f"{left},{right}->{result}")
+
+
 def _is_basic(index: tuple[Any, ...]) -> bool:
     """Whether an index holds no arrays, which would move their axes in front of the rows."""
     return not any(isinstance(part, np.ndarray | np.bool_ | bool) for part in index)
@@ -168,6 +181,8 @@ RULES: dict[Op, Any] = {
     array_ops.broadcast_to: lambda node, rows, mapped, x: np.broadcast_to(
         _aligned(x, len(node.shape)), (rows, *node.shape)
     ),
+    **dict.fromkeys((windows, fold, zero_pad), lambda node, rows, mapped, x: computed(node, [x])),
+    contract: _contract,
     array_ops.index: _index,
     array_ops.scatter: _scatter,
     array_ops.concatenate: _joined,

@@ -39,7 +39,9 @@ def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] = 0) -> Call
 def _axes(in_axes: Any, count: int) -> list[Any]:
     axes = list(in_axes) if isinstance(in_axes, tuple | list) else [in_axes] * count
     if len(axes) != count or not all(isinstance(axis, Integral | None) for axis in axes):
-        raise ValueError(f"in_axes={in_axes!r} must give one axis, or None, for each of {count} argument(s).")
+        raise ValueError(
+            f"in_axes={in_axes!r} must give one axis, or None, for the whole of each of {count} argument(s)."
+        )
     return axes
 
 
@@ -58,7 +60,7 @@ class _Call:
         self.rows = common_length("vmap", {name: len(x) for name, x in self.mapped.items()})
 
     def on_one_row(self, *row: Any) -> list[Any]:
-        args, rest = list(self.args), iter(row)
+        args, rest = list(self.args), (x if isinstance(x, Value) else x.copy() for x in row)
         for i, tree in self.trees.items():
             args[i] = tree.holding([next(rest) for _ in tree.leaves])
         self.results = Tree(self.f(*args, **self.kwargs), "The mapped function's result")

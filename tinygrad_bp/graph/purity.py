@@ -37,18 +37,18 @@ def pure_traces(
     """
     before = Snapshot(*roots)
     try:
-        with _output_held_back() if strict else contextlib.nullcontext():
+        with output_held_back() if strict else contextlib.nullcontext():
             first = make()
         # Only the second trace is judged, as the first may fill caches and make what is made on first use.
-        between = Snapshot(*roots)
         try:
-            with _output_held_back() as output:
-                second = make()
+            between, output, second = _again(make, roots)
+            if not all(map(are_alike, first, second)) and before.changed() and not between.changed():
+                first, (between, output, second) = second, _again(make, roots)  # It made a layer, say.
         except Leak as error:
             what = next(iter(before.changes()), "state")
             raise Impure(
                 f"{name} updates its {what} from call to call, which a trace cannot repeat. "
-                "Make it a Value(..., requires_grad=False) beforehand, and set its .data."
+                "Make it a Value beforehand (with requires_grad=False for a buffer) and set its .data."
             ) from error
         if between.has_drawn():
             raise Impure(
@@ -59,7 +59,7 @@ def pure_traces(
             raise Impure(f"{name} {effect}, which would stop if it were compiled.")
         if not all(map(are_alike, first, second)):
             changes = between.changes()
-            raise varies(f"{name} changes its {changes[0]}, and so" if changes else name)
+            raise varies(f"{name}, which changes its {changes[0]}," if changes else name)
     except BaseException:
         before.restore()
         raise
@@ -69,11 +69,19 @@ def pure_traces(
     return second, not set(before.changes()) <= set(repeated)
 
 
+def _again(
+    make: Callable[[], list[Graph]], roots: Sequence[Any]
+) -> tuple["Snapshot", list[Any], list[Graph]]:
+    snapshot = Snapshot(*roots)
+    with output_held_back() as output:
+        return snapshot, output, make()
+
+
 def is_steady(model: Callable[[Any], Any], x: np.ndarray) -> bool:
     """Whether a model gives the same outputs at each call and sets no Value. It is left as it was."""
     with no_grad():
         try:
-            with _output_held_back():
+            with output_held_back():
                 (graph,), _ = pure_traces(lambda: [trace(lambda x: [model(x)], [x])], [model], "The model")
             return not graph.assigned
         except Impure:
@@ -199,7 +207,7 @@ class _Held:
 
 
 @contextlib.contextmanager
-def _output_held_back() -> Iterator[list[Any]]:
+def output_held_back() -> Iterator[list[Any]]:
     """Collects what this thread prints, and notes what it logs."""
     import logging
 

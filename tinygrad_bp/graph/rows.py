@@ -14,7 +14,7 @@ import numpy as np
 
 from ..autograd import Op, TraceError, array_ops
 from .nodes import Graph, Node, frozen
-from .purity import Snapshot, _output_held_back
+from .purity import Snapshot, output_held_back
 from .row_rules import Place, Rows, Rule, is_followed, rule_for
 from .simplify import simplified
 from .trace import trace
@@ -128,7 +128,7 @@ def for_any_rows(
     graphs = (_with_free_rows(_traced(model, x, count, is_primitive)) for count in counts)
     before = Snapshot(model)
     try:
-        with _output_held_back():
+        with output_held_back():
             first = next(graphs)
             number = _number(first, numbers)
             if any(_number(graph, numbers) != number for graph in graphs):

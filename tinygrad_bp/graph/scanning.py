@@ -74,7 +74,7 @@ class _Steps:
         return self.carry, ys.leaves
 
     def in_python(self, carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
-        rows = []
+        rows, carry = [], [x if isinstance(x, Value) else x.copy() for x in carry]  # `f` may write to them.
         for i in range(length):
             carry, ys = self.one(carry, [x[i] for x in xs])
             rows.append([y.copy() if _may_change(y) else y for y in ys])
@@ -96,7 +96,9 @@ class _Steps:
 
     def _body(self, carry: list[Any], xs: list[Any]) -> Graph:
         def flat(*arguments: Any) -> list[Any]:
-            new, ys = self.one(*split(arguments, len(carry)))
+            new, ys = self.one(
+                *split([x if isinstance(x, Value) else x.copy() for x in arguments], len(carry))
+            )
             return [*new, *ys]
 
         names = [f"scan's {name}" for name in (*self.init.names, *self.xs.names)]

@@ -1,5 +1,6 @@
 """The shape and dtype of an op's result, with next to no arithmetic: NumPy is asked about blank arrays."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from ..autograd import Op, TraceError, array_ops
 from ..autograd.mode import switched
 from ..autograd.observer import Observer
+from ..functions.products import contract
+from ..functions.windows import fold, window_view, windows
 from .nodes import Node
 
 Form = tuple[tuple[int, ...], np.dtype]
@@ -27,8 +30,20 @@ def _linear(x: Any, w: Any, b: Any) -> Form:
     return np.broadcast_shapes(shape, b.shape), np.promote_types(dtype, b.dtype)
 
 
+def _contract(a: Any, b: Any, subscripts: str) -> Form:
+    left, right, result = re.split(",|->", subscripts)
+    length = dict(zip(left + right, a.shape + b.shape))
+    return tuple(length[letter] for letter in result), np.promote_types(a.dtype, b.dtype)
+
+
 # For the ops that would take long even on blanks.
-FORMS: dict[Op, Callable[..., Form]] = {array_ops.matmul: _matmul, array_ops.linear: _linear}
+FORMS: dict[Op, Callable[..., Form]] = {
+    array_ops.matmul: _matmul,
+    array_ops.linear: _linear,
+    contract: _contract,
+    windows: lambda x, size, stride: (window_view(_blank(x), size, stride).shape, x.dtype),
+    fold: lambda x, lengths, stride: (x.shape[: -2 * len(lengths)] + lengths, x.dtype),
+}
 
 
 def form_of(op: Op, inputs: list[Any], options: dict[str, Any]) -> Form:

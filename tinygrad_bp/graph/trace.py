@@ -19,7 +19,7 @@ from ..autograd.storage import kept_data, raw, raw_grad, settled
 from ..autograd.value import leaf, next_serial
 from .nodes import Grad, Graph, Node, needed
 from .shapes import form_of
-from .tracer import Leak, Tracer, Writable
+from .tracer import Leak, Tracer
 
 _UNREAD: Any = object()
 
@@ -44,11 +44,18 @@ def trace(
             given: list[Any] = [Tracer(node, recording) for node in arguments]
             given = [_as_value(t, x) if isinstance(x, Value) else t for t, x in zip(given, examples)]
             outputs = [recording.node_for(raw(stacked(y))) for y in function(*given)]
-            if any(isinstance(x, Value) and recording.holder(x).is_changed() for x in given):
-                raise TraceError(
-                    "A traced function cannot set the .data of its own argument. Return the new numbers, "
-                    "or let the function close over the Value."
-                )
+            if recording.refused:  # The function caught it, and went a way that it would not go on numbers.
+                raise recording.refused
+            for x, node in zip(given, arguments):
+                if (
+                    recording.holder(x).is_changed()
+                    if isinstance(x, Value)
+                    else x.node not in (node, *outputs)
+                ):
+                    raise TraceError(
+                        "A traced function cannot change its own argument in place. Write `x = x - step` and "
+                        "return that, or let the function close over a Value and set its .data."
+                    )
             return recording.graph(arguments, outputs)
     finally:
         recording.close()
@@ -67,6 +74,7 @@ class Trace(Observer):
         self.careful = careful or (outer.tracing and outer.careful)
         self.start = next_serial()  # Older Values come from outside.
         self.is_open = True
+        self.refused: Exception | None = None
         self.names: dict[Node, str] = {}
         self.steps: list[Node] = []
         self.captured: dict[Any, Node] = {}
@@ -108,13 +116,16 @@ class Trace(Observer):
     def copy_for_user(self, numbers: Any) -> Any:
         if not isinstance(numbers, Tracer):
             return super().copy_for_user(numbers)
-        return (Writable if numbers.shape else Tracer)(numbers.detach().node, self)
+        return numbers.detach()
 
     def holds(self, condition: Any) -> bool:
         if not isinstance(condition, Tracer):
             return super().holds(condition)
         self.assumptions.append(self.node_for(condition))
         return True
+
+    def note_refusal(self, error: Exception) -> None:
+        self.refused = error
 
     def rules_out(self, rare_case: Any) -> bool:
         if not isinstance(rare_case, Tracer):
@@ -174,6 +185,7 @@ class Trace(Observer):
 
     def close(self) -> None:
         self.is_open = False
+        self.refused = None
         self.shadows.clear()  # They point back here, and such a cycle would keep a model alive.
 
     def refusal(self, node: Node) -> TraceError:

@@ -13,6 +13,8 @@ from ..autograd.mode import mode
 from ..autograd.value import apply
 from .nodes import Node
 
+VIEWS = (array_ops.index, array_ops.reshape, array_ops.transpose, array_ops.broadcast_to)
+
 
 class Leak(TraceError):
     """A stand-in is used after its trace has ended."""
@@ -31,16 +33,51 @@ def _record(op: Op, /, *inputs: Any, **options: Any) -> Any:
     trace: Any = mode.observer
     if not trace.tracing:
         raise Leak(next(x.node for x in inputs if isinstance(x, Tracer)))
-    return trace.add(op, inputs, options)
+    result = trace.add(op, inputs, options)
+    if (
+        op in VIEWS
+        and result.shape
+        and not any(type(part) is np.ndarray for part in options.get("index", ()))
+    ):
+        result.base = inputs[0], options.get("index")
+        inputs[0].views.append(result)
+    return result
+
+
+def _in_place(op: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        new = op(self, other)
+        if not self.shape:  # NumPy's scalars never change.
+            return new
+        if not np.can_cast(new.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"An array of {self.dtype} cannot take a result of {new.dtype} in place.")
+        self[...] = new
+        return self
+
+    return method
 
 
 class Tracer(ArrayMethods, StandIn):
-    __slots__ = ("node", "owner")
+    """It can be written to in place, as an array can: it then stands for a new node."""
+
+    __slots__ = ("_node", "base", "owner", "views")
     requires_grad = False
     __record_op__ = staticmethod(_record)
 
     def __init__(self, node: Node, owner: Any) -> None:
-        self.node, self.owner = node, owner
+        self._node: Node | None = node
+        self.owner = owner
+        self.base: Any = None  # what NumPy would make it a view of, and by which index if by one
+        self.views: list[Tracer] = []
+
+    @property
+    def node(self) -> Node:
+        if self._node is None:
+            raise TraceError(
+                "This is a view of an array that has been written to since, which a trace cannot follow. "
+                "Take the view after the write, or write `a = a + x` for `a += x`."
+            )
+        return self._node
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,39 +110,47 @@ class Tracer(ArrayMethods, StandIn):
         return self.detach()
 
     def __setitem__(self, index: Any, item: Any) -> None:
-        raise TraceError("Item assignment (x[i] = ...) cannot be traced. Use np.where or np.concatenate.")
-
-    def __repr__(self) -> str:
-        return f"<traced {self.dtype} of shape {self.shape}>"
-
-
-def _in_place(op: Op) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
-        self[...] = op(self.copy(), other)
-        return self
-
-    return method
-
-
-class Writable(Tracer):
-    """What `.data` and `.grad` give under a trace. As with the real arrays, a write reaches the Value."""
-
-    __slots__ = ()
-
-    def __setitem__(self, index: Any, item: Any) -> None:
-        parts = index if type(index) is tuple else (index,)
-        if any(isinstance(part, ArrayMethods) for part in parts):
+        if any(isinstance(part, ArrayMethods) for part in (index if type(index) is tuple else (index,))):
             raise TraceError("Assigning to x[i] with a computed i cannot be traced. Use np.where.")
-        item = np.asarray(item) if not isinstance(item := as_operand(item, "The item"), Tracer) else item
+        if not isinstance(item := as_operand(item, "The item"), Tracer):
+            item = (
+                np.asarray(item)
+                if not isinstance(item, Value) or (item.requires_grad and mode.recording)
+                else item.data
+            )
         new = np.broadcast_to(item.astype(self.dtype), np.shape(blank(self)[index]))
         if index is not Ellipsis:
             sources = np.full(self.shape, -1)
             sources[index] = np.arange(new.size).reshape(new.shape)
             new = np.where(sources < 0, self.copy(), array_ops.reshape(new, shape=(-1,))[sources])
-        self.node = self.owner.node_for(new)
+        self._become(self.owner.node_for(new))
+
+    def _become(self, node: Node) -> None:
+        base, index = self.base or (None, ())
+        if self.owner is not mode.observer or index is None:
+            raise TraceError(
+                "A write in place to a reshaped or transposed array, or to one from outside the function "
+                "that vmap or scan runs, cannot be traced. Write `a = a + x` for `a += x`."
+            )
+        if base is not None:
+            base[index] = Tracer(node, self.owner)
+            base.views.append(self)
+        self._outdate_views()
+        self._node = node
+
+    def _outdate_views(self) -> None:
+        for view in self.views:
+            view._outdate_views()
+            view._node = None
+        self.views = []
 
     __iadd__, __isub__ = _in_place(ops.add), _in_place(ops.subtract)
     __imul__, __itruediv__, __ipow__ = _in_place(ops.multiply), _in_place(ops.divide), _in_place(ops.power)
+    __imatmul__, __imod__, __ifloordiv__ = map(_in_place, (np.matmul, np.remainder, np.floor_divide))
+    __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
 
     def fill(self, number: Any) -> None:
         self[...] = number
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} of shape {self.shape}>"

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from ..autograd.spellings import missing
 from . import init
+from .convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
 from .embedding import Embedding
 from .layers import (
     GELU,
@@ -36,8 +37,11 @@ from .spellings import IN_NN
 __all__ = [
     "GELU",
     "MLP",
+    "AvgPool2d",
     "BatchNorm1d",
     "BatchNorm2d",
+    "Conv1d",
+    "Conv2d",
     "Dropout",
     "Embedding",
     "Ensemble",
@@ -45,6 +49,7 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "MaxPool2d",
     "Module",
     "ReLU",
     "Rescale",

@@ -9,7 +9,7 @@ import numpy as np
 from ..autograd import TraceError, ops
 from ..autograd.storage import assign, assign_grad, raw
 from ..compiler.machine import SECONDS_PER_CALL, EpochMachine, check_llvm
-from ..compiler.payoff import FEWEST_STEPS, repays_compiling
+from ..compiler.payoff import FEWEST_STEPS, calls_to_repay
 from ..compiler.stage import Stage, StateSlots
 from ..graph.nodes import Grad, Graph
 from ..graph.purity import pure_traces
@@ -54,13 +54,16 @@ class NativeLoop(EagerLoop):
         self.measured_later = {n: t for n, t in self.measured.items() if t.rows > MEASURED_NATIVELY}
         self.whole = problem.batch_size == problem.train.rows
         self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
+        self.roots = problem.model, problem.loss, problem.optimizer
         self.machine: Any = None
+        self.surroundings: Any = None  # watched only if there is a callback to change them
+        self.epochs_to_wait = self.epochs_to_repay = 0.0
         self._prepare(careful=False)
 
     def _prepare(self, careful: bool) -> None:
         if self.history is None:
             return self._compile(careful)
-        self.machine = None
+        self.machine = self.surroundings = None
         try:
             self._compile(careful)
         except Exception as error:  # Whatever a trace cannot do, the eager loop can, or has the words for.
@@ -104,13 +107,13 @@ class NativeLoop(EagerLoop):
         def all_traced() -> list[Graph]:
             with problem.training():
                 steps = [traced(name) for name in jobs if name != "end"]
-            if self.history and not repays_compiling(steps, self.epochs * problem.steps_per_epoch):
+            self.epochs_to_repay = calls_to_repay(steps) / problem.steps_per_epoch
+            if self.history and self.epochs - self.history.epochs <= self.epochs_to_repay:
                 raise TraceError("the run is too short to repay compiling")
             check_llvm()
             return [*steps, traced("end")]
 
-        roots = [problem.model, problem.loss, problem.optimizer]
-        graphs, _ = pure_traces(all_traced, roots, "the training step", strict=self.history is not None)
+        graphs, _ = pure_traces(all_traced, self.roots, "the training step", strict=self.history is not None)
         self.state, stages = StateSlots(), {}
         for (name, (_, examples)), graph in zip(jobs.items(), graphs):
             stages[name] = Stage.of(self._trimmed(graph), list(examples), written[name], self.state.slot_of)
@@ -127,7 +130,7 @@ class NativeLoop(EagerLoop):
         for _, examples in jobs.values():
             self._load(examples)
         self._load_data()
-        self.surroundings = Surroundings(*roots) if problem.has_callback else None
+        self.surroundings = Surroundings(*self.roots) if problem.has_callback else None
 
     def _trimmed(self, graph: Graph) -> Graph:
         """Without the gradients, unless a callback may look at them, and the checks that the report makes."""
@@ -187,9 +190,24 @@ class NativeLoop(EagerLoop):
         most = MOST_ROWS_AT_ONCE // max(self.problem.train.rows, 16)
         return max(1, min(most, int(self.seconds_at_once / self.seconds_per_epoch)))
 
-    def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
-        if self.machine and self.surroundings and self.surroundings.changed():
+    def _follow_the_callback(self) -> None:
+        """It may have changed what the trace froze. "auto" compiles again once that stays put."""
+        if self.epochs_to_wait > 0:
+            self.epochs_to_wait -= 1
+        elif not self.surroundings.changed():
+            if not self.machine:
+                self._prepare(self.careful)
+        elif self.history is None:
             self._prepare(self.careful)
+        else:
+            self.machine, self.epochs_to_wait = None, self.epochs_to_repay
+            self.surroundings = Surroundings(*self.roots)
+            self.history.compiled = False
+            self.history.compile_reason = "the callback changes something that the step can reach"
+
+    def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
+        if self.surroundings:
+            self._follow_the_callback()
         if not self.machine:
             return super().run(count, orders)
         if self.problem.has_callback:  # It may have refilled the arrays.

@@ -1,0 +1,118 @@
+"""Sliding windows over an array's last axes, which convolution and pooling are made of.
+
+On arrays, these ops keep the first axis, the batch, innermost in memory. NumPy's loops then run along it, and
+not along a window's three or five elements.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..autograd import array_ops
+from ..autograd.array_ops import Axes, with_axes
+from ..autograd.convert import blank
+from ..autograd.dispatch import handles
+from ..autograd.op import Op
+from .common import lowered
+
+Sizes = tuple[int, ...]
+
+
+def window_view(x: np.ndarray, size: Sizes, stride: Sizes) -> np.ndarray:
+    """From shape (..., height, width) to (..., rows of windows, columns of windows, *size), with no copy."""
+    every: Any = sliding_window_view(x, size, tuple(range(-len(size), 0)))
+    return every[(..., *(slice(None, None, step) for step in stride), *[slice(None)] * len(size))]
+
+
+def _laid_out(x: np.ndarray, order: list[int]) -> np.ndarray:
+    return np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
+
+
+def _windows(x: np.ndarray, size: Sizes, stride: Sizes) -> np.ndarray:
+    lead, ndim = x.ndim - len(size), x.ndim
+    view = window_view(_laid_out(x, [*range(1, ndim), 0]), size, stride)
+    return _laid_out(view, [*range(1, lead), *range(ndim, view.ndim), *range(lead, ndim), 0])
+
+
+def _windows_by_indexing(x: Any, size: Sizes, stride: Sizes) -> Any:
+    shape = window_view(blank(x), size, stride).shape[-2 * len(size) :]
+    counters: Any = np.indices(shape, sparse=True)
+    return x[
+        (
+            ...,
+            *(start * step + offset for start, step, offset in zip(counters, stride, counters[len(size) :])),
+        )
+    ]
+
+
+def _fold(parts: Any, lengths: Sizes, stride: Sizes) -> Any:
+    """Add each window back onto the place that it came from."""
+    k = len(lengths)
+    lead, counts, size = parts.shape[: -2 * k], parts.shape[-2 * k : -k], parts.shape[-k:]
+    parts, pieces, places = np.moveaxis(parts, 0, -1), [], []
+    for offsets in np.ndindex(size):
+        pieces.append(parts[(..., *offsets, slice(None))])
+        places.append(
+            (..., *(slice(i, i + n * step, step) for i, n, step in zip(offsets, counts, stride)), slice(None))
+        )
+    return np.moveaxis(
+        array_ops.scatter(*pieces, indices=tuple(places), shape=(*lead[1:], *lengths, lead[0])), -1, 0
+    )
+
+
+def _inside(widths: tuple[tuple[int, int], ...]) -> tuple[Any, ...]:
+    return ..., *(slice(before, -after or None) for before, after in widths)
+
+
+def _zero_pad(x: np.ndarray, widths: tuple[tuple[int, int], ...]) -> np.ndarray:
+    lead = x.ndim - len(widths)
+    padded = np.zeros_like(x, shape=(*x.shape[:lead], *(n + sum(w) for n, w in zip(x.shape[lead:], widths))))
+    padded[_inside(widths)] = x
+    return padded
+
+
+def bordered(x: Any, widths: tuple[tuple[int, int], ...], fill: float = 0.0) -> Any:
+    """`x` with a border on its last axes, as wide as each (before, after)."""
+    for axis, pair in enumerate(widths, x.ndim - len(widths)):
+        before, after = (
+            np.broadcast_to(x.dtype.type(fill), (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in pair
+        )
+        x = np.concatenate([part for part in (before, x, after) if part is x or part.shape[axis]], axis)
+    return x
+
+
+def _first_max_rule(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+    shape = [n if i in axis else 1 for i, n in enumerate(x.shape)]
+    countdown = np.arange(math.prod(shape), 0, -1, dtype=x.dtype).reshape(shape)
+    ranks = (x == with_axes(y, x, axis)) * countdown
+    return (ranks == ranks.max(axis, keepdims=True)) * with_axes(g, x, axis)
+
+
+def _windows_rule(g: Any, y: Any, x: Any, size: Sizes, stride: Sizes) -> Any:
+    return fold(g, lengths=x.shape[-len(size) :], stride=stride)
+
+
+def _fold_rule(g: Any, y: Any, parts: Any, lengths: Sizes, stride: Sizes) -> Any:
+    return windows(g, size=parts.shape[-len(lengths) :], stride=stride)
+
+
+windows: Op = Op("windows", lowered(_windows, _windows_by_indexing), _windows_rule, kind="move")
+fold: Op = Op("fold", _fold, _fold_rule, kind="move")
+zero_pad = Op(
+    "zero_pad", lowered(_zero_pad, bordered), lambda g, y, x, widths: g[_inside(widths)], kind="move"
+)
+# As max, but of equal elements the first gets the whole gradient, as in PyTorch's pooling.
+first_max = Op("first_max", array_ops.max.forward, _first_max_rule, kind="axis")
+
+
+@handles(sliding_window_view)
+def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    size = sliding_window_view(blank(x), window_shape, axis).shape[x.ndim :]  # NumPy checks the arguments.
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    for i, length in zip(axes, size):
+        slid = windows(np.moveaxis(x, i, -1)[None], size=(length,), stride=(1,))
+        x = np.moveaxis(slid[0], -2, i)
+    return x
