@@ -176,7 +176,7 @@ class ArrayMethods(Operand):
         return self.round(decimals)
 
     def __float__(self) -> float:
-        advice = "To print or keep the number, use x.item()."
+        advice = "To print or keep the number, use x.item() or x.data."
         self._refuse_to_lose_gradient(
             advice, 'a Python number (as "%f" % x, float(), math.* and out[i] = x do)'
         )
@@ -201,7 +201,7 @@ class ArrayMethods(Operand):
         if self.requires_grad and mode.recording:
             raise TypeError(
                 f"{advice} Turning a Value into {target} would lose its gradient. "
-                "To compute on with it, use np.* functions: np.stack makes one Value of a list, and @ multiplies."
+                "To keep that, use np.* functions: np.stack makes one Value of a list, and @ multiplies."
             )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
