@@ -30,6 +30,12 @@ def test_text_reads_like_the_textbook():
     ]
 
 
+def test_latex_is_a_string_that_jupyter_typesets():
+    source = bp.equations(mosquito(), latex=True)
+    assert isinstance(source, str) and source._repr_latex_() == source
+    assert not hasattr(bp.equations(mosquito()), "_repr_latex_")
+
+
 def test_latex_has_subscripts_powers_of_ten_and_escaped_names():
     lines = bp.equations(mosquito(), ["a_b & 5%", "\\x{$#}^~"], "p", latex=True, digits=2).splitlines()
     first, second = (

@@ -1,3 +1,6 @@
+import io
+from contextlib import redirect_stdout
+
 import numpy as np
 import pytest
 
@@ -138,3 +141,14 @@ def test_it_says_where_a_gradient_became_zero_or_infinite():
 def test_a_value_explains_itself():
     x = Value(1.0, name="x")
     assert bp.explain(x, x).startswith("dx/dx = 1")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "gbk", "ascii", "utf-8"])
+def test_it_prints_under_any_code_page(encoding):
+    x = Value([[0.5, 0.1]], name="翼")
+    told = bp.explain(np.arcsin(np.clip(x, 0, 1)) @ Value(np.ones((2, 5)), name="w"), x)
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)) as out:
+        print(told, f"{told}")
+    printed = out.buffer.getvalue().decode(encoding)
+    assert ("wᵀ" if encoding == "utf-8" else "w.T") in printed
+    assert ("<=" in printed) == (encoding in ("cp1252", "ascii"))

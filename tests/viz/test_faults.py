@@ -46,7 +46,7 @@ def distance_between_equal_points():
     return distances.mean()
 
 
-@planted("exp", kind="inf", index=(1,), says="became NaN in exp / sum")
+@planted("exp", kind="inf", index=(1,), says="became NaN in powers / sum")
 def softmax_by_hand():
     powers = np.exp(Value([1.0, 800.0]))  # here
     return (powers / powers.sum())[1]

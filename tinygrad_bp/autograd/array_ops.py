@@ -123,7 +123,7 @@ def _scatter_add(x: Any, positions: Any, size: int) -> Any:
 sum = Op("sum", lambda x, axis, keepdims: x.sum(axis, keepdims=keepdims), _sum_rule, kind="axis", slope="1")
 mean = Op("mean", lambda x, axis, keepdims: x.sum(axis, keepdims=keepdims) / count(x, axis),
           lambda g, y, x, axis, keepdims: _sum_rule(g / count(x, axis), y, x, axis, keepdims),
-          kind="axis", slope="1 / n")
+          kind="axis", slope="1 / {n}")
 max = Op("max", lambda x, axis, keepdims: x.max(axis, keepdims=keepdims), extreme_rule,
          kind="axis", slope="[{x} = {y}]")
 min = Op("min", lambda x, axis, keepdims: x.min(axis, keepdims=keepdims), extreme_rule,

@@ -43,7 +43,7 @@ class Op:
     8.0
 
     `formula` and `slope` are for display, and refer to the inputs by their names in the rules; a `slope`
-    that contains `{g}` is the input's whole share, as in `"{g} @ {b}ᵀ"`.
+    that contains `{g}` is the input's whole share, as in `"{g} @ {b}ᵀ"`. `{n}` counts the terms along `axis`.
     `kind` says which inputs an element of the result depends on:
 
     - `"elementwise"`: those at the same position, after broadcasting

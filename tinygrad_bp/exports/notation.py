@@ -77,6 +77,13 @@ def check_distinct(names: list[str]) -> None:
             raise ValueError(f"The name {name!r} is given {times} times. Give each column its own name.")
 
 
+class Latex(str):
+    """LaTeX source, which Jupyter shows typeset."""
+
+    def _repr_latex_(self) -> str:
+        return str(self)
+
+
 class Notation:
     """Spells numbers, operations and names, and keeps the names apart."""
 
@@ -123,7 +130,7 @@ class Notation:
         if not self.latex:
             return "\n".join(self.legend + [f"{name} = {text}" for name, text in equations])
         lines = " \\\\\n".join(f"{name} &= {text}" for name, text in equations)
-        return f"\\begin{{align*}}\n{lines}\n\\end{{align*}}"
+        return Latex(f"\\begin{{align*}}\n{lines}\n\\end{{align*}}")
 
     def _claim(self, name: str) -> bool:
         name = unicodedata.normalize("NFKC", name)  # as Python compares names

@@ -102,7 +102,6 @@ dot, inner, outer, tensordot = (
         lambda g, y, a, b, subscripts: _share(0, g, (a, b), subscripts),
         lambda g, y, a, b, subscripts: _share(1, g, (a, b), subscripts),
         kind="product",
-        slope=("{b}", "{a}"),
     )
     for name in ("dot", "inner", "outer", "tensordot")
 )

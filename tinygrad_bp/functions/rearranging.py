@@ -60,7 +60,6 @@ trace = Op(
     lambda x, positions: _gather(x, positions).sum(-1),
     lambda g, y, x, positions: _scatter(np.broadcast_to(g[..., None], positions.shape), y, x, positions),
     kind="other",
-    slope="I",
 )
 
 

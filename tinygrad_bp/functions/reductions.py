@@ -103,12 +103,12 @@ def _median_rule(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
 
 
 # fmt: off
-var = Op("var", _var, _var_rule, kind="axis", slope="2·({x} - mean({x})) / n")
+var = Op("var", _var, _var_rule, kind="axis", slope="2·({x} - mean({x})) / {n}")
 std = Op("std", lambda x, **options: np.sqrt(_var(x, **options)),
          lambda g, y, x, **options: _var_rule(g / flat_at_zero(2 * y), y, x, **options),
-         kind="axis", slope="({x} - mean({x})) / (n·{y})")
+         kind="axis", slope="({x} - mean({x})) / ({n}·{y})")
 prod = Op("prod", lowered(np.prod, _prod_by_cumprod), _prod_rule, kind="axis", slope="{y} / {x}")
-median = Op("median", np.median, _median_rule, kind="axis", slope="[{x} is in the middle]")
+median = Op("median", np.median, _median_rule, kind="axis")
 cumsum = Op("cumsum", _running(np.add), lambda g, y, x, axis: along(
     np.cumsum(along(g, axis[0], None, None, -1), axis[0]), axis[0], None, None, -1), kind="axis")
 cumprod = Op("cumprod", _running(np.multiply), _cumprod_rule, kind="axis")

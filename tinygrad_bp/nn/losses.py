@@ -92,7 +92,7 @@ def _cross_entropy_slope(p: Any, t: Any) -> Any:
 
 _mse, _sse = _squares("mse_loss"), _squares("sse_loss")
 _mae = _loss("mae_loss", lambda p, t: abs(p - t), lambda p, t: np.sign(p - t), None, "sign({p} - {t})")
-_huber_op = _loss("huber_loss", _huber, _huber_slope, None, "clip({p} - {t}, ±delta)")
+_huber_op = _loss("huber_loss", _huber, _huber_slope, None, "clip({p} - {t}, -{delta}, {delta})")
 binary_op = _loss(
     "binary_cross_entropy", _binary, lambda p, t: ops.sigmoid(p) - t, lambda p, t: -p, "(sigmoid({p}) - {t})"
 )

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import textwrap
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -26,7 +27,7 @@ LOOKS = {
     "module": {"shape": "box3d", "style": "filled", "color": GREY, "fillcolor": "#f3f5f8", "penwidth": "1.2"},
 }
 
-
+LINE_LENGTH = 46
 CROSSINGS = 1500  # With more, Graphviz takes minutes to curve the edges, so they are drawn straight.
 
 
@@ -116,7 +117,7 @@ class GraphPicture:
             graph.node(card, label, id=card, tooltip=" ", **look)
         for n, (inner, call) in enumerate(self._frames[frame].items()):
             with graph.subgraph(name=f"{name}_{n}") as cluster:
-                title = span(self.survey.title(call[0]), GREY, 11, bold=True)
+                title = span(text.shortened(self.survey.title(call[0])), GREY, 11, bold=True)
                 cluster.attr(label=f"<{title}>", labelloc="t", labeljust="l", margin="9", tooltip=" ")
                 cluster.attr(
                     style="filled,rounded", color="#d3d9e0", fillcolor=("#f9fafb", "#eff2f5")[level % 2]
@@ -148,9 +149,8 @@ class GraphPicture:
 
     def _head_and_value(self, name: str, formula: str, value: Any, key: str) -> list[str]:
         size = span(f"  {np.shape(value)}", GREY, 11) if np.ndim(value) else ""
-        rows = [cell(span(name, size=13, bold=True) + size)] if name else []
-        if formula:
-            rows.append(cell(span(formula, GREY, 11)))
+        rows = [cell(span(text.shortened(name), size=13, bold=True) + size)] if name else []
+        rows += [cell(span(line, GREY, 11)) for line in textwrap.wrap(formula, LINE_LENGTH)]
         alarming = self.faults and not np.isfinite(value).all()
         words = numbers(value, "", RED if alarming else INK, bold=bool(alarming))
         return [*rows, cell(words, **_marked(f"{key}-value", "value"))]
@@ -202,6 +202,7 @@ class GraphPicture:
             lines = (
                 re.split(" (?=[×=])", str(link)) if self._sideways and len(str(link)) > 16 else [str(link)]
             )
+        lines = [part for line in lines for part in textwrap.wrap(line, LINE_LENGTH)]
         rows = [span(f" {line} ", BLUE, 11) for line in lines]
         if link.slope is None and len(self.survey.uses[x]) > 1:  # With one use, the card shows the share.
             rows.append(numbers(link.share, "=", BLUE, size=11))
@@ -219,7 +220,7 @@ class GraphPicture:
             for role, look in LOOKS.items()
             if role in self._roles and role != "module"
         ]  # fmt: skip
-        lines, root = [], self.survey.name(self.survey.root)
+        lines, root = [], text.shortened(self.survey.name(self.survey.root))
         if self.gradients:
             keys.append(note("     gradient size, from"))
             for level, fill in enumerate(SHADES):

@@ -1,6 +1,7 @@
 """From DOT to a picture or a file. Importing this imports graphviz, so do it late."""
 
 import html
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from . import text
 
 FONT = "Arial,Liberation Sans,sans-serif"
 INK, GREY, BLUE, RED = "#1f2933", "#66717e", "#1b5fa8", "#c2410c"
+# What XML forbids, and controls that would break a line or turn the text after them around.
+UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 # In a process of its own, the bundled Graphviz acts as `dot` does: Ctrl-C stops it and it prints nothing.
 BUNDLED_DOT = (
@@ -25,7 +28,7 @@ BUNDLED_DOT = (
 
 def span(words: str, colour: str = INK, size: float = 12, bold: bool = False) -> str:
     """Text for an HTML-like label, shown as typed. Graphviz reads backslashes even there."""
-    visible = "".join(c if c.isprintable() or c in "\xa0\u3000" else ascii(c)[1:-1] for c in words)
+    visible = UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], words)
     safe = html.escape(visible).replace("\\", "\\\\")
     safe = {"": " ", "]": "&#93;"}.get(safe, safe)  # Graphviz cannot parse these two as they are.
     return f'<font color="{colour}" point-size="{size}">{f"<b>{safe}</b>" if bold else safe}</font>'
@@ -102,4 +105,7 @@ class Drawing(graphviz.Digraph):
         return str(path)
 
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, str]:
-        return {"image/svg+xml": self.picture("svg").decode()}
+        try:
+            return {"image/svg+xml": self.picture("svg").decode()}
+        except ImportError as missing:
+            return {"text/plain": str(missing)}

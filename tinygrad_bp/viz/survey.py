@@ -1,5 +1,6 @@
 """What every tool here wants to know about a graph: its nodes, their names, values and gradients."""
 
+import itertools
 from collections import defaultdict
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from ..autograd.value import raw
 from ..autograd.zero_gradient import contributions, gradients_of
 from ..nn import Module
 from . import text
+from .variables import variable_names
 
 WORDS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow", "@": "matmul", "fixed": "constant"}
 
@@ -98,22 +100,30 @@ class Survey:
         return paths
 
     @cached_property
+    def variables(self) -> dict[Value, str]:
+        return variable_names(self.nodes)
+
+    @cached_property
     def _made_up_names(self) -> dict[Value, str]:
         groups = defaultdict(list)
         for node in self.nodes:
             if not node.name and id(node) not in self.paths:
-                stem = node.op.name if node.op else self.role(node)
-                groups[WORDS.get(stem, stem)].append(node)
-        taken = {node.name for node in self.nodes}
-        return {
-            node: stem if len(group) == 1 and stem not in taken else f"{stem}_{n}"
-            for stem, group in groups.items()
-            for n, node in enumerate(group, 1)
-        }
+                kind = node.op.name if node.op else self.role(node)
+                groups[self.variables.get(node) or WORDS.get(kind, kind)].append(node)
+        given = {node.name or self.paths.get(id(node)) for node in self.nodes}
+        names = {}
+        for stem, group in groups.items():
+            # The result of `loss += term` is the loss, however many came before it.
+            if stem not in given and (len(group) == 1 or self.variables.get(self.root) == stem):
+                names[group.pop()] = stem
+            numbered = (f"{stem}_{n}" for n in itertools.count(1))
+            names.update(zip(group, (name for name in numbered if name not in given and name not in groups)))
+        return names
 
     def name(self, node: Value) -> str:
-        """The user's name for a node, or its place in a module, or else its op, numbered."""
-        return node.name or self.paths.get(id(node)) or self._made_up_names.get(node, "the Value")
+        """The user's name for a node, its place in a module, its variable or its op; numbered if shared."""
+        known = node.name or self.paths.get(id(node)) or self._made_up_names.get(node)
+        return known or variable_names([node]).get(node, "the Value")
 
     def role(self, node: Value) -> str:
         """Outside a Module, nothing tells a weight from an input: a leaf is just variable or fixed."""
@@ -138,7 +148,7 @@ class Survey:
         """What to call one of a node's inputs, which may be a plain constant."""
         x = node.inputs[slot]
         if isinstance(x, Value):
-            return self.name(x)
+            return text.shortened(self.name(x))
         if is_loss(node) and slot == 1:
             return "target"
         return text.term(x) if np.size(x) == 1 else "data" if slot == 0 and node.scope else "array"
@@ -162,7 +172,7 @@ class Survey:
         if g is None or not node.inputs:
             return {}
         slopes = contributions(node, np.ones_like(g)[()]) if g.size == 1 else None
-        name, operands = self.name(node), self.operands(node)
+        name, operands = text.shortened(self.name(node)), self.operands(node)
         return {
             slot: Link(
                 g,

@@ -1,7 +1,9 @@
 """Numbers, arrays and formulas as short text."""
 
+import codecs
 import math
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +12,39 @@ import numpy as np
 from ..autograd import Value, array_ops
 
 LISTED = 4  # An array with a longer side is given by its range, a longer list of inputs is cut short.
+LONGEST_NAME = 36
+IN_ASCII = {
+    **{"×": "*", "·": "*", "≤": "<=", "≥": ">=", "±": "+-", "…": "...", "√": "sqrt", "π": "pi"},
+    **{"²": "^2", "³": "^3", "ᵀ": ".T", "⁻": "^-1", "Φ": "Phi", "φ": "phi"},
+}
 
 
 class Text(str):
-    """Text that shows as itself at a prompt, without quotes and escapes."""
+    """Text that shows as itself at a prompt, without quotes and escapes, and prints in any encoding."""
 
-    def __repr__(self) -> str:
-        return str(self)
+    def __str__(self) -> str:
+        return printable(self)
+
+    __repr__ = __str__
+
+
+def _in_ascii(error: Any) -> tuple[str, int]:
+    symbol = error.object[error.start]
+    return IN_ASCII.get(symbol) or ascii(symbol)[1:-1], error.start + 1
+
+
+codecs.register_error("tinygrad_bp.in_ascii", _in_ascii)
+
+
+def printable(words: str) -> str:
+    """The text with ASCII in place of the symbols that standard output has no code for."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return words.encode(encoding, "tinygrad_bp.in_ascii").decode(encoding)
+
+
+def shortened(name: str) -> str:
+    """A name that fits on a card. Its end is kept, where names tend to differ."""
+    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 13]}…{name[-12:]}"
 
 
 def number(x: Any) -> str:
@@ -75,8 +103,12 @@ def formula(node: Value, operands: Sequence[str]) -> str:
     if node.op.name == "index":
         return f"{operands[0]}[{', '.join(map(_subscript, options['index']))}]"
     listed = [*operands[: LISTED - 1], "…"] if len(operands) > LISTED else list(operands)
-    if node.op.kind == "axis" and len(options.get("axis", ())) < np.ndim(node.saved[1]):
-        listed.append(f"axis={','.join(map(str, options.get('axis', ())))}")
+    if axes := _some_axes(node):
+        listed.append(f"axis={axes}")
+    if node.op.name == "einsum":
+        listed.insert(0, repr(options["subscripts"]))
+    settings = {key: x for key, x in options.items() if isinstance(x, int | float) and x}
+    listed += [f"{key}={number(x)}" for key, x in settings.items() if not isinstance(x, bool)]
     return f"{node.op.name}({', '.join(listed)})"
 
 
@@ -105,19 +137,42 @@ def contribution(node: Value, slot: int, result: str, operands: Sequence[str]) -
         formula = f"grad × ({rule})" if " " in rule else f"grad × {rule}"
     else:
         formula = _fill(template, node, result, operands)
+    if formula and (axes := _some_axes(node)):
+        return [formula, f"along axis {axes}"]
     if not formula or math.prod(own) >= math.prod(spread):
         return [formula] * bool(formula)
     by_rows = spread == node.shape and len(spread) == 2 and own in (spread[1:], (1, spread[1]))
     return [formula, "summed over rows" if by_rows else "summed over the broadcast"]
 
 
+def _some_axes(node: Any) -> str:
+    """The axes that an op works along, unless that is all of them."""
+    axes = node.options.get("axis", ()) if node.op.kind == "axis" else ()
+    return ",".join(map(str, axes)) if len(axes) < np.ndim(node.saved[1]) else ""
+
+
+def _contraction(node: Any, slot: int) -> str:
+    """The share of one of the two factors of `dot` and its kin, which differ in their subscripts alone."""
+    factors, result = node.options["subscripts"].split("->")
+    own, other = factors.split(",")[:: -1 if slot else 1]
+    name = "{a}" if slot else "{b}"
+    if own == other and not result:
+        return name
+    return f"einsum('{result},{other}->{own}', {{g}}, {name})"
+
+
 def _template(node: Any, slot: int) -> str:
+    if node.op.built_in and "subscripts" in node.options and not node.op.variadic:
+        return _contraction(node, slot)
     return (node.op.slopes[slot] if slot < len(node.op.slopes) else None) or ""
 
 
 def _fill(template: str, node: Value, result: str, operands: Sequence[str]) -> str:
     assert node.op is not None
     texts = {key: str(option) for key, option in (node.options or {}).items() if np.isscalar(option)}
+    if node.op.kind == "axis" and "axis" in node.options:
+        terms = array_ops.count(np.asarray(node.saved[1]), node.options["axis"])
+        texts["n"] = str(terms - node.options.get("ddof", 0))
     texts |= {"g": "grad", "y": result, **dict(zip(node.op.input_names, operands))}
     return re.sub(r"\{(\w+)\}", lambda field: texts.get(field[1], field[1]), template)
 
