@@ -9,7 +9,7 @@ import tinygrad_bp as bp
 from tinygrad_bp import Value
 from tinygrad_bp.autograd import array_ops, ops
 from tinygrad_bp.autograd.op import op_table
-from tinygrad_bp.compiler import elementwise, fuse, version
+from tinygrad_bp.compiler import elementwise, fuse, team, version
 
 pytest.importorskip("llvmlite")
 pytest.importorskip("hypothesis")
@@ -284,3 +284,15 @@ def test_mixed_dtypes_convert_as_in_numpy():
     )
     for native, eager in zip(bp.jit(f)(*arguments), f(*arguments)):
         assert_same(native, eager)
+
+
+def test_threads_that_share_long_kernels_change_no_bit(monkeypatch):
+    model = bp.nn.Sequential(bp.nn.Conv2d(3, 16, 3, padding=1), bp.nn.MaxPool2d(3, 2), bp.nn.Conv2d(16, 9, 3))
+    x, answers = np.random.default_rng(0).normal(size=(13, 3, 31, 33)), []
+    slope = bp.grad(lambda x: np.tanh(model(x)).sum())
+    for count in (1, 3):
+        monkeypatch.setattr(team, "threads", lambda count=count: count)
+        compiled = bp.jit(slope)
+        answers += [compiled(x) for _ in range(3)]
+    assert all((answer == answers[0]).all() for answer in answers)
+    np.testing.assert_allclose(answers[0], slope(x).data, atol=1e-12)

@@ -45,7 +45,7 @@ class Buffer:
         for axis in sorted(range(len(self.shape)), key=lambda axis: (axis != self.contiguous, -axis)):
             strides[axis] = size
             size *= self.padded.get(axis, self.shape[axis])
-            if axis == self.contiguous and size % 1024 == 0:
+            if size % 1024 == 0:
                 size += CACHE_LINE  # Rows a power of two apart would fight over the same cache sets.
         return tuple(strides), size
 

@@ -76,6 +76,7 @@ class Kernel:
     lane_loop: int | None = None  # the loop that runs along the vector registers
     lanes: int = 1
     tile: dict[int, int] = field(default_factory=dict)  # how many of a loop's passes are written side by side
+    cost: float = 0  # in instructions
     transposes: bool = False  # it copies square blocks from one layout to another
 
     @classmethod
@@ -118,6 +119,9 @@ class Kernel:
     @property
     def results(self) -> list[Node]:
         return [self.node]
+
+    def passes(self, loop: int) -> int:
+        return -(-self.sizes[loop] // self.span(loop))
 
     def span(self, loop: int) -> int:
         """How many elements one pass of a loop covers."""
@@ -192,10 +196,7 @@ def _fits_inside(term: Term) -> bool:
 def _summed_letters(node: Node) -> dict[str, int]:
     left, right, result = re.split(",|->", node.options["subscripts"])
     lengths = zip(left + right, node.inputs[0].shape + node.inputs[1].shape)
-    # The longest loop goes innermost.
-    return dict(
-        sorted(((letter, n) for letter, n in lengths if letter not in result), key=lambda pair: pair[1])
-    )
+    return {letter: n for letter, n in lengths if letter not in result}
 
 
 def _reduced_sizes(node: Node) -> list[int]:

@@ -86,9 +86,12 @@ class Function:
         self.declarations.add(f"declare {result} @{name}({', '.join(a.type for a in arguments)})")
         return self.vec(f"call {result} @{name}({', '.join(map(str, arguments))})", kind, lanes, key)
 
-    def loop(self, count: int, body: Callable[..., Any], carried: Sequence[Vec] = ()) -> Sequence[Vec]:
-        """`for i in range(count): carried = body(i, carried)`. A single pass gets the plain number 0."""
-        if count <= 1:
+    def loop(self, count: Any, body: Callable[..., Any], carried: Sequence[Vec] = ()) -> Sequence[Vec]:
+        """`for i in range(count): carried = body(i, carried)`. A single pass gets the plain number 0.
+
+        A count that is a Vec must be at least 1.
+        """
+        if not isinstance(count, Vec) and count <= 1:
             return body(0, carried) if count else carried
         label, before = f"loop{len(self.lines)}", self.block
         self.lines += [f"br label %{label}", f"{label}:"]
@@ -147,6 +150,7 @@ class Vec:
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
+    __floordiv__ = _arithmetic("", "sdiv")
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", reflected=True)
     __and__, __or__ = _arithmetic("", "and"), _arithmetic("", "or")
     __xor__ = _arithmetic("", "xor")

@@ -36,7 +36,8 @@ class KernelWriter:
         self.outer_lanes = self.lanes if kernel.lane_loop in kernel.outer_loops else 1
         # Each loop's elements per pass, its number of passes, and its counter while it is open.
         self.spans = [kernel.span(loop) for loop in range(len(kernel.sizes))]
-        self.passes = [-(-size // span) for size, span in zip(kernel.sizes, self.spans)]
+        self.passes = [kernel.passes(loop) for loop in range(len(kernel.sizes))]
+        self.stretches: dict[int, tuple[Any, Any]] = {}  # the first pass and the count, if not all
         self.counters: dict[int, Any] = {}
         # An update in place starts with the rows that were read last, which are still in the cache.
         in_place = any(buffers[x] is buffers[kernel.node] for x in kernel.sources)
@@ -46,29 +47,43 @@ class KernelWriter:
             step < size for step, size in zip(stride[::-1], kernel.shape[::-1])
         )  # where windows overlap
 
+    def clear(self) -> None:
+        """A spreading kernel may not write every element, or may add to it."""
+        if self.kernel.node.op in SPREADING:
+            result = self.buffers[self.kernel.node]
+            self.fn.clear(self.fn.pointer("%arena", result.offset), result.layout[1])
+
+    def write_part(self, loop: int, part: Vec, parts: int) -> None:
+        """Only one of some equal parts of a loop."""
+        first, end = (i * self.passes[loop] // parts for i in (part, part + 1))
+        self.stretches[loop] = first, end - first
+        self.write()
+
     def write(self) -> None:
         kernel = self.kernel
         # A product finishes one strip of columns at a time, which stays in the cache. Others go row by row.
         loops = sorted(
             kernel.outer_loops, key=lambda i: (i == kernel.lane_loop) == (kernel.reduction is None)
         )
-        if kernel.node.op in SPREADING:
-            self.fn.clear(
-                self.fn.pointer("%arena", self.buffers[kernel.node].offset),
-                self.buffers[kernel.node].layout[1],
-            )
+        if kernel.reduction and kernel.reduction.node.op is contract:
+            # Loops that read the same part of the larger operand go innermost, while that is in the cache.
+            larger = max(kernel.reduction.arguments or (), key=lambda term: math.prod(term.node.shape))
+            loops.sort(key=lambda loop: loop not in larger.loops)
         self._nest(loops, self._block if kernel.transposes else self._tile, ())
 
     def _nest(self, loops: list[int], body: Callable[..., Any], carried: Sequence[Vec]) -> Sequence[Vec]:
         if not loops:
             return body(carried)
 
+        first, count = self.stretches.get(loops[0], (None, self.passes[loops[0]]))
+
         def one_pass(counter: Any, carried: Sequence[Vec]) -> Sequence[Vec]:
+            counter = counter if first is None else counter + first
             backwards = self.backwards and loops[0] != self.kernel.lane_loop
             self.counters[loops[0]] = self.passes[loops[0]] - 1 - counter if backwards else counter
             return self._nest(loops[1:], body, carried)
 
-        return self.fn.loop(self.passes[loops[0]], one_pass, carried)
+        return self.fn.loop(count, one_pass, carried)
 
     def _tile(self, _: Sequence[Vec]) -> None:
         kernel, result = self.kernel, self.kernel.terms[0]
@@ -112,13 +127,21 @@ class KernelWriter:
             return updated if real is None else [where(real, new, old) for new, old in zip(updated, totals)]
 
         results = []
-        for total in self._nest(
-            sorted(kernel.inner_loops, key=lambda i: i == kernel.lane_loop), take_in, starts
-        ):
+        for total in self._nest(self._inner_order(), take_in, starts):
             while total.lanes > self.outer_lanes:
                 total = combine(*total.halves())
             results.append(total.to("i1" if term.node.dtype == bool else kind))
         return results
+
+    def _inner_order(self) -> list[int]:
+        """The reduction's loops, with those that take the shortest steps through memory innermost."""
+        steps = dict.fromkeys(self.kernel.inner_loops, 0)
+        for term in self.kernel.loads:
+            for index, stride in zip(term.access, self.buffers[term.node].layout[0]):
+                for loop, step in index.moves:
+                    if loop in steps:
+                        steps[loop] += step * stride
+        return sorted(steps, key=lambda loop: (loop == self.kernel.lane_loop, -steps[loop]))
 
     def _real_lanes(self) -> Vec | None:
         """When a reduction runs along the lanes, those that are not padding. None if all are real."""

@@ -6,6 +6,7 @@ from typing import Any
 from ..autograd import array_ops
 from ..graph.loops import split
 from ..graph.nodes import Node
+from . import team
 from .blocks import Block, copy
 from .buffers import Buffer
 from .fuse import Call, Kernel
@@ -65,6 +66,7 @@ class Lowering:
         self.plan = plan
         self.declarations = {"declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"}
         self.definitions: list[str] = []
+        self.board: int | None = None  # where threads meet, if any kernel is shared
         self.mover = Mover(plan.arena)
         self.products: dict[int, tuple[Node, dict[Node, Buffer]]] = {}  # by the offset of a function pointer
         for name, routine in plan.routines.items():
@@ -78,9 +80,9 @@ class Lowering:
         attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
         return "\n".join([*sorted(self.declarations), *self.definitions, attributes])
 
-    def _define(self, name: str, fn: Function) -> None:
+    def _define(self, name: str, fn: Function, parameters: str = PARAMETERS) -> None:
         self.definitions.append(
-            "\n".join([f"define void @{name}({PARAMETERS}) #0 {{", *fn.lines, "ret void\n}"])
+            "\n".join([f"define void @{name}({parameters}) #0 {{", *fn.lines, "ret void\n}"])
         )
 
     def _write_routine(self, name: str, routine: Routine) -> None:
@@ -104,7 +106,7 @@ class Lowering:
         buffers = routine.buffers
         for step in steps:
             if isinstance(step, Kernel):
-                KernelWriter(fn, step, self.plan, buffers).write()
+                self._write_kernel(fn, step, buffers)
             elif step.node.op is array_ops.matmul:
                 offset = self.plan.arena.extend(8)
                 self.products[offset] = step.node, buffers
@@ -114,6 +116,24 @@ class Lowering:
                 self._write_loop(fn, step, routine)
             else:
                 self.mover.write(fn, step.node, buffers)
+
+    def _write_kernel(self, fn: Function, kernel: Kernel, buffers: dict[Node, Buffer]) -> None:
+        writer = KernelWriter(fn, kernel, self.plan, buffers)
+        writer.clear()
+        # Parts along the lanes would share cache lines, and parts along a window would share elements.
+        loops = [i for i in kernel.outer_loops if i not in kernel.exact_loops and kernel.passes(i) > 1]
+        if kernel.cost < team.WORTH_SHARING or not loops:
+            return writer.write()
+        loop = max(loops, key=lambda i: (i != kernel.lane_loop, min(kernel.passes(i), team.MOST_PARTS)))
+        parts, name = min(kernel.passes(loop), team.MOST_PARTS), f"part.{len(self.definitions)}"
+        own = Function(self.declarations)
+        KernelWriter(own, kernel, self.plan, buffers).write_part(loop, Vec(own, "%part", "i64", 1), parts)
+        self._define(name, own, "ptr %arena, i64 %part")
+        if self.board is None:
+            self.board = self.plan.arena.extend(team.BOARD_BYTES)
+            self.definitions.append(team.CODE)
+        board = fn.pointer("%arena", self.board)
+        fn.lines.append(f"call void @share(ptr %arena, ptr {board}, ptr @{name}, i64 {parts})")
 
     def _write_loop(self, fn: Function, step: Call, routine: Routine) -> None:
         """Copy the inputs into the body's slots, call it for each row, and copy its results out."""

@@ -17,6 +17,7 @@ from .fuse import is_number
 from .lower import Lowering
 from .plan import Plan
 from .stage import DOUBTS, Stage, with_bodies
+from .team import WORTH_A_TEAM, Team
 from .views import base_of, seen_as
 
 OLDEST_LLVMLITE = [0, 45]
@@ -137,6 +138,7 @@ class Machine:
         for name, stage in stages.items():
             for i, node in enumerate(stage.constants()):
                 self.slots[name, i][...] = node.data
+        self.team = None if lowering.board is None else Team(self.program, arena, lowering.board)
         self.callbacks = []
         tables = dict(lowering.mover.address_tables)
         for offset, (node, buffers) in lowering.products.items():
@@ -149,7 +151,9 @@ class Machine:
 
     def stage(self, name: str) -> Any:
         """A function that runs one stage. It is valid while this Machine lives."""
-        run = functools.partial(self.program.function(name, 1), self.address)
+        run: Any = functools.partial(self.program.function(name, 1), self.address)
+        if self.team and self.program.plan.routines[name].cost > WORTH_A_TEAM:
+            run = self.team.at_work()(run)
         return np.errstate(all="ignore")(run) if self.callbacks else run
 
     def doubted(self) -> bool:
@@ -169,6 +173,7 @@ class EpochMachine(Machine):
         self.rows, self.batch, self.columns = rows, batch, len(stages["end"].logged)
         self.in_order = np.arange(rows, dtype=np.int64)
         self.driver = self.program.function("epochs", 4, 7)
+        self.driver = self.team.at_work()(self.driver) if self.team else self.driver
         step, end = (self.program.plan.routines[n].cost * SECONDS_PER_INSTRUCTION for n in ("step", "end"))
         self.seconds_per_epoch = step * rows / batch + end
         self.rows_per_call = batch * max(1, int(SECONDS_PER_CALL / step))

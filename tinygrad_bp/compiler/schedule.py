@@ -17,6 +17,7 @@ from .fuse import Kernel, Term
 
 RELAYOUT_COST = 8  # per vector
 LONG_CHAIN = 20  # instructions, as in exp or tanh
+LONG_SWEEP = 4096  # passes of a reduction
 LATENCY = 8  # an accumulator takes this long to be ready again, so fewer accumulators are no faster
 
 
@@ -54,6 +55,7 @@ def schedule(kernels: list[Kernel], buffers: dict[Node, Buffer], lanes: int, acc
     cost, chosen = min((_improved(start, options, lanes) for start in starts), key=lambda outcome: outcome[0])
     for kernel, choice in chosen.items():
         kernel.lane_loop, kernel.lanes, kernel.tile = choice.lane_loop, choice.lanes, choice.tile
+        kernel.cost = choice.cost
         if choice.lane_loop in kernel.outer_loops:
             buffers[kernel.node].contiguous = choice.lane_loop
     for choice in chosen.values():
@@ -142,19 +144,22 @@ def _best_tile(kernel: Kernel, lane_loop: int, lanes: int, accumulators: int) ->
         loop: [n for n in range(1, min(passes[loop], most) + 1) if loop not in exact or passes[loop] % n == 0]
         for loop in sorted(outer, key=lambda loop: loop == lane_loop)
     }
-    if kernel.reduction.node.op is not contract:
-        tiles = _tiles(dict(list(sides.items())[-2:]), most)
-        held = [tile.get(lane_loop, 0) for tile in tiles]
-    else:  # Its operands share few loops, and any of those may be the ones to tile.
-        tiles = [tile for tile in _tiles(sides, most) if sum(n > 1 for n in tile.values()) <= 3]
-        held = [min(loaded(tile)) for tile in tiles]
     # A product also holds one operand's part, and one number of the other. Spilling any halves the speed.
     registers = 16 if accumulators < 16 else 32
-    best = min((tile for tile, n in zip(tiles, held) if math.prod(tile.values()) + n < registers), key=cost)
-    if kernel.reduction.node.op is contract:  # The part that is held must vary fastest.
-        kept = min(zip(loaded(best), map(list, loads)))[1]
-        best = {loop: n for loop, n in sorted(best.items(), key=lambda side: side[0] in kept) if n > 1}
-    return cost(best), best
+    if kernel.reduction.node.op is not contract:
+        tiles = _tiles(dict(list(sides.items())[-2:]), most)
+        best = min((t for t in tiles if math.prod(t.values()) + t.get(lane_loop, 0) < registers), key=cost)
+        return cost(best), best
+    # A convolution's operands share few loops, so any may be the ones to tile. Its images outgrow the cache:
+    # a tile should take few vectors from them, and a long sum should read along their cache lines.
+    tiles = [tile for tile in _tiles(sides, most) if sum(n > 1 for n in tile.values()) <= 3]
+    best = min(
+        (tile for tile in tiles if math.prod(tile.values()) + min(loaded(tile)) < registers),
+        key=lambda tile: cost(tile) * (1 + tile.get(lane_loop, 1) / 50),
+    )
+    held = min(zip(loaded(best), map(list, loads)))[1]  # The part that is held must vary fastest.
+    best = {loop: n for loop, n in sorted(best.items(), key=lambda side: side[0] in held) if n > 1}
+    return cost(best) * (2 if lane_loop in outer and depth > LONG_SWEEP else 1), best
 
 
 def _tiles(sides: dict[int, list[int]], most: int) -> list[dict[int, int]]:
