@@ -4,6 +4,8 @@
 among them is an array to differentiate by.
 """
 
+import importlib.util
+
 import numpy as np
 
 import tinygrad_bp as bp
@@ -113,7 +115,18 @@ case(
 )
 case("polyval", lambda p: [p.array((p.int(1, 3),)), p.array()])
 case("interp", lambda p: [p.array(), Variable(np.sort(p.array((n := p.int(1, 4),)).array)), p.array((n,))])
+case("sinc i0", lambda p: [p.array()])
 case("astype", lambda p: [p.array(p.shape(1)), np.float64])
+
+
+HAS_SCIPY = importlib.util.find_spec("scipy") is not None
+if HAS_SCIPY:
+    import scipy.special
+
+    case("erf erfc expit ndtr log_ndtr i0 j0 j1", lambda p: [p.array(None, -4, 4)], scipy.special)
+    case("gamma gammaln digamma", lambda p: [p.array(None, *p.one([(0.3, 4), (-1.8, -1.2)]))], scipy.special)
+    case("logit", lambda p: [p.array(None, 0.1, 0.9)], scipy.special)
+    case("xlogy betaln", lambda p: p.broadcast(2, 0.3, 2), scipy.special)
 
 
 def on_masks(function):
@@ -157,6 +170,25 @@ def along_one_axis(p, empty=True):
     return p.one([p.with_axis(empty=empty), (p.array(p.shape(empty=empty)), None)])
 
 
+def gradient(p):
+    f = p.array(tuple(p.int(3, 4) for _ in range(p.int(1, 2))))
+    shape, axis = f.array.shape, p.axis(f.array.ndim)
+    places = [Variable(np.cumsum(p.array((n,), 0.5, 1).array)) for n in shape]
+    spacings, axis = p.one(
+        [([], None), ([p.array((), 0.5, 1)], None), (places, None), ([places[axis]], axis)]
+    )
+    return f, *spacings, {"axis": axis, "edge_order": p.int(1, 2)}
+
+
+def linspace(p):
+    start, stop = p.array(shape := p.shape(0, 2)), p.one([3.0, p.array(p.narrower(shape))])
+    num = p.int(0, 4)
+    return start, stop, num, p.flag(), num > 1 and p.flag(), {"axis": p.one([0, -1])}
+
+
+case("gradient", gradient)
+case("linspace", linspace)
+case("convolve", lambda p: [*(p.array((p.int(1, 11),)) for _ in "av"), p.one(["full", "same", "valid"])])
 case("sum mean prod nansum nanmean any all count_nonzero", reduction)
 case("var std", lambda p: reduction(p, ddof=p.one([0, 0, 0.5])))
 case("max amax min amin", extreme)
@@ -312,7 +344,7 @@ def norm(p):
     matrix, *two = two_axes(p)
     calls = [(p.array(), None, None), (x, p.one([None, 1, 2, 3, 0.5, -1, np.inf, -np.inf]), axis)]
     if matrix.array.size:
-        calls.append((matrix, p.one(["fro", 1, -1, np.inf, -np.inf]), tuple(two)))
+        calls.append((matrix, p.one(["fro", "nuc", 2, -2, 1, -1, np.inf, -np.inf]), tuple(two)))
     return *p.one(calls), p.flag()
 
 
@@ -321,6 +353,32 @@ def solve(p):
     return p.matrices(p.narrower(batch), n), p.array(p.one([(n,), (*p.narrower(batch), n, p.int(1, 2))]))
 
 
+def graded(p, m, n, batch=None):
+    """Matrices whose singular values, and the eigenvalues of either triangle, are far apart and from 0."""
+    batch = p.shape(0, 2) if batch is None else batch
+    return Variable(p.array((*batch, m, n), 0.05, 0.2).array + np.eye(m, n) * (1 + np.arange(n)))
+
+
+def svd(p):
+    m, n = p.int(1, 4), p.int(1, 4)
+    return graded(p, m, n), abs(m - n) < 2 and p.flag(), p.one([True, True, False]), m == n and p.flag()
+
+
+def pinv(p):
+    m, n = p.int(1, 4), p.int(1, 4)
+    return graded(p, m, n), p.one([None, 0.6]), m == n and p.flag()
+
+
+def lstsq(p):
+    m, n = p.int(1, 4), p.int(1, 3)
+    return graded(p, m, n, ()), p.array((m, *p.shape(0, 1, empty=False)))
+
+
+case("eigh eigvalsh", lambda p: [graded(p, n := p.int(0, 3), n), p.one("LU")], np.linalg)
+case("svd", svd, np.linalg)
+case("svdvals", lambda p: [graded(p, p.int(0, 3), p.int(0, 3))], np.linalg)
+case("pinv", pinv, np.linalg)
+case("lstsq", lstsq, np.linalg)
 case("norm", norm, np.linalg)
 case("solve", solve, np.linalg)
 case("inv det slogdet", lambda p: [p.matrices()], np.linalg)

@@ -7,13 +7,15 @@ import random
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import tinygrad_bp as bp
-from tests.autograd.cases import CASES, Pick, call_of
+from tests.autograd.cases import CASES, HAS_SCIPY, Pick, call_of
 from tinygrad_bp import Value, nn
 from tinygrad_bp.autograd import array_ops, ops
+from tinygrad_bp.autograd.dispatch import SCIPY_SPECIAL
 from tinygrad_bp.autograd.mode import mode
-from tinygrad_bp.functions import special
+from tinygrad_bp.functions import decompositions, gamma, special, waves
 from tinygrad_bp.functions.randomness import uniform
 
 for _module in pkgutil.walk_packages(nn.__path__, "tinygrad_bp.nn."):
@@ -35,7 +37,11 @@ OTHER_CASES = [
     (bp.vmap(np.linalg.solve), (2, 3, 3), (2, 3)),
     (lambda x: uniform(x), ROW),
     (Value.detach, ROW),
-    *((f, TABLE) for f in (special.erf, special.ndtr)),
+    *((f, TABLE) for f in (special.erf, special.ndtr, special.log_ndtr_slope)),
+    *((functools.partial(op, order=2), TABLE) for op in (waves.sinc_derivative, waves.iv)),
+    *([(lambda x: waves.jv(x, order=2), TABLE)] if HAS_SCIPY else []),
+    (lambda x: gamma.polygamma(x / 8 - 1.5, order=1), TABLE),
+    (lambda x: decompositions.checked(x, np.ones(4, bool)), TABLE),
     (lambda x: array_ops.gather(x, POSITIONS), TABLE),
     (lambda x: array_ops.scatter_add(x, POSITIONS, size=4), (2, 2, 3)),
     (lambda x: bp.grad(lambda x: np.sin(nn.Conv2d(2, 3, 2, (1, 2), 1, rng=0)(x)).sum())(x), (2, 2, 3, 4)),
@@ -52,6 +58,11 @@ OTHER_CASES = [
     weighted(nn.binary_cross_entropy_with_logits, bp.sigmoid),
     weighted(nn.cross_entropy, bp.softmax),
 ]
+
+
+def skip_if_it_needs_scipy(op):
+    if op is waves.jv or op in SCIPY_SPECIAL.values():
+        pytest.importorskip("scipy")
 
 
 def calls():

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
-from tests.autograd.cases import CASES
-from tests.autograd.op_nodes import nodes_by_op
+from tests.autograd.cases import CASES, HAS_SCIPY
+from tests.autograd.op_nodes import nodes_by_op, skip_if_it_needs_scipy
 from tests.autograd.reference import assert_two_derivatives
 from tinygrad_bp.autograd import ops
-from tinygrad_bp.autograd.dispatch import HANDLERS
+from tinygrad_bp.autograd.dispatch import HANDLERS, SCIPY_SPECIAL
 from tinygrad_bp.autograd.op import op_table
 from tinygrad_bp.graph.loops import loop, output
 
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::Depre
 
 def check_every_rule(op):
     """Run the op alone on the operands that the cases gave it, varying each one that has a rule."""
+    skip_if_it_needs_scipy(op)
     assert op in nodes_by_op(), f"No case records {op}. Add one to tests/autograd/cases.py or op_nodes.py."
     for operands, options in nodes_by_op()[op][:4]:
         varied = [i for i, x in enumerate(operands) if (op.variadic or op.rules[i]) and np.isfinite(x).all()]
@@ -61,7 +62,9 @@ def test_the_table_holds_the_losses():
 
 
 def test_every_dispatched_function_has_a_case():
-    assert {getattr(function, "wrapped", function) for function in CASES} == set(HANDLERS)
+    functions = {getattr(function, "wrapped", function) for function in CASES}
+    assert functions >= set(HANDLERS)
+    assert {f.__name__ for f in functions - set(HANDLERS)} == set(SCIPY_SPECIAL if HAS_SCIPY else ())
     assert len(HANDLERS) >= 100
 
 

@@ -51,7 +51,8 @@ def test_an_unused_nan_or_infinity_stays_out_of_the_gradient(function):
             try:
                 assert_unused_element_is_harmless(f, arrays, which, position, bad)
             except np.linalg.LinAlgError:
-                assert function is np.linalg.cholesky  # Some builds of NumPy refuse NaN here.
+                # NumPy itself refuses NaN in these, or some builds of it do.
+                assert function.__name__ in ("cholesky", "eigh", "eigvalsh", "svd", "svdvals", "pinv", "norm")
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

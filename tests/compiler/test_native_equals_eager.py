@@ -61,8 +61,11 @@ def assert_same(native, eager, ulps=8, slack=0.0):
     np.testing.assert_allclose(native, eager, ulps * info.eps, max(info.tiny, slack * info.eps * scale))
 
 
+NOT_NUMPYS = ("gamma", "gammaln", "j0", "j1", "jv")  # These are in tests/functions/test_special.py.
 ELEMENTWISE = [
-    op for op in op_table() if elementwise.is_elementwise(op) and op.name not in ("astype", "round")
+    op
+    for op in op_table()
+    if elementwise.is_elementwise(op) and op.name not in ("astype", "round", *NOT_NUMPYS)
 ]
 
 

@@ -26,7 +26,7 @@ def add_in_place(x):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (np.linalg.svd, r"np\.linalg\.svd is not supported.*bp\.Op.*\.data"),
+        (np.linalg.qr, r"np\.linalg\.qr is not supported.*bp\.Op.*\.data"),
         (np.fft.fft, r"np\.fft\.fft"),
         (np.unique, r"np\.unique"),
         (np.spacing, r"np\.spacing"),
@@ -43,7 +43,7 @@ def add_in_place(x):
         (lambda x: np.pad(x, 1, "mean"), r"mode=.*reflect"),
         (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), r"reflect_type="),
         (lambda x: np.pad(x, 1, constant_values=x[0, 0]), r"np\.concatenate"),
-        (lambda x: np.linalg.norm(x, "nuc"), r"np\.linalg\.norm with this ord="),
+        (lambda x: np.linalg.norm(x[0], 0), r"np\.linalg\.norm with this ord="),
         (lambda x: np.copyto(np.empty((2, 2)), x), r"np\.copyto"),
         (add_in_place, r"a = a \+ x"),
         (lambda x: x.__setitem__(0, 1), r"Item assignment.*np\.where"),
@@ -60,7 +60,7 @@ def test_unsupported_functions_run_when_no_gradient_is_at_stake(x):
     total = np.ones((2, 2))
     with bp.no_grad():
         total += x
-        assert_allclose(np.linalg.eigvalsh(x).sum(), 5)
+        assert_allclose(np.linalg.eigvals(x).sum(), 5)
     assert_array_equal(total, x.data + 1)
 
 

@@ -39,7 +39,8 @@ def test_value_and_two_derivatives_are_right_in_both_dtypes(function, seed):
 
     singles = [x.astype(np.float32) for x in arrays]
     expected = f(*singles)
-    if function in (np.interp, np.cov, np.inner, np.clip):  # NumPy may widen these; here float32 stays.
+    # NumPy and SciPy may widen these; here float32 stays.
+    if function.__name__ in ("interp", "cov", "inner", "clip", "xlogy", "betaln"):
         expected = [y.astype(np.float32) for y in expected]
     assert_same(f(*map(bp.Value, singles)), expected, 1e-4)
     for single, double in zip(bp.grad(as_one_number(f), tuple(range(len(arrays))))(*singles), first):

@@ -22,6 +22,7 @@ MUST_OPEN = {
     *(np.square, np.clip, np.var, np.std, np.dot, np.outer, np.inner, np.tensordot, np.einsum, np.trace),
     *(np.linalg.norm, np.hstack, np.pad, np.roll, np.tile, np.triu, np.cumsum, np.prod, np.diff, np.any),
     *(np.all, np.expm1, np.log10, np.sinh, np.logaddexp, np.take, np.zeros_like),
+    *(np.convolve, np.gradient, np.linspace, np.sinc, np.i0),
 }
 
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tinygrad_bp as bp
 from tests.autograd.cases import CASES, Pick, call_of
-from tests.autograd.op_nodes import nodes_by_op
+from tests.autograd.op_nodes import nodes_by_op, skip_if_it_needs_scipy
 from tinygrad_bp import Value, nn
 from tinygrad_bp.autograd.op import op_table
 from tinygrad_bp.graph.loops import loop, output
@@ -32,6 +32,7 @@ def in_a_loop(f, mapped):
 
 @pytest.mark.parametrize("op", [op for op in op_table() if op not in (loop, output)], ids=lambda op: op.name)
 def test_every_op_and_its_gradient_map_as_in_a_loop(op):
+    skip_if_it_needs_scipy(op)
     assert op in nodes_by_op(), f"No case records {op}."
     for operands, options in nodes_by_op()[op][:3]:
         count = len(operands)

@@ -200,7 +200,8 @@ class ArrayMethods(Operand):
     def _refuse_to_lose_gradient(self, advice: str, target: str) -> None:
         if self.requires_grad and mode.recording:
             raise TypeError(
-                f"{advice} Turning a Value into {target} would lose its gradient. "
+                f"{dispatch.advice_for_scipy()}{advice} "
+                f"Turning a Value into {target} would lose its gradient. "
                 "To keep that, use np.* functions: np.stack makes one Value of a list, and @ multiplies."
             )
 

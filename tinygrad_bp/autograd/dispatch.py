@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from .op import Op, Operand
 from .spellings import refuse_keywords
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
+SCIPY_SPECIAL: dict[str, Callable[..., Any]] = {}  # by name, so that SciPy need not be imported
 
 _WAYS_ROUND = {
     "": "Build it from supported functions, or declare it with bp.Op.",
@@ -43,9 +45,9 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: s
     if method and kwargs:
         refuse_keywords(method, kwargs)
     try:
-        handler = HANDLERS.get(function)
-        if handler is None:
-            raise Unsupported("")
+        handler = HANDLERS.get(function) or (_is_scipys(function) and SCIPY_SPECIAL.get(function.__name__))
+        if not handler:
+            raise Unsupported("", *_look_alike(function))
         return _handled(function, handler, args, kwargs, method)
     except Unsupported as refusal:
         keyword, *remedy = refusal.args
@@ -58,6 +60,26 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: s
     raise TypeError(
         f"{what} is not supported on Values. {way_round} If no gradient should flow through it, pass x.data."
     )
+
+
+def _is_scipys(function: Any) -> bool:
+    return getattr(sys.modules.get("scipy.special"), function.__name__, None) is function
+
+
+def _look_alike(function: Any) -> list[str]:
+    """The remedy for another library's function that NumPy has too."""
+    name = function.__name__
+    return [f"Use np.{name}."] if _is_scipys(function) and vars(np).get(name) in HANDLERS else []
+
+
+def advice_for_scipy() -> str:
+    """What to call instead, if it is SciPy that is asking for a plain array."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    names = {f.f_code.co_name for f in frames if f.f_globals.get("__name__", "").startswith("scipy.")}
+    if ours := names & {"logsumexp", "softmax", "log_softmax"}:
+        return f"Use bp.{min(ours)} in place of SciPy's. "
+    general = "Of SciPy, only some of scipy.special takes Values; for scipy.linalg, use np.linalg. "
+    return general if names else ""
 
 
 def _handled(function: Any, handler: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: str) -> Any:
@@ -99,6 +121,8 @@ def _name_of(function: Any) -> str:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc):
         return f"{_name_of(owner)}.{function.__name__}"
+    if _is_scipys(function):
+        return f"scipy.special.{function.__name__}"
     module = getattr(function, "__module__", "numpy" if hasattr(np, function.__name__) else "")
     return f"{module}.{function.__name__}".replace("numpy", "np", 1).lstrip(".")
 

@@ -1,13 +1,14 @@
 """Each elementwise op in vector instructions. Derivatives are not here: they arrive as more ops."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..autograd import Op, ops
-from ..functions import randomness
+from ..functions import gamma, randomness, waves
 from ..graph.nodes import Node
 from . import transcendental
 from .ir import Vec, where
@@ -21,6 +22,10 @@ def _divmod(a: Vec, b: Vec) -> tuple[Vec, Vec]:
     whole = ((a - rest) / b - opposed.to(a.kind)).intrinsic("rint")
     whole = where(b == 0, a / b, whole.intrinsic("copysign", a / b))
     return whole, where(opposed, rest + b, rest).intrinsic("copysign", b)
+
+
+def _bessel(x: Vec, order: int) -> Vec:
+    return from_libm(f"{POSIX}jn", x.fn.constant(order, "i32"))(x)
 
 
 def _round(x: Vec, decimals: int) -> Vec:
@@ -48,7 +53,9 @@ POWERS: dict[float, Callable[[Vec], Vec]] = {
 }
 LIBM: dict[Any, str] = {np.arcsin: "asin", np.arccos: "acos", np.arctan: "atan"}
 LIBM |= {np.arcsinh: "asinh", np.arccosh: "acosh", np.arctan2: "atan2", np.cbrt: "cbrt", np.hypot: "hypot"}
-LIBM |= {np.fmod: "fmod"}
+LIBM |= {np.fmod: "fmod", gamma.gamma.forward: "tgamma", gamma.gammaln.forward: "lgamma"}
+POSIX = "_" if sys.platform == "win32" else ""  # how the C library marks what standard C lacks
+LIBM |= {waves.j0.forward: f"{POSIX}j0", waves.j1.forward: f"{POSIX}j1"}
 
 # By an op's forward: its lowering, and its rough cost in instructions. Other ops are made of these.
 LOWERINGS: dict[Any, tuple[Callable[..., Vec], int]] = {
@@ -57,6 +64,7 @@ LOWERINGS: dict[Any, tuple[Callable[..., Vec], int]] = {
         for f in (operator.add, operator.sub, operator.mul, operator.neg, operator.abs, *COMPARISONS)
     },
     **{f: (from_libm(name), 200) for f, name in LIBM.items()},
+    waves.jv.forward: (_bessel, 200),
     operator.truediv: (operator.truediv, 6),
     np.sqrt: (lambda x: x.intrinsic("sqrt"), 10),
     np.floor: (lambda x: x.intrinsic("floor"), 1),

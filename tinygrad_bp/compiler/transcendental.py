@@ -116,14 +116,13 @@ def log1p(x: Vec) -> Vec:
     return where(x == 0, x, log(rounded) + lost)
 
 
-def from_libm(name: str) -> Callable[..., Vec]:
+def from_libm(name: str, *first: Vec) -> Callable[..., Vec]:
     """Call the C library lane by lane: exact, but slow, so only for what is seldom needed."""
 
     def lowering(x: Vec, *others: Vec) -> Vec:
         result = x
         for i in range(x.lanes):
-            arguments = [v.lane(i) for v in (x, *others)]
-            arguments = [v.to("double") if v.kind == "float" else v for v in arguments]
+            arguments = [*first, *(v.lane(i).to("double") for v in (x, *others))]
             result = result.with_lane(i, x.fn.call(name, arguments, "double", 1).to(x.kind))
         return result
 

@@ -3,7 +3,21 @@
 A handler takes NumPy's own argument names, in NumPy's order.
 """
 
-from . import elementwise, linalg, plain, products, rearranging, reductions, shapes, special, windows  # noqa: F401
+from . import (  # noqa: F401
+    decompositions,
+    elementwise,
+    gamma,
+    linalg,
+    plain,
+    products,
+    rearranging,
+    reductions,
+    sampled,
+    shapes,
+    special,
+    waves,
+    windows,
+)
 from .activations import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 
 __all__ = ["log_softmax", "logsumexp", "relu", "sigmoid", "softmax", "softplus"]

@@ -1,6 +1,7 @@
 """What the handlers share."""
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ import numpy as np
 from ..autograd.dispatch import Unsupported
 from ..autograd.inputs import as_operand
 from ..autograd.op import Operand
+
+# For a forward that works out several formulas and picks one: the others may overflow.
+quietly = np.errstate(all="ignore")
 
 
 def operand(x: Any) -> Any:
@@ -56,3 +60,26 @@ def flat_at_zero(length: Any) -> Any:
 def masked_by(weight: Any, x: Any) -> Any:
     """`x` without the infinities and NaNs that a zero `weight` is about to cancel."""
     return np.where((weight == 0) & ~np.isfinite(x), 0, x)
+
+
+def float_type(*inputs: Any) -> np.dtype:
+    """The dtype of a smooth function of these arrays and numbers."""
+    return np.result_type(1.0, *(getattr(x, "dtype", x) for x in inputs))
+
+
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """Horner's scheme, with the constant term first."""
+    total = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def from_scipy(name: str) -> Callable[..., Any]:
+    """A forward that is `scipy.special`'s own. Such an op is only reached by a user's call to SciPy."""
+
+    def forward(*inputs: Any) -> Any:
+        function = getattr(importlib.import_module("scipy.special"), name)
+        return function(*inputs).astype(float_type(*inputs), copy=False)
+
+    return forward

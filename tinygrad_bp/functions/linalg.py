@@ -69,7 +69,7 @@ def _cofactors_rule(g: Any, y: Any, a: Any, axis: Axes) -> Any:
     # A determinant is linear in each row, so put in g's rows one at a time. No inverse is needed.
     row = np.eye(a.shape[-1], dtype=bool)[:, :, None]
     changed = np.where(row, g[..., None, :, :], a[..., None, :, :])
-    return np.where(row, 0, _on_matrices(cofactors)(changed)).sum(-3)
+    return np.where(row, 0, on_matrices(cofactors)(changed)).sum(-3)
 
 
 def _log_det_rule(g: Any, y: Any, a: Any, axis: Axes) -> Any:
@@ -101,8 +101,8 @@ cholesky = Op("cholesky", lambda a, axis: np.linalg.cholesky(a), _cholesky_rule,
 HALF_SQUARES[norm] = lambda x, ord, axis, keepdims: [x] if ord == 2 or count(x, axis) == 1 else None
 
 
-def _on_matrices(op: Op) -> Callable[..., Any]:
-    return lambda a: op(a, axis=(a.ndim - 2, a.ndim - 1))
+def on_matrices(op: Op) -> Callable[..., Any]:
+    return lambda a, **options: op(a, axis=(a.ndim - 2, a.ndim - 1), **options)
 
 
 class SlogdetResult(NamedTuple):
@@ -112,10 +112,10 @@ class SlogdetResult(NamedTuple):
 
 HANDLERS.update(
     {
-        np.linalg.inv: _on_matrices(inv),
-        np.linalg.det: _on_matrices(det),
+        np.linalg.inv: on_matrices(inv),
+        np.linalg.det: on_matrices(det),
         np.linalg.solve: lambda a, b: solve(a, b),
-        np.linalg.slogdet: lambda a: SlogdetResult(raw(_on_matrices(det_sign)(a)), _on_matrices(log_det)(a)),
+        np.linalg.slogdet: lambda a: SlogdetResult(raw(on_matrices(det_sign)(a)), on_matrices(log_det)(a)),
         np.linalg.multi_dot: lambda arrays: functools.reduce(operator.matmul, map(operand, arrays)),
     }
 )
@@ -123,7 +123,7 @@ HANDLERS.update(
 
 @handles(np.linalg.cholesky)
 def _cholesky(a: Any, *, upper: bool = False) -> Any:
-    return _cholesky(a.mT).mT if upper else _on_matrices(cholesky)(a)
+    return _cholesky(a.mT).mT if upper else on_matrices(cholesky)(a)
 
 
 @handles(np.linalg.matrix_power)
@@ -145,7 +145,13 @@ def _linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = Fal
         return norm(x, ord=2, axis=axis, keepdims=keepdims)
     if len(axis) == 1 and not isinstance(ord, str) and ord != 0:
         return norm(x, ord=float(ord), axis=axis, keepdims=keepdims)
-    if len(axis) != 2 or ord not in (1, -1, np.inf, -np.inf):
-        raise Unsupported("ord", "Vectors take any number but 0; matrices take 'fro', ±1 and ±inf.")
+    if len(axis) != 2 or ord not in ("nuc", 1, -1, 2, -2, np.inf, -np.inf):
+        raise Unsupported(
+            "ord", "Vectors take any number but 0; matrices take 'fro', 'nuc', ±1, ±2 and ±inf."
+        )
+    if ord in ("nuc", 2, -2):
+        values = np.linalg.svdvals(np.moveaxis(x, axis, (-2, -1)))
+        size = values.sum(-1) if ord == "nuc" else values.max(-1) if ord == 2 else values.min(-1)
+        return np.expand_dims(size, axis) if keepdims else size
     sums = norm(x, ord=1, axis=(axis[0] if abs(ord) == 1 else axis[1],), keepdims=True)
     return (np.max if ord > 0 else np.min)(sums, axis, keepdims=keepdims)

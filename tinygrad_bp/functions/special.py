@@ -1,14 +1,16 @@
-"""The error function and the normal distribution, in our own ops, so that they compile and export."""
+"""The special functions of probability. They are written in our own ops, so they compile and export."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ..autograd import ops
+from ..autograd.dispatch import SCIPY_SPECIAL
 from ..autograd.op import Op
+from .common import float_type, polynomial, quietly
 
-ROOT_PI, ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
+ROOT_2, ROOT_PI, ROOT_2PI = math.sqrt(2), math.sqrt(math.pi), math.sqrt(2 * math.pi)
 
 # With u = c / (x + c), exp(x²)·erfc(x) / u is nearly a polynomial in 1 - 2u, for all x ≥ 0. Here are c and
 # the polynomial through the Chebyshev points, worked out to 50 digits, with the constant term first.
@@ -29,16 +31,8 @@ _TAIL_64 = 4, (
 _ERF_SERIES = [2 / ROOT_PI * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(12)]  # |x| ≤ ½
 
 
-def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
-    """Horner's scheme, with the constant term first."""
-    total = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
-
-
 def _is_single(x: Any) -> bool:
-    return getattr(x, "dtype", None) == np.float32
+    return float_type(x) == np.float32
 
 
 def _bell(x: Any, rate: float) -> Any:
@@ -60,13 +54,69 @@ def _erf(x: Any) -> Any:
     return np.where(size < 0.5, series, np.sign(x) * (1 - _bell(x, 1) * _scaled_tail(size)))[()]
 
 
+def _erfc(x: Any) -> Any:
+    side = np.sign(x)
+    return (1 - side) + side * _bell(x, 1) * _scaled_tail(abs(x))
+
+
+def _scaled_normal_tail(x: Any) -> Any:
+    """exp(x² / 2)·ndtr(-|x|)"""
+    return _scaled_tail(abs(x) * (1 / ROOT_2)) * 0.5
+
+
 def _ndtr(x: Any) -> Any:
-    tail = _bell(x, 0.5) * _scaled_tail(abs(x) * (1 / ROOT_2)) * 0.5
-    return 0.5 * (1 + (side := np.sign(x))) - side * tail
+    side = np.sign(x)
+    return 0.5 * (1 + side) - side * (_bell(x, 0.5) * _scaled_normal_tail(x))
+
+
+@quietly
+def _log_ndtr(x: Any) -> Any:
+    tail = _scaled_normal_tail(x)
+    return np.where(x <= 0, np.log(tail) - 0.5 * x * x, np.log1p(-_bell(x, 0.5) * tail))[()]
+
+
+@quietly
+def _log_ndtr_slope(x: Any) -> Any:
+    """The density over ndtr. On the left both underflow, so their common factor is left out."""
+    tail, bell = _scaled_normal_tail(x), _bell(x, 0.5)
+    return np.where(x <= 0, 1 / tail, bell / (1 - bell * tail))[()] * (1 / ROOT_2PI)
+
+
+def _log_ndtr_slope_rule(g: Any, y: Any, x: Any) -> Any:
+    # Far left, x + y cancels. There it is Laplace's continued fraction 1 / (t + 2 / (t + 3 / ...)), t = -x.
+    fraction = t = np.where(x < -15, -x, 15)
+    for n in range(12, 1, -1):
+        fraction = t + n / fraction
+    return -g * y * np.where(x < -15, 1 / fraction, x + y)
+
+
+@quietly
+def _logit(x: Any) -> Any:
+    return np.where(x < 0.25, np.log(x / (1 - x)), np.log1p((2 * x - 1) / (1 - x)))[()]
+
+
+@quietly
+def _xlogy(a: Any, b: Any) -> Any:
+    b = b * float_type(a, b).type(1)  # The logarithm needs the result's precision.
+    return np.where((a == 0) & (b == b), 0, a * np.log(b))[()]
+
+
+def _erf_rule(g: Any, y: Any, x: Any) -> Any:
+    return g * (np.exp(-x * x) * (2 / ROOT_PI))
 
 
 # fmt: off
-erf = Op("erf", _erf, lambda g, y, x: g * (np.exp(-x * x) * (2 / ROOT_PI)), slope="2·exp(-{x}²) / √π")
-ndtr = Op("ndtr", _ndtr, lambda g, y, x: g * (np.exp(x * x * -0.5) * (1 / (ROOT_2 * ROOT_PI))),
+erf = Op("erf", _erf, _erf_rule, slope="2·exp(-{x}²) / √π")
+erfc = Op("erfc", _erfc, lambda g, y, x: _erf_rule(-g, y, x), slope="-2·exp(-{x}²) / √π")
+ndtr = Op("ndtr", _ndtr, lambda g, y, x: g * (np.exp(x * x * -0.5) * (1 / ROOT_2PI)),
           slope="exp(-{x}² / 2) / √(2π)")
+log_ndtr_slope = Op("log_ndtr_slope", _log_ndtr_slope, _log_ndtr_slope_rule, slope="-{y}·({x} + {y})")
+log_ndtr = Op("log_ndtr", _log_ndtr, lambda g, y, x: g * log_ndtr_slope(x),
+              slope="exp(-{x}² / 2 - {y}) / √(2π)")
+# Unlike sigmoid's quicker y·(1 - y), this slope keeps its digits where y rounds to 1.
+expit = Op("expit", ops.sigmoid.forward, lambda g, y, x: g * (y * ops.sigmoid(-x)), slope="{y}·(1 - {y})")
+logit = Op("logit", _logit, lambda g, y, x: g / (x * (1 - x)), slope="1 / ({x}·(1 - {x}))")
+xlogy = Op("xlogy", _xlogy, lambda g, y, a, b: g * np.log(b),
+           lambda g, y, a, b: g * a / (b + ((a == 0) & (b == 0))), slope=("log({b})", "{a} / {b}"))
 # fmt: on
+SCIPY_SPECIAL.update({op.name: op for op in (erf, erfc, ndtr, log_ndtr, expit, logit, xlogy)})

@@ -1,0 +1,232 @@
+"""`np.linalg`'s `eigh` and `svd`, and `pinv` and `lstsq`, which rest on them.
+
+Values and vectors are separate ops, because the vectors of a repeated value have no derivative.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..autograd.array_ops import Axes
+from ..autograd.dispatch import Unsupported, handles
+from ..autograd.mode import mode
+from ..autograd.op import Op
+from ..autograd.storage import raw
+from .common import flat_at_zero, float_type, operand, prepared
+from .linalg import on_matrices
+
+ROUNDING = 32  # Values count as equal within this many times eps times the largest.
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Any
+    eigenvectors: Any
+
+
+class SVDResult(NamedTuple):
+    U: Any
+    S: Any
+    Vh: Any
+
+
+def _refuse_arbitrary(g: Any, unique: Any) -> Any:
+    if np.any((abs(g) > 0) & (unique == 0)):
+        raise np.linalg.LinAlgError(
+            "The result depends on eigenvectors or singular vectors that have no derivative: any rotation of "
+            "them would do as well, since their value is repeated, or zero in a matrix that is not square. "
+            "Use only the values and the other vectors; or np.linalg.solve, pinv or lstsq; or "
+            "full_matrices=False, if the vectors are the spare ones."
+        )
+    return np.where(unique, g, 0)[()]
+
+
+def _checked_rule(g: Any, y: Any, x: Any, unique: Any) -> Any:
+    # All vectors' derivatives pass here, wanted or not. A NaN spoils only a result that reads it.
+    return g * np.where(unique, 1, np.nan).astype(g.dtype)
+
+
+# A gradient for vectors, checked. As an op, the check also runs under a trace.
+checked = Op("unique_vectors", _refuse_arbitrary, _checked_rule, None)
+
+
+def _is_rounding(x: Any, values: Any) -> Any:
+    largest = abs(raw(values)).max(-1, keepdims=True, initial=0)
+    return abs(raw(x)) <= ROUNDING * float(np.finfo(values.dtype).eps) * largest
+
+
+def _gaps(values: Any) -> tuple[Any, Any]:
+    """From a row of values: their differences, infinite where they vanish; and which values are simple."""
+    gaps = values - values.mT
+    equal = _is_rounding(gaps, values) | np.eye(values.shape[-1], dtype=bool)
+    return np.where(equal, np.inf, gaps), equal.astype(values.dtype).sum(-2, keepdims=True) < 2
+
+
+def _into_triangle(g: Any, triangle: str) -> Any:
+    """NumPy reads one triangle of a symmetric matrix, so the whole gradient goes there."""
+    n = g.shape[-1]
+    lower = np.tri(n, dtype=g.dtype) - np.eye(n, dtype=g.dtype) / 2
+    return (g + g.mT) * (lower.T if triangle == "U" else lower)
+
+
+def _eigenvalues_rule(g: Any, y: Any, a: Any, axis: Axes, triangle: str) -> Any:
+    v = eigenvectors(a, axis=axis, triangle=triangle)
+    return _into_triangle(v * g @ v.mT, triangle)
+
+
+def _eigenvectors_rule(g: Any, y: Any, a: Any, axis: Axes, triangle: str) -> Any:
+    gaps, simple = _gaps(eigenvalues(a, axis=axis, triangle=triangle))
+    return _into_triangle(y @ (y.mT @ checked(g, simple) / gaps) @ y.mT, triangle)
+
+
+def _singular_vectors(a: Any, axis: Axes, full: bool) -> Any:
+    """U and Vᵀ end to end in one row, since an op has one result."""
+    u, _, vt = np.linalg.svd(a, full)
+    return _packed(u, vt)
+
+
+def _packed(*matrices: Any) -> Any:
+    return np.concatenate([x.reshape((*x.shape[:-2], 1, x.shape[-2] * x.shape[-1])) for x in matrices], -1)
+
+
+def _unpacked(row: Any, a: Any, full: bool) -> tuple[Any, Any]:
+    *stack, m, n = a.shape
+    columns, rows = (m, n) if full else (min(m, n),) * 2
+    u, vt = row[..., : m * columns], row[..., m * columns :]
+    return u.reshape((*stack, m, columns)), vt.reshape((*stack, rows, n))
+
+
+def _thin_vectors(a: Any) -> tuple[Any, Any]:
+    return _unpacked(on_matrices(singular_vectors)(a, full=False), a, False)
+
+
+def _singular_values_rule(g: Any, y: Any, a: Any, axis: Axes) -> Any:
+    u, vt = _thin_vectors(a)
+    return u * g @ vt
+
+
+def _singular_vectors_rule(g: Any, y: Any, a: Any, axis: Axes, full: bool) -> Any:
+    (u, vt), (gu, gvt), s = _unpacked(y, a, full), _unpacked(g, a, full), singular_values(a, axis=axis)
+    if a.shape[-2] >= a.shape[-1]:
+        return _from_tall_vectors(gu, gvt.mT, a, u, s, vt.mT)
+    return _from_tall_vectors(gvt.mT, gu, a.mT, vt.mT, s, u).mT
+
+
+def _from_tall_vectors(gu: Any, gv: Any, a: Any, u: Any, s: Any, v: Any) -> Any:
+    """The gradient of a matrix with at least as many rows as columns."""
+    m, n = a.shape[-2:]
+    (gaps, simple), zero = _gaps(s), _is_rounding(s, s)
+    u, spare, gu, g_spare = u[..., :n], u[..., n:], gu[..., :n], gu[..., n:]
+    gu, gv = checked(gu, simple & ~zero if m > n else simple), checked(gv, simple)
+    left, right, sums = u.mT @ gu, v.mT @ gv, np.where(gaps == np.inf, np.inf, s + s.mT)
+    # a @ v is u·s, but has a derivative even where s is 0 and u is arbitrary.
+    inside = u @ ((left - left.mT) / gaps / sums) * s + a @ v @ ((right - right.mT) / gaps / sums)
+    if m == n:
+        return inside @ v.mT
+    outside = gu - u @ left
+    if spare.shape[-1]:  # The vectors that `full_matrices` adds share the value zero.
+        unique = ~zero.any(-1, keepdims=True) & (m - n == 1)
+        outside = outside - spare @ (checked(g_spare, unique).mT @ u)
+    return (inside + outside / np.where(zero, np.inf, s)) @ v.mT
+
+
+def _pinv_rule(g: Any, y: Any, a: Any, axis: Axes, cutoff: float) -> Any:
+    if a.shape[-2] < a.shape[-1]:  # The products below are ordered to stay small for a tall matrix.
+        return _pinv_rule(g.mT, y.mT, a.mT, axis, cutoff).mT
+    # Golub and Pereyra's formula. It needs no singular vectors, so repeated values do no harm.
+    left, right = g.mT @ (y @ y.mT), y.mT @ (y @ g.mT)
+    share = (left - a @ (y @ left)) + (right - right @ (y @ a)) - y.mT @ (g @ y.mT)
+    if cutoff <= max(ROUNDING, a.shape[-2]) * np.finfo(a.dtype).eps:
+        return share
+    # It takes the values that were cut off for zeros. Here they need not be.
+    (u, vt), s = _thin_vectors(a), singular_values(a, axis=axis)
+    is_kept = s > cutoff * s[..., :1]
+    kept, dropped = np.where(is_kept, s, np.inf).mT, np.where(is_kept | _is_rounding(s, s), 0, s)
+    ratio = dropped / kept
+    across = ratio / flat_at_zero((kept - dropped) * (kept + dropped))
+    along, turned = ratio * across, vt @ g @ u
+    return share + u @ ((along + along.mT) * turned.mT + (across + across.mT) * turned) @ vt
+
+
+# fmt: off
+eigenvalues: Op = Op("eigvalsh", lambda a, axis, triangle: np.linalg.eigvalsh(a, triangle)[..., None, :],
+                     _eigenvalues_rule, kind="axis")
+eigenvectors: Op = Op("eigenvectors", lambda a, axis, triangle: np.linalg.eigh(a, triangle)[1],
+                      _eigenvectors_rule, kind="axis")
+singular_values: Op = Op("svdvals", lambda a, axis: np.linalg.svdvals(a)[..., None, :],
+                         _singular_values_rule, kind="axis")
+singular_vectors: Op = Op("singular_vectors", _singular_vectors, _singular_vectors_rule, kind="axis")
+pinv = Op("pinv", lambda a, axis, cutoff: np.linalg.pinv(a, cutoff), _pinv_rule, kind="axis")
+# fmt: on
+
+
+@handles(np.linalg.eigvalsh)
+def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
+    return on_matrices(eigenvalues)(a, triangle=UPLO.upper())[..., 0, :]
+
+
+@handles(np.linalg.eigh)
+def _eigh(a: Any, UPLO: str = "L") -> Any:
+    return EighResult(_eigvalsh(a, UPLO), on_matrices(eigenvectors)(a, triangle=UPLO.upper()))
+
+
+@handles(np.linalg.svdvals)
+def _svdvals(x: Any) -> Any:
+    return on_matrices(singular_values)(x)[..., 0, :]
+
+
+@handles(np.linalg.svd)
+def _svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    if hermitian:
+        return _hermitian_svd(a) if compute_uv else np.sort(abs(_eigvalsh(a)))[..., ::-1]
+    if not compute_uv:
+        return _svdvals(a)
+    u, vt = _unpacked(on_matrices(singular_vectors)(a, full=bool(full_matrices)), a, full_matrices)
+    return SVDResult(u, _svdvals(a), vt)
+
+
+def _hermitian_svd(a: Any) -> SVDResult:
+    values, vectors = _eigh(a)
+    order = np.argsort(abs(values))[..., ::-1]
+    values, u = np.take_along_axis(values, order, -1), np.take_along_axis(vectors, order[..., None, :], -1)
+    return SVDResult(u, abs(values), np.where(values[..., None] < 0, -u.mT, u.mT))
+
+
+def _cutoff(given: Any, name: str, default: float) -> float:
+    if np.ndim(given):
+        raise Unsupported(name, "Give one number for the whole stack.")
+    return float(default if given is None else given)
+
+
+@handles(np.linalg.pinv)
+def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Any:
+    if rtol is ...:
+        cutoff = _cutoff(rcond, "rcond", 1e-15)
+    elif rcond is None:
+        cutoff = _cutoff(rtol, "rtol", max(a.shape[-2:]) * np.finfo(float_type(a)).eps)
+    else:
+        raise ValueError("np.linalg.pinv got both rcond and rtol, which mean the same. Give one.")
+    if hermitian:
+        a = np.where(np.tri(a.shape[-1], dtype=bool), a, a.mT)
+    return on_matrices(pinv)(a, cutoff=cutoff)
+
+
+@handles(np.linalg.lstsq)
+def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
+    a, b = operand(a), operand(b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        raise np.linalg.LinAlgError(
+            f"np.linalg.lstsq needs a matrix, and a vector or matrix with as many rows, not {a.shape} and "
+            f"{b.shape}. For stacks, use bp.vmap or np.linalg.pinv(a) @ b."
+        )
+    dtype, (m, n), eps = float_type(a, b), a.shape, np.finfo(np.float64).eps
+    a, b = prepared(a, np.float64), prepared(b, np.float64)  # NumPy solves in float64 too.
+    cutoff = _cutoff(rcond, "rcond", max(m, n) * eps)
+    cutoff = cutoff if 0 < cutoff < 1 else eps / 2  # as LAPACK does
+    inverse, s = _pinv(a, cutoff), _svdvals(a)
+    x = inverse @ b
+    x = x + inverse @ (b - a @ x)  # This wins back the digits that forming an inverse loses.
+    rank = (raw(s) > cutoff * raw(s)[:1]).sum().astype(np.int32)
+    # NumPy leaves out the residuals at deficient rank, but a trace's shapes cannot depend on its numbers.
+    has_residuals = m > n and (mode.observer.tracing or rank == n)
+    residuals = np.square(b - a @ x).sum(0).reshape(-1) if has_residuals else np.zeros(0)
+    return prepared(x, dtype), prepared(residuals, dtype), rank, prepared(s, dtype)
