@@ -135,4 +135,4 @@ def test_a_hinge_loss_of_zero_is_not_a_dead_layer():
 def test_probabilities_are_not_taken_for_a_vanishing_gradient():
     report = bp.diagnose(nn.Sequential(nn.MLP([4, 8, 8, 8, 3]), nn.Softmax())(X))
     assert list(report) == []
-    assert str(report) == "No problems found."
+    assert str(report).startswith("No problems found.")

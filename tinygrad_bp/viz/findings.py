@@ -1,6 +1,7 @@
 """What `diagnose` reports."""
 
 import linecache
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,7 @@ class Finding:
     """One problem in a graph. Print it, or read its fields."""
 
     kind: str
-    """"nan", "inf", "saturated", "dead", "vanishing", "exploding" or "no gradient"."""
+    """A short name for the sort of problem, such as "nan", "saturated" or "broadcast"."""
     summary: str
     cause: str
     remedy: str
@@ -52,9 +53,26 @@ class Finding:
 class Report(list[Finding]):
     """A list of findings that prints as text. It is empty, and so false, for a healthy graph."""
 
+    def __init__(self, findings: Iterable[Finding] = ()) -> None:
+        super().__init__(findings)
+        self.checked: list[str] = []
+        self.skipped: dict[str, str] = {}  # what was not checked, and why or what it takes
+
+    def check(self, what: str, findings: Iterable[Finding], unless: str = "") -> None:
+        """Add what one check finds, or else the reason why it does not apply."""
+        if unless:
+            self.skipped[what] = unless
+        else:
+            self.checked.append(what)
+            self.extend(findings)
+
     def __repr__(self) -> str:
+        if not self:
+            lines = ["No problems found. Checked for:", *(f"  {what}" for what in self.checked)]
+            lines += ["Not checked:"] * bool(self.skipped)
+            return "\n".join(lines + [f"  {what} ({why})" for what, why in self.skipped.items()])
         more = [f"… and {len(self) - LISTED:,} more findings."] * (len(self) > LISTED)
-        return "\n\n".join([*map(str, self[:LISTED]), *more]) or "No problems found."
+        return "\n\n".join([*map(str, self[:LISTED]), *more])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))  # IPython would otherwise show it as a plain list.

@@ -9,8 +9,8 @@ import numpy as np
 from ..autograd import Value, ops
 from ..autograd.graph import parents
 from . import text
+from .anatomy import Anatomy
 from .findings import Finding
-from .survey import Survey, is_loss
 
 ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu)
 FLAT = 0.01  # of an activation's steepest slope
@@ -18,51 +18,15 @@ DEEPEST = 200  # More layers than this are steps of a recurrence.
 VANISHING, EXPLODING = 1e-4, 1e3  # the first layer's gradient over the last one's
 
 
-def ailments(survey: Survey) -> list[Finding]:
-    """What is wrong with a network's layers. One that fits its data may saturate as it pleases."""
-    if not survey.gradients or _has_learned(survey):
-        return []
-    activations = _by_depth(survey, [node for node in survey.nodes if node.op in ACTIVATIONS])
-    products = _by_depth(survey, [node for node in survey.nodes if node.op and node.op.kind == "product"])
+def ailments(survey: Anatomy) -> list[Finding]:
+    """What is wrong with a network's layers."""
+    activations = by_depth(survey, [node for node in survey.nodes if node.op in ACTIVATIONS])
+    products = by_depth(survey, survey.products)
     layers = products if len(products) > 2 else [[node.inputs[0] for node in layer] for layer in activations]
     return [*_flat_layers(survey, activations), *_drift(survey, layers)]
 
 
-def _has_learned(survey: Survey) -> bool:
-    """Whether the predictions score far better than they would on the wrong rows.
-
-    With one row, or a loss of the user's own that hides its targets, whether the loss is near zero.
-    """
-    looks_like_loss = False
-    node: Any
-    for node in reversed(survey.nodes):
-        if not node.inputs:
-            continue
-        if node.op.kind == "product":  # This is the network itself.
-            break
-        if _compares_rows(node):
-            rows = node.saved[1]
-            shifts = np.unique(np.linspace(0, len(rows) - 1, 12).astype(int))
-            return _score(node, rows) < 0.6 * np.mean([_score(node, np.roll(rows, n, 0)) for n in shifts])
-        looks_like_loss = looks_like_loss or is_loss(node) or node.op in (ops.subtract, ops.log, ops.softplus)
-    return looks_like_loss and survey.root.size == 1 and 0 <= survey.value(survey.root).item() < 0.05
-
-
-def _compares_rows(node: Any) -> bool:
-    """Whether a node is a loss, or the difference between predictions and targets, for several rows."""
-    if not (is_loss(node) or node.op is ops.subtract):
-        return False
-    a, b = (np.shape(x) for x in node.saved[1:3])
-    tracked = sum(getattr(x, "requires_grad", False) for x in node.inputs)
-    return a == b and a[:1] > (1,) and tracked == 1
-
-
-def _score(node: Any, first: Any) -> float:
-    result = node.op.forward(first, *node.saved[2:], **(node.options or {}))
-    return result if is_loss(node) else np.mean(result * result)
-
-
-def _by_depth(survey: Survey, chosen: list[Value]) -> list[list[Value]]:
+def by_depth(survey: Anatomy, chosen: list[Value]) -> list[list[Value]]:
     """Nodes as layers, by how many of them lie before each. A scalar network has one node per neuron."""
     members = {node for node in chosen if node in survey.gradients and node.inputs}
     depths: dict[Value, int] = {}
@@ -76,7 +40,7 @@ def _by_depth(survey: Survey, chosen: list[Value]) -> list[list[Value]]:
     return list(layers.values())
 
 
-def _flat_layers(survey: Survey, layers: list[list[Value]]) -> Iterator[Finding]:
+def _flat_layers(survey: Anatomy, layers: list[list[Value]]) -> Iterator[Finding]:
     groups: dict[tuple[Any, ...], list[Value]] = defaultdict(list)
     for depth, layer in enumerate(layers):
         for node in layer:
@@ -91,7 +55,7 @@ def _flat_layers(survey: Survey, layers: list[list[Value]]) -> Iterator[Finding]
             yield finding
 
 
-def _feeds_weights(survey: Survey, node: Value) -> bool:
+def _feeds_weights(survey: Anatomy, node: Value) -> bool:
     return any(user.op and user.op.kind == "product" for user, _ in survey.uses.get(node, ()))
 
 
@@ -106,11 +70,7 @@ def _joined(arrays: list[Any]) -> np.ndarray:
     return np.concatenate(arrays, axis=None)
 
 
-def _layer(survey: Survey, node: Value) -> str:
-    return survey.name(node) + f" (module {survey.module(node)})" * bool(node.scope)
-
-
-def _saturated(survey: Survey, nodes: list[Any], is_output: bool) -> Finding | None:
+def _saturated(survey: Anatomy, nodes: list[Any], is_output: bool) -> Finding | None:
     node, (rule,) = nodes[0], nodes[0].op.rules
     y, x = (_joined([n.saved[i] for n in nodes]) for i in (0, 1))
     flat = rule(1, y, x) < FLAT * rule(1, node.op.forward(0.0), 0.0)
@@ -129,14 +89,14 @@ def _saturated(survey: Survey, nodes: list[Any], is_output: bool) -> Finding | N
         survey,
         node,
         "saturated",
-        f"{_layer(survey, node)} is saturated: {flat.mean():.0%} of its outputs are on the flat ends",
+        f"{survey.titled(node)} is saturated: {flat.mean():.0%} of its outputs are on the flat ends",
         f"Its inputs reach ±{text.number(text.magnitude(x))}, where the slope is under {FLAT:.0%} of its "
         "steepest, so the weights before it hardly learn.",
         "Scale the data to about ±1, and start from smaller weights, as nn.MLP does.",
     )
 
 
-def _dead(survey: Survey, nodes: list[Any], is_output: bool) -> Finding | None:
+def _dead(survey: Anatomy, nodes: list[Any], is_output: bool) -> Finding | None:
     node = nodes[0]
     if is_output and _weights_before(node) is None and not node.scope:
         return None  # a hinge or a penalty, which is meant to reach zero
@@ -152,13 +112,13 @@ def _dead(survey: Survey, nodes: list[Any], is_output: bool) -> Finding | None:
         survey,
         node,
         "dead",
-        f"{_layer(survey, node)} has dead ReLUs: {dead.sum():,} of {units:,} units gave only zeros",
+        f"{survey.titled(node)} has dead ReLUs: {dead.sum():,} of {units:,} units gave only zeros",
         "Their inputs are never positive, so their slope is 0 and the weights before them cannot recover.",
         "Centre the data, start afresh with a lower learning rate, or use tanh or softplus.",
     )
 
 
-def _drift(survey: Survey, layers: list[list[Value]]) -> Iterator[Finding]:
+def _drift(survey: Anatomy, layers: list[list[Value]]) -> Iterator[Finding]:
     sizes = np.array([max([text.magnitude(survey.gradients[n]) for n in layer]) for layer in layers])
     reached = np.flatnonzero((sizes > 0) & np.isfinite(sizes))
     if len(reached) < 3:
@@ -180,8 +140,8 @@ def _drift(survey: Survey, layers: list[list[Value]]) -> Iterator[Finding]:
         survey,
         first,
         kind,
-        f"The gradient {verb}: it is {text.number(sizes[reached[-1]])} at {_layer(survey, last)}, "
-        f"but {text.number(sizes[reached[0]])} at {_layer(survey, first)}",
+        f"The gradient {verb}: it is {text.number(sizes[reached[-1]])} at {survey.titled(last)}, "
+        f"but {text.number(sizes[reached[0]])} at {survey.titled(first)}",
         f"Each of {len(steps):,} layers multiplies it by about {10 ** steps.mean():.2g}, so {effect}.",
         remedy,
     )

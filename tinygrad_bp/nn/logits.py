@@ -1,0 +1,169 @@
+"""Telling logits from probabilities in a recorded graph, for `fit` and `diagnose`.
+
+Both are known by their numbers and their slopes, so it does not matter which ops spell them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..autograd import Value, array_ops, ops
+from ..autograd.graph import ancestors, parents
+from ..autograd.value import raw
+from ..autograd.zero_gradient import gradients_of
+from .losses import binary_op, class_op
+
+CLOSE = 2e-5  # Room for float32, and for the 1e-7 that people add before a logarithm.
+NEAR_THE_LOSS = 40  # Among this many last nodes, even a lone number is examined.
+REMEDY = "Give the loss the scores from before the softmax or sigmoid, and apply that only to predict."
+
+
+class Classification(NamedTuple):
+    """Numbers that a loss takes as logits. A yes-or-no score z is written as the two logits (0, z)."""
+
+    node: Value
+    logits: np.ndarray  # (rows, classes)
+    targets: np.ndarray  # likewise, as probabilities
+
+    @property
+    def loss(self) -> float:
+        return float(class_op.forward(self.logits, self.targets, 1 / len(self.logits)))
+
+    @property
+    def chance(self) -> float:
+        """The loss of giving every class the same probability."""
+        return float(np.log(self.logits.shape[1]))
+
+
+def numbers(node: Value) -> Any:
+    return node.saved[0] if node.inputs else raw(node)
+
+
+def trained_leaves(node: Value) -> set[Value]:
+    return {x for x in ancestors(node) if x.requires_grad and not x.inputs}
+
+
+def unmoved(node: Any) -> Any:
+    """The Value whose elements a node holds, before they were reshaped, picked or copied."""
+    while parents(node) and (node.op.kind == "move" or node.op in (ops.identity, ops.astype)):
+        node = parents(node)[0]
+    return node
+
+
+def classifications(nodes: list[Value], gradients: dict[Value, Any]) -> list[Classification]:
+    """What the graph of a loss, whose `nodes` are given oldest first, takes as logits."""
+    declared = [node for node in nodes if node.op in (class_op, binary_op) and 0 in node.live]
+    declared = [node for node in declared if node.inputs[0].size]
+    if declared:
+        return list(map(_declared, declared))
+    found: list[Classification] = []
+    for group in _alike(nodes, gradients) if nodes[-1].size == 1 else ():
+        z, g = np.array([numbers(x) for x in group], float), np.array([gradients[x] for x in group], float)
+        if match := next(filter(None, (_by_slope(group[0], *form) for form in _forms(z, g))), None):
+            # Behind a weight of 1 the slope is the same, but those numbers are not the logits.
+            weights = trained_leaves(match.node)
+            if not any(weights < trained_leaves(later.node) for later in found):
+                found.append(match)
+    return found
+
+
+def _declared(loss: Any) -> Classification:
+    z, t = np.asarray(loss.saved[1]), np.asarray(loss.saved[2], float)
+    if loss.op is binary_op:
+        z, t = np.stack([np.zeros_like(z), z], -1), np.stack([1 - t, t], -1)
+    z, t = z.reshape(-1, z.shape[-1]), t.reshape(-1, z.shape[-1])
+    return Classification(loss.inputs[0], z, t / (t.sum(1).mean() or 1))  # Class weights are folded into t.
+
+
+def _alike(nodes: list[Value], gradients: dict[Value, Any]) -> list[list[Value]]:
+    """Nodes in groups that a loop over rows or classes made, newest first."""
+    depths: dict[Value, int] = {}
+    groups = defaultdict(list)
+    for node in nodes:
+        depth = depths[node] = 1 + max([depths[x] for x in parents(node)], default=0)
+        if node in gradients:
+            groups[depth, node.op, id(node.origin[0]), node.origin[1], node.shape].append(node)
+    last = set(nodes[-NEAR_THE_LOSS:])
+    return [g for g in reversed(groups.values()) if len(g) * g[0].size > 1 or (g[0].size and g[0] in last)]
+
+
+def _forms(z: np.ndarray, g: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each way to read numbers and their gradients as rows of logits. A row's gradients add up to 0."""
+    size = abs(g).max()
+    if not 0 < size < np.inf:
+        return
+    if z.ndim == 1:  # Scalars come row after row.
+        ends = np.flatnonzero(abs(np.cumsum(g)) < CLOSE * size)
+        if ends.size and z.size % (ends[0] + 1) == 0:
+            z, g = z.reshape(-1, ends[0] + 1), g.reshape(-1, ends[0] + 1)
+    for axis in range(z.ndim - 1, 0, -1):
+        if (classes := z.shape[axis]) > 1 and abs(g.sum(axis)).max() < 50 * CLOSE * size:
+            yield np.moveaxis(z, axis, -1).reshape(-1, classes), np.moveaxis(g, axis, -1).reshape(-1, classes)
+    yield np.stack([np.zeros(z.size), z.ravel()], 1), np.stack([-g.ravel(), g.ravel()], 1)
+
+
+def _by_slope(node: Value, z: np.ndarray, g: np.ndarray) -> Classification | None:
+    """The gradient of any cross-entropy at its logits is one factor times softmax(z) - target."""
+    p = array_ops.softmax(z, axis=(1,))
+    labels = np.where(g.any(1), g.argmin(1), z.argmax(1))
+    targets = labels[:, None] == np.arange(z.shape[1])
+    right = p[targets]
+    unsure = (right > 0.02) & (right < 0.98)
+    if not unsure.any():
+        return None
+    factor = np.median(g[targets][unsure] / (right[unsure] - 1))
+    # A row that is surely wrong is where a guard against log(0) bends the slope.
+    fits = abs(g - factor * (p - targets))[right > 0.02].max() < CLOSE * factor
+    # Equal rows fit some factor whatever the loss, so there it must be that of a sum or a mean.
+    telling = np.ptp(right[unsure]) > 0.02 or min(abs(factor - 1), abs(factor * len(z) - 1)) < CLOSE
+    return Classification(node, z, targets * 1.0) if fits and telling else None
+
+
+def probabilities_behind(node: Value) -> Value | None:
+    """The softmax or sigmoid whose results a node holds, if it does."""
+    if not in_unit_range(numbers(node)):
+        return None
+    source = unmoved(node)
+    for x in dict.fromkeys([source, node]):
+        every_axis = [(axis,) for axis in range(x.ndim)] + [tuple(range(x.ndim))] * (x.ndim > 1)
+        if x.inputs and (_is_sigmoid(x) or any(adds_up_to_one(x, numbers(x), 1, a) for a in every_axis)):
+            return source
+    return source if _is_share(source) else None
+
+
+def in_unit_range(x: Any) -> bool:
+    return bool(np.size(x) and np.min(x) >= 0 and np.max(x) <= 1 + CLOSE)
+
+
+def adds_up_to_one(node: Value, terms: Any, slopes: Any, axis: tuple[int, ...]) -> bool:
+    """Whether `terms`, made of a node's elements with the given slopes, add up to 1 whatever the weights."""
+    if not (node.requires_grad and np.size(terms) and abs(terms.sum(axis) - 1).max() < 5 * CLOSE):
+        return False
+
+    def pull(weights: Any) -> float:
+        found = gradients_of(node, (weights * slopes * np.ones(node.shape)).astype(node.dtype))
+        return max(abs(g).max(initial=0) for x, g in found.items() if not x.inputs)
+
+    uneven = np.cos(np.arange(node.size)).reshape(node.shape)
+    return pull(1) <= 1e-3 * pull(uneven) + np.finfo(node.dtype).eps
+
+
+def _is_sigmoid(node: Value) -> bool:
+    p, nodes = np.ravel(numbers(node)), ancestors(node)
+    for z in reversed([x for x in nodes[:-1] if x.size == node.size][-NEAR_THE_LOSS:]):
+        x = np.ravel(numbers(z))
+        if min(abs(ops.sigmoid(sign * x) - p).max() for sign in (1, -1)) < CLOSE:
+            return trained_leaves(z) == trained_leaves(node)  # or else a later weight may yet stretch it
+    return False
+
+
+def _is_share(node: Any) -> bool:
+    """Whether a lone number is an exponential over a sum that includes it: one part of a scalar softmax."""
+    if node.op is not ops.divide or node.size > 1 or len(parents(node)) < 2:
+        return False
+    part, terms = node.inputs[0], [node.inputs[1]]
+    for term in terms:
+        terms += parents(term) if term.op is ops.add else []
+    return part.op is ops.exp and any(term is part for term in terms[1:])
