@@ -17,7 +17,16 @@ if TYPE_CHECKING:
     from .train import DivergenceError, History
     from .train.fit import fit
     from .train.least_squares import least_squares
-    from .viz import diagnose, draw, draw_network, explain, gradcheck, plot_history, plot_predictions
+    from .viz import (
+        diagnose,
+        draw,
+        draw_network,
+        explain,
+        gradcheck,
+        plot_histograms,
+        plot_history,
+        plot_predictions,
+    )
 
 __all__ = [
     "DivergenceError",
@@ -46,6 +55,7 @@ __all__ = [
     "nn",
     "no_grad",
     "optim",
+    "plot_histograms",
     "plot_history",
     "plot_predictions",
     "relu",
@@ -65,7 +75,16 @@ _FLOORS = {
     "nn.randomness": ("manual_seed",),
     "train": ("fit", "least_squares", "History", "DivergenceError"),
     "exports": ("save", "load", "equations", "export"),
-    "viz": ("draw", "draw_network", "explain", "diagnose", "gradcheck", "plot_history", "plot_predictions"),
+    "viz": (
+        "draw",
+        "draw_network",
+        "explain",
+        "diagnose",
+        "gradcheck",
+        "plot_histograms",
+        "plot_history",
+        "plot_predictions",
+    ),
 }
 
 

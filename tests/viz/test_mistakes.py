@@ -291,3 +291,31 @@ def test_arguments_in_the_wrong_place_are_refused():
         bp.diagnose(w * w, optim.SGD([w]))
     with pytest.raises(TypeError, match="needs an optimiser"):
         bp.diagnose(w * w, optimizer=0.01)
+
+
+@pytest.mark.parametrize(
+    ("last", "loss", "targets"),
+    [
+        (nn.Softmax(), nn.cross_entropy, LABELS),
+        (softmax, nn.cross_entropy, ONE_HOT),
+        (sigmoid, nn.binary_cross_entropy_with_logits, ONE_HOT),
+        (nn.Softmax(), lambda p, t: -(t * bp.log_softmax(p)).mean(), ONE_HOT),
+        (nn.Sigmoid(), lambda p, t: nn.cross_entropy(p, t, label_smoothing=0.1), LABELS),
+        (np.positive, lambda z, t: nn.cross_entropy(softmax(z), t), LABELS),
+    ],
+)
+def test_fit_refuses_probabilities_as_logits_and_leaves_the_model(last, loss, targets):
+    model = nn.Sequential(mlp(3), last)
+    before = model.state_dict()
+    with pytest.raises(ValueError, match="takes logits, but it is given probabilities"):
+        bp.fit(model, X, targets, loss=loss)
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+def test_fit_takes_probabilities_for_other_losses_and_logits_that_only_look_like_them():
+    for loss in (nn.mse_loss, log_loss):
+        assert bp.fit(nn.Sequential(mlp(3), nn.Softmax()), X, ONE_HOT, loss=loss, epochs=2).epochs == 2
+    for start in (0, 1 / 3, 0.5):
+        model = filled(nn.Linear(4, 3), 0)
+        model.bias.data += start
+        assert bp.fit(model, X, LABELS, loss=nn.cross_entropy, epochs=2).epochs == 2

@@ -4,17 +4,18 @@ Both are known by their numbers and their slopes, so it does not matter which op
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..autograd import Value, array_ops, ops
 from ..autograd.graph import ancestors, parents
-from ..autograd.value import raw
+from ..autograd.value import leaf, raw, seed_for
 from ..autograd.zero_gradient import gradients_of
-from .losses import binary_op, class_op
+from .losses import binary_cross_entropy_with_logits, binary_op, class_op, cross_entropy
 
+TAKE_LOGITS = (cross_entropy, binary_cross_entropy_with_logits)
 CLOSE = 2e-5  # Room for float32, and for the 1e-7 that people add before a logarithm.
 NEAR_THE_LOSS = 40  # Among this many last nodes, even a lone number is examined.
 REMEDY = "Give the loss the scores from before the softmax or sigmoid, and apply that only to predict."
@@ -35,6 +36,12 @@ class Classification(NamedTuple):
     def chance(self) -> float:
         """The loss of giving every class the same probability."""
         return float(np.log(self.logits.shape[1]))
+
+    @property
+    def is_mostly_right(self) -> bool:
+        """Whether its accuracy is nearer to perfect than to that of guessing."""
+        right = np.mean(self.logits.argmax(1) == self.targets.argmax(1))
+        return bool(right > (1 + 1 / self.logits.shape[1]) / 2)
 
 
 def numbers(node: Value) -> Any:
@@ -110,20 +117,23 @@ def _by_slope(node: Value, z: np.ndarray, g: np.ndarray) -> Classification | Non
     labels = np.where(g.any(1), g.argmin(1), z.argmax(1))
     targets = labels[:, None] == np.arange(z.shape[1])
     right = p[targets]
-    unsure = (right > 0.02) & (right < 0.98)
-    if not unsure.any():
+    # With two classes, a sure row has the slope 0 or ±1, as have many things that are not logits.
+    telling = (right < 0.98) & ((right > 0.02) | (z.shape[1] > 2))
+    if not telling.any():
         return None
-    factor = np.median(g[targets][unsure] / (right[unsure] - 1))
-    # A row that is surely wrong is where a guard against log(0) bends the slope.
-    fits = abs(g - factor * (p - targets))[right > 0.02].max() < CLOSE * factor
+    factor = np.max(g[targets][telling] / (right[telling] - 1))
+    fits = abs(g - factor * (p - targets)).max(1) < CLOSE * factor
+    # In a row that is surely wrong, a guard against log(0) bends the slope.
+    if not (fits[right > 0.02].all() and (telling := telling & fits).any()):
+        return None
     # Equal rows fit some factor whatever the loss, so there it must be that of a sum or a mean.
-    telling = np.ptp(right[unsure]) > 0.02 or min(abs(factor - 1), abs(factor * len(z) - 1)) < CLOSE
-    return Classification(node, z, targets * 1.0) if fits and telling else None
+    is_plain = min(abs(factor - 1), abs(factor * len(z) - 1)) < CLOSE
+    return Classification(node, z, targets * 1.0) if is_plain or np.ptp(right[telling]) > 0.02 else None
 
 
-def probabilities_behind(node: Value) -> Value | None:
+def probabilities_behind(node: Any) -> Value | None:
     """The softmax or sigmoid whose results a node holds, if it does."""
-    if not in_unit_range(numbers(node)):
+    if not (isinstance(node, Value) and in_unit_range(numbers(node))):
         return None
     source = unmoved(node)
     for x in dict.fromkeys([source, node]):
@@ -131,6 +141,25 @@ def probabilities_behind(node: Value) -> Value | None:
         if x.inputs and (_is_sigmoid(x) or any(adds_up_to_one(x, numbers(x), 1, a) for a in every_axis)):
             return source
     return source if _is_share(source) else None
+
+
+def refuse_probabilities(loss: Callable[[Value], Value], prediction: Any, predict: Callable[[], Any]) -> None:
+    """Raise if `loss` takes probabilities as logits. `predict` gives a graph like that of `prediction`."""
+    stand_in = leaf(prediction, True)
+    root = loss(stand_in)
+    if not root.requires_grad:
+        return
+    for scores in classifications(ancestors(root), gradients_of(root, seed_for(root))):
+        if in_unit_range(numbers(scores.node)):
+            source = probabilities_behind(predict() if unmoved(scores.node) is stand_in else scores.node)
+            if source is not None:
+                where = "{}:{}".format(*source.source)
+                if source.scope and not source.scope[0].parameters():
+                    where = f"the layer {source.scope[0]!r}"
+                raise ValueError(
+                    f"The loss takes logits, but it is given probabilities, from {where}. It applies a "
+                    f"softmax or sigmoid of its own, so the model could never be sure of a class. {REMEDY}"
+                )
 
 
 def in_unit_range(x: Any) -> bool:

@@ -13,6 +13,7 @@ from ..autograd import Value, no_grad
 from ..autograd.graph import ancestors
 from ..autograd.value import assign, leaf, raw
 from ..graph.rows import independent_rows
+from ..nn.logits import TAKE_LOGITS, in_unit_range, refuse_probabilities
 from ..nn.losses import LOSSES
 from ..nn.module import Modes
 from ..nn.randomness import Stream
@@ -68,6 +69,9 @@ class Problem:
         if self.validation:
             self.measure(self.validation)
         self._check_parameters()
+        if loss not in LOSSES or (loss in TAKE_LOGITS and in_unit_range(self.prediction)):
+            few = train.x[: self._heights[train.rows]]
+            refuse_probabilities(lambda p: self.loss_of(p, self.train), self.prediction, lambda: model(few))
 
     def rows_at_once(self, x: np.ndarray) -> int:
         """All rows, unless there are many and the model, in the mode that it is in, treats each apart."""

@@ -3,8 +3,18 @@
 from .chain_rule import explain
 from .checking import gradcheck
 from .diagnosis import diagnose
+from .histograms import plot_histograms
 from .network import draw_network
 from .plots import plot_history, plot_predictions
 from .tools import draw
 
-__all__ = ["diagnose", "draw", "draw_network", "explain", "gradcheck", "plot_history", "plot_predictions"]
+__all__ = [
+    "diagnose",
+    "draw",
+    "draw_network",
+    "explain",
+    "gradcheck",
+    "plot_histograms",
+    "plot_history",
+    "plot_predictions",
+]

@@ -128,18 +128,22 @@ class Anatomy(Survey):
         return next(filter(_compares_rows, self._after_the_network), None)
 
     @cached_property
-    def has_learned(self) -> bool:
-        """Whether the predictions score far better than they would on the wrong rows.
+    def misfit(self) -> float:
+        """The loss, over what it would be if the predictions went with the wrong rows: 1 for a mere guess.
 
-        With one row, or a loss of the user's own that hides its targets, whether the loss is near zero.
+        With one row, or a loss of the user's own that hides its targets, 0 if the loss is near zero.
         """
         if self.classifications and len((scores := self.classifications[0]).logits) > 1:
-            return _beats_other_rows(lambda z: scores._replace(logits=z).loss, scores.logits)
+            if scores.loss > scores.chance and not scores.is_mostly_right:
+                return 1
+            return _over_other_rows(lambda z: scores._replace(logits=z).loss, scores.logits)
         if (node := self.comparison) is not None:
-            return _beats_other_rows(partial(_score, node), node.saved[1])
+            return _over_other_rows(partial(_score, node), node.saved[1])
         signs = (ops.subtract, ops.log, ops.softplus)
         looks_like_loss = any(is_loss(node) or node.op in signs for node in self._after_the_network)
-        return looks_like_loss and self.root.size == 1 and 0 <= self.value(self.root).item() < 0.05
+        return (
+            0 if looks_like_loss and self.root.size == 1 and 0 <= self.value(self.root).item() < 0.05 else 1
+        )
 
     def source_layer(self, node: Any) -> Weighing | None:
         """The layer that a node was made from, element by element or along an axis, with nothing moved."""
@@ -166,6 +170,6 @@ def _score(node: Any, first: Any) -> float:
     return np.sum(result) if is_loss(node) else np.mean(result * result)
 
 
-def _beats_other_rows(score: Callable[[Any], float], rows: np.ndarray) -> bool:
+def _over_other_rows(score: Callable[[Any], float], rows: np.ndarray) -> float:
     shifts = np.unique(np.linspace(0, len(rows) - 1, 12).astype(int))
-    return bool(score(rows) < 0.6 * np.mean([score(np.roll(rows, n, 0)) for n in shifts]))
+    return float(score(rows) / np.mean([score(np.roll(rows, n, 0)) for n in shifts]))

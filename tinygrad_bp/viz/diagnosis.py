@@ -90,7 +90,7 @@ def _check_the_step(net: Anatomy, optimizer: Optimizer | None, report: Report) -
         report.append(Finding.at(net, net.root, "no gradient", *words))
     else:
         report.check(what, updates.rate_too_high(net, optimizer))
-        report.extend([] if net.has_learned else updates.rate_too_low(net, optimizer))
+        report.extend(updates.rate_too_low(net, optimizer))
 
 
 def _without_gradients(net: Anatomy) -> str:
@@ -98,7 +98,7 @@ def _without_gradients(net: Anatomy) -> str:
 
 
 def _fits_already(net: Anatomy) -> str:
-    return "the model already fits its data" * net.has_learned
+    return "the model already fits its data" * (net.misfit < 0.6)
 
 
 def _unreached(net: Anatomy) -> Iterator[Finding]:

@@ -135,11 +135,10 @@ def _inputs(net: Anatomy) -> Iterator[tuple[Value, Any, Any]]:
 def loss_above_chance(net: Anatomy) -> Iterator[Finding]:
     for scores in net.classifications[:1]:
         rows, classes = scores.logits.shape
-        right = np.mean(scores.logits.argmax(1) == scores.targets.argmax(1))
         far_above = scores.loss > max(2.5 * scores.chance, scores.chance + 3)
         # Similarities over a temperature, as in a contrastive loss, start high by design.
         from_weights = not net.products or net.source_layer(unmoved(scores.node))
-        if rows >= ROWS and far_above and right < (1 + 1 / classes) / 2 and from_weights:
+        if rows >= ROWS and far_above and not scores.is_mostly_right and from_weights:
             yield Finding.at(
                 net,
                 scores.node,

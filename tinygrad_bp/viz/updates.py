@@ -119,7 +119,8 @@ def rate_too_high(net: Anatomy, optimizer: GradientOptimizer) -> Iterator[Findin
 def rate_too_low(net: Anatomy, optimizer: GradientOptimizer) -> Iterator[Finding]:
     """Steps are also short at a minimum, but there a far longer one would gain nothing."""
     share, start = _share(net, step := next(_steps(net, optimizer))), net.value(net.root).item()
-    if share < SHORT and optimizer.schedule is None:  # A schedule may well start or end near zero.
+    # A schedule may well start or end near zero, and a close fit has little left to learn.
+    if share < SHORT and optimizer.schedule is None and not net.misfit < 0.1:
         slope = length(net.gradients[p] for p in step.weights)
         reach = 0.01 * _size(net, step) / (slope or 1)
         longer = Rehearsal(net, {p: net.value(p) - reach * net.gradients[p] for p in step.weights})
