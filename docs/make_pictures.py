@@ -48,6 +48,11 @@ def main():
     bp.draw(overflow(), PICTURES / "overflow.png")
     bp.draw(nn.mse_loss(model(x[:, None]), np.sin(3 * x)), PICTURES / "modules.png")
     bp.draw_network(nn.MLP([2, 3, 1], rng=0), PICTURES / "network.png", inputs=["wing", "antenna"])
+    deep = nn.MLP([16, *[64] * 6, 4], "sigmoid", init=nn.init.fan_in, rng=0)
+    rows = np.random.default_rng(0).normal(size=(256, 16))
+    bp.plot_histograms(nn.cross_entropy(deep(rows), rows[:, :4].argmax(1))).savefig(
+        PICTURES / "histograms.png"
+    )
     with tempfile.TemporaryDirectory() as folder:
         screenshot(neuron(), Path(folder))
         for name in ("sine_fit", "mosquito"):

@@ -1,4 +1,4 @@
-"""Find and fix two classic faults: a NaN that only the gradient has, and a gradient that vanishes."""
+"""Find and fix classic faults: a NaN in the gradient, a gradient that vanishes, and slips in a loop."""
 
 import argparse
 import sys
@@ -31,7 +31,7 @@ def a_nan():
     depot = Value([0.0, 0.0], name="depot")
     mended = travel(depot, margin=1e-12)
     mended.backward()
-    print(f"With 1e-12 under the root, the gradient is {depot.grad}. {bp.diagnose(mended)}\n")
+    print(f"With 1e-12 under the root, the gradient is {depot.grad}. Findings: {len(bp.diagnose(mended))}.\n")
     return broken
 
 
@@ -50,8 +50,28 @@ def a_vanishing_gradient():
 
     model = nn.MLP(sizes, "relu", rng=0)
     error = train(model)
-    print(f"With ReLU layers, the error is {error:.3g}. {bp.diagnose(nn.mse_loss(model(X), Y), model)}\n")
+    report = bp.diagnose(nn.mse_loss(model(X), Y), model)
+    print(f"With ReLU layers, the error is {error:.3g}. Findings: {len(report)}.\n")
     return broken
+
+
+def three_slips():
+    print("3. This training loop runs without an error. What is wrong with it?\n")
+    model = nn.MLP([1, 8, 1], rng=0)
+    optimizer = optim.SGD(model.parameters(), lr=1e-7)
+    for _ in range(300):
+        loss = ((model(X) - Y) ** 2).mean()
+        loss.backward()
+        optimizer.step()
+    print(bp.diagnose(loss, model, optimizer), end="\n\n")
+
+    optimizer.lr = 0.05
+    for _ in range(300):
+        optimizer.zero_grad()
+        loss = ((model(X).ravel() - Y) ** 2).mean()
+        loss.backward()
+        optimizer.step()
+    print(f"With all three mended, the error is {loss.item():.3g}. {bp.diagnose(loss, model, optimizer)}\n")
 
 
 def main():
@@ -59,11 +79,13 @@ def main():
     parser.add_argument("--out", type=Path, default="out", help="the folder for the pictures (default: out)")
     out = parser.parse_args().out
     nan, vanishing = a_nan(), a_vanishing_gradient()
+    three_slips()
     try:
         out.mkdir(parents=True, exist_ok=True)
         bp.draw(nan, out / "nan.svg")
         bp.draw(nan, out / "nan.html")
         bp.draw(vanishing, out / "vanishing.html")
+        bp.plot_histograms(vanishing).savefig(out / "vanishing.png")
         print(f"The pictures are in {out.resolve()}. Open nan.html and step through both passes.")
     except ImportError as error:
         print(error)

@@ -14,16 +14,17 @@ def run(out, monkeypatch, capsys):
     return capsys.readouterr().out
 
 
-def test_both_faults_are_found_and_fixed_with_no_graphviz(tmp_path, monkeypatch, capsys):
+def test_the_faults_are_found_and_fixed_with_no_graphviz(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     printed = run(tmp_path, monkeypatch, capsys)
     assert "began in the backward pass, in sqrt" in printed
     assert "return np.sqrt(squares + margin).sum()" in printed
     assert "The gradient vanishes" in printed
-    assert printed.count("No problems found.") == 2
-    before, after = map(float, re.findall(r"error is (?:still )?(\S+)\.\s", printed))
-    assert after < before / 100
+    assert all(slip in printed for slip in ("became a square", "left over", "rate is too low"))
+    assert (printed.count("Findings: 0."), printed.count("No problems found.")) == (2, 1)
+    before, after, mended = map(float, re.findall(r"error is (?:still )?(\S+)\.\s", printed))
+    assert max(after * 100, mended * 10) < before
     assert "pip install" in printed.splitlines()[-1]
 
 

@@ -70,7 +70,9 @@ class Anatomy(Survey):
         for node in self.products:
             users = [user for user, _ in self.uses.get(node, ())]
             biased = len(users) == 1 and users[0].op is ops.add and users[0].shape == node.shape
-            bias = next(filter(is_trained_leaf, users[0].inputs), None) if biased else None
+            bias = (
+                next((x for x in parents(users[0]) if is_trained_leaf(unmoved(x))), None) if biased else None
+            )
             if (slot := self._slot_of_weights(node, bias)) is not None and node in self.gradients:
                 found[node] = Weighing(node, slot, node if bias is None else users[0])
         return found

@@ -1,6 +1,7 @@
 """Each layer's activations and gradients, as histograms one above the other."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -36,21 +37,20 @@ def plot_histograms(y: Value) -> "Figure":
     layers = _layers(Anatomy(y, "plot_histograms"))
     shown = [layers[i] for i in np.unique(np.linspace(0, len(layers) - 1, MAX_LAYERS).round().astype(int))]
     pyplot = require("matplotlib.pyplot", "plot", "plot_histograms")
-    size = 10, min(1.2 + 0.9 * len(shown), 5.8)
-    figure, axes = pyplot.subplots(
-        len(shown), 2, figsize=size, sharex="col", squeeze=False, layout="constrained"
-    )
-    figure.get_layout_engine().set(h_pad=0.02, hspace=0, wspace=0.04)
+    height = min(1.2 + 0.9 * len(shown), 5.8)
+    figure, axes = pyplot.subplots(len(shown), 2, figsize=(10, height), squeeze=False, layout="constrained")
+    figure.get_layout_engine().set(h_pad=0.03, hspace=0, wspace=0.04)
 
-    activations, sizes = [layer.activations for layer in shown], [abs(layer.gradients) for layer in shown]
-    edges = _edges(activations, 0.1)
-    powers = 10 ** _edges([np.log10(size) for size in sizes], 1)
-    for layer, size, (left, right) in zip(shown, sizes, axes):
-        x = layer.activations
-        _histogram(left, x, edges, ORANGE, _note(x, "std", np.std))
-        _histogram(right, size[size > 0], powers, BLUE, _note(size, "median", lambda g: np.median(g[g > 0])))
+    edges = _activation_edges([layer.activations for layer in shown])
+    powers = 10 ** _edges([np.log10(abs(layer.gradients)) for layer in shown], 1)
+    for row, (layer, (left, right)) in enumerate(zip(shown, axes)):
+        x, size, is_last = layer.activations, abs(layer.gradients), layer is shown[-1]
+        right.set_xscale("log")
+        _histogram(left, x, edges[row], ORANGE, is_last or edges[row] is not edges[row + 1])
+        _histogram(right, size, powers, BLUE, is_last)
+        _note(left, x, "std", np.std)
+        _note(right, size, "median", lambda g: np.median(g[g > 0]))
         left.set_ylabel(layer.title, rotation=0, ha="right", va="center", fontsize=12, parse_math=False)
-    axes[0, 1].set_xscale("log")
     some = f" ({len(shown)} of {len(layers):,} layers)" * (len(shown) < len(layers))
     axes[0, 0].set_title(f"Activations{some}", fontsize=14)
     axes[0, 1].set_title("Gradients", fontsize=14)
@@ -65,6 +65,8 @@ def _layers(net: Anatomy) -> list[Layer]:
     for layer in net.weighings.values():
         if is_computed(layer.input):
             by_weights[layer.weights, "in"].append(unmoved(layer.input))
+        elif picked := _embedding(net, layer.input):
+            by_weights[layer.weights, "in"] += picked
         if layer.node not in net.hidden:
             by_weights[layer.weights, "out"].append(layer.sums)
     groups = list({nodes[0]: nodes for nodes in by_weights.values()}.values())
@@ -85,6 +87,13 @@ def _layers(net: Anatomy) -> list[Layer]:
     ]
 
 
+def _embedding(net: Anatomy, x: Any) -> list[Value]:
+    """The rows picked from a model's table, if that is what a layer's input was made of."""
+    if not (isinstance(x, Value) and x.requires_grad and id(table := unmoved(x)) in net.paths):
+        return []
+    return [user for user, _ in net.uses[table] if user.op and user.op.kind == "move" and user in net.hidden]
+
+
 def _edges(layers: list[np.ndarray], tail: float) -> np.ndarray:
     """Bins for all layers, but for `tail` percent of each at either end, which would squeeze the rest."""
     ends = [np.percentile(finite, [tail, 100 - tail]) for x in layers if (finite := x[np.isfinite(x)]).size]
@@ -93,24 +102,29 @@ def _edges(layers: list[np.ndarray], tail: float) -> np.ndarray:
     return np.linspace(low - margin, high + margin, BINS + 1)
 
 
-def _note(x: np.ndarray, name: str, measure: Any) -> str:
+def _activation_edges(layers: list[np.ndarray]) -> list[np.ndarray]:
+    """The same bins for each layer, unless the outputs are so wide that they would squeeze the others."""
+    shared, hidden = _edges(layers, 0.1), _edges(layers[:-1] or layers, 0.1)
+    if np.ptp(shared) < 2 * np.ptp(hidden):
+        return [shared] * len(layers)
+    return [hidden] * (len(layers) - 1) + [shared]
+
+
+def _histogram(ax: "Axes", x: np.ndarray, edges: np.ndarray, colour: str, ticks: bool) -> None:
+    x = x[np.isfinite(x)]
+    counts, without_zeros = np.histogram(x, edges)[0], np.histogram(x[x != 0], edges)[0]
+    # A ReLU's zeros would flatten all else, so a spike of them is cut off. The note gives their share.
+    top = min(counts.max(), 1.5 * without_zeros.max()) or counts.max() or 1
+    ax.stairs(counts, edges, fill=True, color=colour)
+    ax.set(xlim=(edges[0], edges[-1]), ylim=(0, 1.1 * top), yticks=[], axisbelow=True)
+    ax.spines[["top", "right", "left"]].set_visible(False)
+    ax.tick_params(which="both", bottom=ticks, labelbottom=ticks, labelsize=11)
+    ax.grid(axis="x", alpha=0.25)
+
+
+def _note(ax: "Axes", x: np.ndarray, name: str, measure: Callable[[np.ndarray], Any]) -> None:
     finite = x[np.isfinite(x)]
     shares = {"zero": np.mean(x == 0), "not finite": 1 - finite.size / x.size} if x.size else {}
-    words = [f"{name} {measure(finite):.2g}"] if finite.any() else []
-    return "\n".join(words + [f"{share:.0%} {what}" for what, share in shares.items() if share >= 0.005])
-
-
-def _histogram(ax: "Axes", x: np.ndarray, edges: np.ndarray, colour: str, note: str) -> None:
-    counts = np.histogram(x[np.isfinite(x)], edges)[0]
-    # A ReLU's zeros would flatten all else, so a spike of them is cut off. The note gives their share.
-    others = np.histogram(x[np.isfinite(x) & (x != 0)], edges)[0]
-    ax.stairs(counts, edges, fill=True, color=colour)
-    ax.set(
-        xlim=(edges[0], edges[-1]),
-        ylim=(0, 1.1 * (min(counts.max(), 1.5 * others.max()) or counts.max() or 1)),
-        yticks=[],
-    )
-    ax.spines[["top", "right", "left"]].set_visible(False)
-    ax.tick_params(which="both", bottom=ax.get_subplotspec().is_last_row(), labelsize=11)  # type: ignore[union-attr]
-    ax.grid(axis="x", alpha=0.25)
-    ax.text(1.01, 0.45, note, transform=ax.transAxes, va="center", color=GREY, fontsize=10, linespacing=1)
+    lines = [f"{name} {measure(finite):.2g}"] if finite.any() else []
+    lines += [f"{share:.0%} {what}" for what, share in shares.items() if share >= 0.005]
+    ax.text(1.01, 0.45, "\n".join(lines), transform=ax.transAxes, va="center", color=GREY, linespacing=1)

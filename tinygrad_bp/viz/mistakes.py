@@ -45,8 +45,8 @@ def column_meets_vector(net: Anatomy) -> Iterator[Finding]:
                 "broadcast",
                 f"A column met a vector and became a square in {net.name(node)}: "
                 f"shapes ({n}, 1) and ({n},) gave ({n}, {n})",
-                f"Broadcasting paired each row of {net.operand(node, column)} with every element of "
-                f"{net.operand(node, vector)}, not just its own. A model trained so learns only the mean.",
+                f"Broadcasting paired each row of the column ({net.operand(node, column)}) with all of the "
+                f"vector ({net.operand(node, vector)}). A model trained so learns only the mean.",
                 "Give both one shape, with .ravel() on the column or [:, None] on the vector.",
             )
             return
