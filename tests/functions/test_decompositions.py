@@ -75,3 +75,21 @@ def test_lstsq_maps_over_matrices_of_any_rank():
     x, residuals, rank, _ = bp.vmap(lambda a: lstsq(a, b))(a)
     assert_allclose(x, [lstsq(matrix, b)[0] for matrix in a])
     assert rank.tolist() == [2, 1] and residuals.shape == (2, 1)
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e170])
+def test_singular_vectors_have_their_gradient_in_any_units(scale):
+    a, slope = with_values([1, 3], rows=4), bp.grad(lambda a: (svd(a, False).Vh[0] ** 4).sum())
+    assert_allclose(slope(a * scale) * scale, slope(a))
+
+
+@pytest.mark.parametrize("order", [2, -2, "nuc"])
+def test_a_norm_of_singular_values_is_flat_at_zero(order):
+    assert not bp.grad(lambda a: np.linalg.norm(a, order))(np.zeros((2, 3))).any()
+
+
+@pytest.mark.parametrize("values", [np.linalg.eigvalsh, np.linalg.svdvals])
+def test_a_curvature_at_repeated_values_is_never_a_wrong_number(values):
+    assert np.isnan(bp.hessian(lambda a: ((values(a) - 1) ** 2).sum())(np.eye(2))).any()
+    gaps = bp.jacobian(lambda p: np.diff(values(p[0] * np.eye(9) + 1)))(np.ones(1))
+    assert_allclose(gaps, 0, atol=1e-14)

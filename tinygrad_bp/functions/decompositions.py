@@ -49,9 +49,12 @@ def _checked_rule(g: Any, y: Any, x: Any, unique: Any) -> Any:
 checked = Op("unique_vectors", _refuse_arbitrary, _checked_rule, None)
 
 
+def _largest(values: Any) -> Any:
+    return abs(raw(values)).max(-1, keepdims=True, initial=0)
+
+
 def _is_rounding(x: Any, values: Any) -> Any:
-    largest = abs(raw(values)).max(-1, keepdims=True, initial=0)
-    return abs(raw(x)) <= ROUNDING * float(np.finfo(values.dtype).eps) * largest
+    return abs(raw(x)) <= ROUNDING * float(np.finfo(values.dtype).eps) * _largest(values)
 
 
 def _gaps(values: Any) -> tuple[Any, Any]:
@@ -59,6 +62,11 @@ def _gaps(values: Any) -> tuple[Any, Any]:
     gaps = values - values.mT
     equal = _is_rounding(gaps, values) | np.eye(values.shape[-1], dtype=bool)
     return np.where(equal, np.inf, gaps), equal.astype(values.dtype).sum(-2, keepdims=True) < 2
+
+
+def _checked_at_zeros(g: Any, simple: Any) -> Any:
+    """A gradient for values. Its zeros keep a second derivative from the vectors, and so from their check."""
+    return checked(g, simple | (g != 0))
 
 
 def _into_triangle(g: Any, triangle: str) -> Any:
@@ -70,7 +78,7 @@ def _into_triangle(g: Any, triangle: str) -> Any:
 
 def _eigenvalues_rule(g: Any, y: Any, a: Any, axis: Axes, triangle: str) -> Any:
     v = eigenvectors(a, axis=axis, triangle=triangle)
-    return _into_triangle(v * g @ v.mT, triangle)
+    return _into_triangle(v * _checked_at_zeros(g, _gaps(y)[1]) @ v.mT, triangle)
 
 
 def _eigenvectors_rule(g: Any, y: Any, a: Any, axis: Axes, triangle: str) -> Any:
@@ -101,14 +109,17 @@ def _thin_vectors(a: Any) -> tuple[Any, Any]:
 
 def _singular_values_rule(g: Any, y: Any, a: Any, axis: Axes) -> Any:
     u, vt = _thin_vectors(a)
-    return u * g @ vt
+    simple = _gaps(y)[1] & (~_is_rounding(y, y) | (a.shape[-2] == a.shape[-1]))
+    return u * _checked_at_zeros(g, simple) @ vt
 
 
 def _singular_vectors_rule(g: Any, y: Any, a: Any, axis: Axes, full: bool) -> Any:
     (u, vt), (gu, gvt), s = _unpacked(y, a, full), _unpacked(g, a, full), singular_values(a, axis=axis)
+    scale = flat_at_zero(_largest(s))  # The vectors ignore it, and squares of s might overflow.
+    a, s = a / scale, s / scale
     if a.shape[-2] >= a.shape[-1]:
-        return _from_tall_vectors(gu, gvt.mT, a, u, s, vt.mT)
-    return _from_tall_vectors(gvt.mT, gu, a.mT, vt.mT, s, u).mT
+        return _from_tall_vectors(gu, gvt.mT, a, u, s, vt.mT) / scale
+    return _from_tall_vectors(gvt.mT, gu, a.mT, vt.mT, s, u).mT / scale
 
 
 def _from_tall_vectors(gu: Any, gv: Any, a: Any, u: Any, s: Any, v: Any) -> Any:
@@ -139,7 +150,7 @@ def _pinv_rule(g: Any, y: Any, a: Any, axis: Axes, cutoff: float) -> Any:
         return share
     # It takes the values that were cut off for zeros. Here they need not be.
     (u, vt), s = _thin_vectors(a), singular_values(a, axis=axis)
-    is_kept = s > cutoff * s[..., :1]
+    is_kept = s > cutoff * _largest(s)
     kept, dropped = np.where(is_kept, s, np.inf).mT, np.where(is_kept | _is_rounding(s, s), 0, s)
     ratio = dropped / kept
     across = ratio / flat_at_zero((kept - dropped) * (kept + dropped))
@@ -225,7 +236,7 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     inverse, s = _pinv(a, cutoff), _svdvals(a)
     x = inverse @ b
     x = x + inverse @ (b - a @ x)  # This wins back the digits that forming an inverse loses.
-    rank = (raw(s) > cutoff * raw(s)[:1]).sum().astype(np.int32)
+    rank = (raw(s) > cutoff * _largest(s)).sum().astype(np.int32)
     # NumPy leaves out the residuals at deficient rank, but a trace's shapes cannot depend on its numbers.
     has_residuals = m > n and (mode.observer.tracing or rank == n)
     residuals = np.square(b - a @ x).sum(0).reshape(-1) if has_residuals else np.zeros(0)

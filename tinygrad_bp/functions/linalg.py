@@ -152,6 +152,7 @@ def _linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = Fal
     if ord in ("nuc", 2, -2):
         values = np.linalg.svdvals(np.moveaxis(x, axis, (-2, -1)))
         size = values.sum(-1) if ord == "nuc" else values.max(-1) if ord == 2 else values.min(-1)
+        size = abs(size)  # for a slope of 0 at 0, as other norms have
         return np.expand_dims(size, axis) if keepdims else size
     sums = norm(x, ord=1, axis=(axis[0] if abs(ord) == 1 else axis[1],), keepdims=True)
     return (np.max if ord > 0 else np.min)(sums, axis, keepdims=keepdims)
