@@ -168,3 +168,35 @@ def test_targets_that_are_not_probabilities_are_refused():
 def test_one_column_of_logits_is_pointed_to_the_binary_loss():
     with pytest.raises(ValueError, match="binary_cross_entropy_with_logits"):
         nn.cross_entropy([[0.3], [0.4]], [0, 0])
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_terms_make_up_the_sum_and_the_mean(loss):
+    terms = loss(PREDICTION, TARGET, reduction="none").data
+    assert terms.shape == ((4,) if loss is nn.cross_entropy else (4, 3))
+    assert_allclose(terms[1].sum(), loss(PREDICTION[1:2], TARGET[1:2], reduction="sum").item())
+    assert loss(PREDICTION, TARGET, reduction="mean").item() == pytest.approx(terms.mean())
+    assert bp.gradcheck(lambda p: loss(p, TARGET, WEIGHTS, reduction="none") ** 2, PREDICTION + 0.01)
+    with pytest.raises(ValueError, match="reduction"):
+        loss(PREDICTION, TARGET, reduction="max")
+
+
+def test_a_class_weight_counts_like_that_weight_on_each_of_its_rows():
+    labels, weight = np.array([0, 2, 2, 1]), np.array([1, 0.5, 4])
+    expected = nn.cross_entropy(PREDICTION, labels, WEIGHTS * weight[labels]).item()
+    assert nn.cross_entropy(PREDICTION, labels, WEIGHTS, weight=weight).item() == pytest.approx(expected)
+    assert nn.cross_entropy(PREDICTION[0], 2, weight=[1, 1, 0]).item() == 0
+    assert nn.cross_entropy(Value(np.float32(PREDICTION)), labels, weight=weight).dtype == np.float32
+
+
+def test_smoothing_spreads_a_share_of_each_label_over_all_classes():
+    labels = np.array([0, 2, 2, 1])
+    expected = DEFINITIONS[nn.cross_entropy](PREDICTION, 0.7 * np.eye(3)[labels] + 0.1)
+    assert nn.cross_entropy(PREDICTION, labels, label_smoothing=0.3).item() == pytest.approx(expected)
+
+
+def test_pytorchs_layout_of_cross_entropy_is_explained():
+    with pytest.raises(ValueError, match="moveaxis"):
+        nn.cross_entropy(np.zeros((2, 3, 5)), np.zeros((2, 5)))
+    with pytest.raises(ValueError, match="weight="):
+        nn.cross_entropy(PREDICTION, [0, 1, 2, 0], [1, 2, 3])

@@ -167,10 +167,11 @@ class Machine:
 class EpochMachine(Machine):
     """Runs the stage "step" on each full batch of the tables, "last_step" on the rest, then "end"."""
 
-    def __init__(self, stages: dict[str, Stage], rows: int, batch: int) -> None:
+    def __init__(self, stages: dict[str, Stage], rows: int, batch: int, rest: int) -> None:
         super().__init__(stages)
         self.fed = stages["step"].fed
         self.rows, self.batch, self.columns = rows, batch, len(stages["end"].logged)
+        self.rest = rest
         self.in_order = np.arange(rows, dtype=np.int64)
         self.driver = self.program.function("epochs", 4, 7)
         self.driver = self.team.at_work()(self.driver) if self.team else self.driver
@@ -192,7 +193,7 @@ class EpochMachine(Machine):
         order, order_stride = (self.in_order, 0) if orders is None else (orders, 8 * self.rows)
         log = np.empty((count, self.columns))
         addresses = self.address, self.pointers.ctypes.data, order.ctypes.data, log.ctypes.data
-        full = self.rows - self.rows % self.batch
+        full = self.rows - self.rest
         stretch = full if count > 1 else self.rows_per_call
         for start in range(0, full, stretch):
             stop = min(start + stretch, full)

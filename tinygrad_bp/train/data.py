@@ -23,6 +23,10 @@ class Table(NamedTuple):
     def rows(self) -> int:
         return len(self.x)
 
+    @property
+    def total_weight(self) -> float:
+        return self.rows if self.weights is None else float(self.weights.sum(dtype=float))
+
     def take(self, rows: Any) -> "Table":
         return Table(self.x[rows], self.y[rows], None if self.weights is None else self.weights[rows])
 

@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from ..autograd import Value
 from ..autograd.value import raw
+from .data import Table
 from .problem import Problem, movement
 
 MOST_STEPS_REPLAYED = 50_000
+# The losses, the two numbers of `movement`, and how many rows a classifier got right.
+REPORT = ["loss", "val_loss", "change", "size", "right", "val_right"]
 
 
 class EagerLoop:
@@ -28,39 +30,38 @@ class EagerLoop:
     def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
         """Train for `count` epochs, taking the rows in each of the `orders`.
 
-        Returns one row per epoch: loss, validation loss, and the two numbers of `movement`.
+        Returns the `REPORT` of each epoch, as a row.
         """
         problem, params = self.problem, self.problem.optimizer.params
-        report = np.empty((count, 4))
+        report = np.empty((count, len(REPORT)))
         for i in range(count):
             before = [raw(p) for p in params]
-            loss = self.epoch(None if orders is None else orders[i])
-            val_loss = problem.measure(problem.validation) if problem.validation else np.nan
-            report[i] = loss, val_loss, *movement(before, [raw(p) for p in params])
+            loss, right = self.epoch(None if orders is None else orders[i])
+            val_loss, val_right = problem.score(problem.validation) if problem.validation else (np.nan, 0)
+            report[i] = loss, val_loss, *movement(before, [raw(p) for p in params]), right, val_right
         return report
 
-    def epoch(self, order: np.ndarray | None) -> float:
-        """One pass over the rows. Returns its loss."""
-        problem, total = self.problem, 0.0
+    def epoch(self, order: np.ndarray | None) -> tuple[float, float]:
+        """One pass over the rows. Returns its loss, and the rows that were right."""
+        problem, total, right = self.problem, 0.0, 0.0
         with problem.training():
-            for loss, rows in self._steps(order):
-                total += float(raw(loss)) * problem.share_of_epoch(rows)
-        return problem.measure(problem.train) if problem.exact_loss else total
+            for batch in self._batches(order):
+                _, loss, hits = problem.step(batch)
+                total += float(loss) * problem.share_of_epoch(batch.rows)
+                right += hits
+        return problem.score(problem.train) if problem.exact_loss else (total, right)
 
-    def _steps(self, order: np.ndarray | None) -> Iterator[tuple[Value, int]]:
-        """Takes each step of an epoch, and gives its loss and its number of rows."""
-        problem = self.problem
-        for start in range(0, problem.train.rows, problem.batch_size):
-            rows: Any = slice(start, start + problem.batch_size)
-            batch = problem.train.take(rows if order is None else order[rows])
-            yield problem.step(batch), batch.rows
+    def _batches(self, order: np.ndarray | None) -> Iterator[Table]:
+        train = self.problem.train
+        return (train.take(rows if order is None else order[rows]) for rows in self.problem.batches())
 
     def first_fault(self, order: np.ndarray | None, is_huge: Callable[[float], bool]) -> Value | None:
         """Replay a failed epoch, for the graph of a step where a NaN or infinity came before any blow-up."""
         problem, start = self.problem, self.problem.snapshot()
         try:
             with problem.training():
-                for loss, _ in itertools.islice(self._steps(order), MOST_STEPS_REPLAYED):
+                for batch in itertools.islice(self._batches(order), MOST_STEPS_REPLAYED):
+                    loss, *_ = problem.step(batch)
                     if np.isfinite(raw(loss)) and is_huge(raw(loss)):
                         break
                     numbers = [raw(loss), *(p.grad for p in problem.optimizer.params if p.grad is not None)]

@@ -49,7 +49,7 @@ def end_layers(problem: Problem) -> Ends:
             users[parent].append(node)
     trained = {p for p in problem.optimizer.params if p.requires_grad and len(users[p]) == 1}
     # A loss may penalise the weights or call the model itself, and it means them in the user's units.
-    trained -= set(ancestors(problem.loss_of(leaf(problem.prediction, True), problem.train)))
+    trained -= set(ancestors(problem.loss_of(leaf(problem.prediction, True), problem.sample)))
     layers = {
         node: Layer(*node.inputs[1:])
         for node in ancestors(output)

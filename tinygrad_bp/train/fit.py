@@ -14,9 +14,11 @@ from ..nn.module import Modes, evaluating
 from ..nn.randomness import generator
 from ..optim.optimizer import Optimizer
 from ..optim.settings import checked
+from .batches import holds_a
 from .data import Table, check_same_columns, checked_table, input_forms, split
 from .eager import EagerLoop
 from .history import History
+from .loss_reader import declared
 from .native import first_order_loop
 from .problem import Problem
 from .progress import Progress
@@ -105,7 +107,7 @@ def fit(
     # Divergence has an error of its own.
     with switched(recording=True, fitting=True), np.errstate(all="ignore"), ExitStack() as unless_it_starts:
         unless_it_starts.enter_context(evaluating(model))
-        problem, rng = _first_that_works(set_up, input_forms(X, dtype, _has_embedding(model)))
+        problem, rng = _first_that_works(set_up, input_forms(X, dtype, holds_a(nn.Embedding, model)))
         history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
         second_order = isinstance(problem.optimizer, optim.LevenbergMarquardt)
         # The user's own SGD or Adam takes the very steps that its settings describe.
@@ -125,10 +127,6 @@ def fit(
     # Validation may have gone back to an earlier epoch.
     history.effective_parameters = problem.optimizer.state.get("effective_parameters")
     return history
-
-
-def _has_embedding(model: Any) -> bool:
-    return isinstance(model, nn.Module) and any(isinstance(m, nn.Embedding) for _, m in model.named_modules())
 
 
 def _first_that_works(set_up: Callable[..., Any], forms: list[tuple[np.dtype, bool]]) -> Any:
@@ -167,7 +165,7 @@ def _default_optimizer(
     model: Any, loss: Any, train: Table, batch_size: int | None, compile: bool | str
 ) -> Optimizer:
     params = model.parameters()
-    possible = loss in SQUARED_ERRORS and batch_size is None and compile is not True
+    possible = declared(loss) in SQUARED_ERRORS and batch_size is None and compile is not True
     if (
         possible
         and is_small(train.y.size, sum(p.size for p in params))

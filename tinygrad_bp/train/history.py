@@ -1,6 +1,7 @@
 """What happened during a call of `fit`."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 STOP_REASONS = {
     "goal": "the goal was met",
@@ -38,6 +39,17 @@ class History:
     """Under Bayesian regularisation, how many parameters the data pin down."""
     learned_nothing: str = ""
     """If the model ends no better than one answer for all rows, the likely cause; otherwise empty."""
+    accuracy: list[float] = field(default_factory=list)
+    """Per epoch, the share of right answers, found as `loss` is. Empty unless the loss is a cross-entropy."""
+    val_accuracy: list[float] = field(default_factory=list)
+    """The same on the validation rows, after each epoch."""
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> list[float]:
+            if name in ("accuracy", "val_accuracy"):  # Histories saved by 0.1.0 have neither.
+                return []
+            raise AttributeError(f"'History' object has no attribute {name!r}")
 
     @property
     def epochs(self) -> int:
@@ -56,6 +68,10 @@ class History:
         if self.best_epoch is not None:
             lowest = self.val_loss[self.best_epoch - 1]
             lines.append(f"The best validation loss, {lowest:.6g}, was at epoch {self.best_epoch}.")
+        if self.accuracy:
+            epoch = self.best_epoch or len(self.accuracy)
+            held_out = f", and {self.val_accuracy[epoch - 1]:.1%} in validation" if self.val_accuracy else ""
+            lines.append(f"Accuracy at epoch {epoch}: {self.accuracy[epoch - 1]:.1%} in training{held_out}.")
         if self.effective_parameters is not None:
             lines.append(f"Effective parameters: {self.effective_parameters:.1f}.")
         if self.compile_reason:

@@ -7,6 +7,7 @@ grows with. A product adds its factors' degrees, a quotient subtracts them, and 
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,21 @@ OF_ERRORS = SQUARED | {"mae_loss", "huber_loss"}
 # The graph holds len(t) or weights.sum() as a bare number, so these two are chosen to be recognisable.
 PRIMES = (101, 103, 107)
 HEAVY = 2.0**100
+
+
+def declared(loss: Any) -> Any:
+    """Which of our losses this is, with or without options bound by `partial`; None for a user's own."""
+    function = loss.func if isinstance(loss, partial) and not loss.args else loss
+    return function if function in losses.LOSSES else None
+
+
+def class_weight(loss: Value) -> Any:
+    """The rows' mean class weight, if the loss is a cross-entropy that is divided by it; otherwise None."""
+    return loss.saved[2] if loss.inputs and _is_class_weight(loss.inputs[-1]) else None
+
+
+def _is_class_weight(x: Any) -> bool:
+    return isinstance(x, Value) and x.name == losses.MEAN_CLASS_WEIGHT
 
 
 def adds_up(loss: Loss, prediction: Any, table: Table) -> bool:
@@ -139,7 +155,9 @@ def _degree(
             found[x] if known else of_constant(np.asarray(numbers, float)) if np.size(numbers) else 0
             for x, numbers, known in zip(node.inputs, node.saved[1:], follows)
         ]
-        if node.op.name in PRODUCTS:
+        if _is_class_weight(node.inputs[-1]):  # a mean, whatever its number looks like
+            usual = degrees[0]
+        elif node.op.name in PRODUCTS:
             usual = sum(degrees)
         elif node.op.name == "/":
             usual = degrees[0] - degrees[1]

@@ -16,13 +16,13 @@ from ..graph.purity import pure_traces
 from ..graph.surroundings import Surroundings
 from ..graph.trace import trace
 from .data import Table
-from .eager import EagerLoop
+from .eager import REPORT, EagerLoop
 from .history import History
 from .problem import Problem, movement
 
-MEASURED_NATIVELY = 16384  # rows; a longer table is measured between epochs, a block at a time
+MEASURED_NATIVELY = 4  # blocks of rows; a longer table is measured between epochs, a block at a time
 MOST_ROWS_AT_ONCE = 2**17  # bounds the memory of the row orders and the log
-REPORT = ["loss", "val_loss", "change", "size"]
+RIGHT = {"loss": "right", "val_loss": "val_right"}  # the columns of the report that go together
 PASS_NAN_ON = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.negative, ops.sqrt, ops.refilled)
 
 Slots = dict[Hashable, Any]
@@ -51,7 +51,9 @@ class NativeLoop(EagerLoop):
         self.history, self.epochs = history, epochs
         tables = {"loss": problem.train if problem.exact_loss else None, "val_loss": problem.validation}
         self.measured = {name: table for name, table in tables.items() if table is not None}
-        self.measured_later = {n: t for n, t in self.measured.items() if t.rows > MEASURED_NATIVELY}
+        self.measured_later = {
+            n: t for n, t in self.measured.items() if t.rows > MEASURED_NATIVELY * problem.block
+        }
         self.whole = problem.batch_size == problem.train.rows
         self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
         self.roots = problem.model, problem.loss, problem.optimizer
@@ -76,11 +78,11 @@ class NativeLoop(EagerLoop):
         """For each stage: a function from slots to slots, and examples of those that it reads."""
         problem, train = self.problem, self.problem.train
         jobs: dict[str, Any] = {}
-        for name, rows in {"step": problem.batch_size, "last_step": train.rows % problem.batch_size}.items():
+        for name, rows in {"step": problem.batch_size, "last_step": problem.last_batch}.items():
             if rows:
                 table = "loss" if self.whole else name
                 scalars: Slots = {
-                    "total": np.float64(0),
+                    **self._no_totals(),
                     ("share", table): np.float64(problem.share_of_epoch(rows)),
                 }
                 jobs[name] = (
@@ -120,7 +122,7 @@ class NativeLoop(EagerLoop):
             if name != "end" and not self.whole:
                 stages[name].fed = [(field, name) for field in Table._fields if (field, name) in examples]
         stages["end"].logged = list(REPORT)
-        self.machine = EpochMachine(stages, problem.train.rows, problem.batch_size)
+        self.machine = EpochMachine(stages, problem.train.rows, problem.batch_size, problem.last_batch)
         self.careful, self.seconds_per_epoch = careful, self.machine.seconds_per_epoch
         self.read, self.assigned = (
             {state: self.state.slot_of(state, x) for stage in stages.values() for state, x in of(stage) if x}
@@ -154,22 +156,29 @@ class NativeLoop(EagerLoop):
 
     def _step(self, slots: Slots, table: str) -> Slots:
         """One step of `EagerLoop.epoch`."""
-        loss = raw(self.problem.step(_table_in(slots, table)))
-        return {"total": slots["total"] + loss.astype(np.float64) * slots["share", table]}
+        _, loss, right = self.problem.step(_table_in(slots, table))
+        parts = {"total": loss.astype(np.float64) * slots["share", table], "total right": right}
+        return {name: slots[name] + parts[name] for name in self._no_totals()}
+
+    def _no_totals(self) -> dict[Any, Any]:
+        return dict.fromkeys(["total", "total right"] if self.problem.hits else ["total"], np.float64(0))
 
     def _end(self, slots: Slots) -> Slots:
         """One row of `EagerLoop.run`'s report."""
         now: Slots = {("before", i): raw(p) for i, p in enumerate(self.problem.optimizer.params)}
         report = {"loss": slots["total"], "val_loss": np.float64(np.nan)}
+        report |= {"right": slots.get("total right", np.float64(0)), "val_right": np.float64(0)}
         for name in (name for name in self.measured if name not in self.measured_later):
-            report[name] = raw(self.problem.table_loss(_table_in(slots, name)))
+            prediction = self.problem.model((table := _table_in(slots, name)).x)
+            report[name] = raw(self.problem.loss_of(prediction, table))
+            report[RIGHT[name]] = self.problem.right_in(prediction, table)
         report["change"], report["size"] = movement([slots[name] for name in now], list(now.values()))
         written: Slots = {name: report[name].astype(np.float64) for name in REPORT}
-        return written | {"total": np.float64(0)} | now
+        return written | self._no_totals() | now
 
     def _at_the_start(self) -> Slots:
         before: Slots = {("before", i): raw(p) for i, p in enumerate(self.problem.optimizer.params)}
-        return before | {"total": np.float64(0)}
+        return before | self._no_totals()
 
     def _tables(self, tables: dict[str, Table]) -> Slots:
         wanted = [_slots_of(name, table) for name, table in tables.items() if name not in self.measured_later]
@@ -227,7 +236,7 @@ class NativeLoop(EagerLoop):
             numbers = np.array(self.machine.slots[slot], order="C")[()]
             assign_grad(state.value, numbers) if isinstance(state, Grad) else assign(state, numbers)
         for name, table in self.measured_later.items():
-            report[-1, REPORT.index(name)] = self.problem.measure(table)
+            report[-1, [REPORT.index(name), REPORT.index(RIGHT[name])]] = self.problem.score(table)
         return report
 
 

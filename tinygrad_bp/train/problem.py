@@ -1,6 +1,5 @@
 """One training job, in the terms that the eager, native and second-order loops share."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,11 +13,12 @@ from ..autograd.graph import ancestors
 from ..autograd.value import assign, leaf, raw
 from ..graph.rows import independent_rows
 from ..nn.logits import TAKE_LOGITS, in_unit_range, refuse_probabilities
-from ..nn.losses import LOSSES
 from ..nn.module import Modes
 from ..nn.randomness import Stream
 from ..optim.optimizer import Optimizer
 from . import loss_reader
+from .accuracy import Hits, hits_for, rows_right
+from .batches import NUMBERS_AT_ONCE, batch_sizes, rows_in_a_block
 from .data import Table
 
 ROWS_AT_ONCE = 4096
@@ -41,7 +41,8 @@ class Problem:
         has_callback: bool,
     ) -> None:
         self.model, self.loss, self.optimizer = model, loss, optimizer
-        self.batch_size = min(batch_size or train.rows, train.rows)
+        self.batch_size, self.last_batch = batch_sizes(model, train.rows, batch_size)
+        self.block = rows_in_a_block(model, train.x, ROWS_AT_ONCE)
         self.exact_loss = exact_loss  # measure the loss on all rows after each epoch
         self.has_callback = has_callback
         self._heights = {train.rows: self.rows_at_once(train.x)}  # for `_predict`, by a table's rows
@@ -56,27 +57,37 @@ class Problem:
         ]
         # All that a step may change, and so must be put back to return to an earlier epoch.
         self.values = list(dict.fromkeys([*optimizer.params, *optimizer.remembered_values().values(), *own]))
-        prediction = self._predict(train.x)
-        self.prediction = raw(prediction)  # before training
+        rows = self._rows_to_keep_scores_of(train)
+        self.scores_are_many = rows.step > 1
+        prediction = self._predict(train.x[rows] if self.scores_are_many else train.x)
+        self.prediction = raw(prediction)  # before training, for the rows of `sample`
         self.in_both_units: list[Any] = []  # for `StandardUnits`: weights as last seen, (raw, standard)
         target_shape = (-1, *self._target_shape(prediction, train))
         self.train, self.validation = train._replace(y=train.y.reshape(target_shape)), validation
         if validation and {validation.y.shape[1:], target_shape[1:]} == {(), (1,)}:
             self.validation = validation._replace(y=validation.y.reshape(target_shape))
-        with no_grad():
-            self.initial_loss = self.loss_of(prediction, self.train).item()
-        self._read_loss()
+        self.sample = self.train.take(rows)
+        self._read_loss(prediction)
         if self.validation:
             self.measure(self.validation)
         self._check_parameters()
-        if loss not in LOSSES or (loss in TAKE_LOGITS and in_unit_range(self.prediction)):
+        ours = loss_reader.declared(loss)
+        if ours is None or (ours in TAKE_LOGITS and in_unit_range(self.prediction)):
             few = train.x[: self._heights[train.rows]]
-            refuse_probabilities(lambda p: self.loss_of(p, self.train), self.prediction, lambda: model(few))
+            refuse_probabilities(lambda p: self.loss_of(p, self.sample), self.prediction, lambda: model(few))
 
     def rows_at_once(self, x: np.ndarray) -> int:
         """All rows, unless there are many and the model, in the mode that it is in, treats each apart."""
-        in_blocks = len(x) > ROWS_AT_ONCE and independent_rows(self.model, x, ROWS_AT_ONCE)
-        return ROWS_AT_ONCE if in_blocks else len(x)
+        in_blocks = len(x) > self.block and independent_rows(self.model, x, self.block)
+        return self.block if in_blocks else len(x)
+
+    def _rows_to_keep_scores_of(self, train: Table) -> slice:
+        """All, unless the class scores would fill the memory, as they may for each token of a text."""
+        if not (self.independent_rows and loss_reader.declared(self.loss) is nn.cross_entropy):
+            return slice(None, None, 1)
+        with no_grad():
+            scores = np.size(self.model(train.x[:1])) * train.rows
+        return slice(None, None, scores // NUMBERS_AT_ONCE + 1)
 
     def _predict(self, x: np.ndarray) -> Any:
         height = self._heights[len(x)] = self._heights.get(len(x)) or self.rows_at_once(x)
@@ -107,7 +118,11 @@ class Problem:
     def _target_shape(self, prediction: Any, train: Table) -> tuple[int, ...]:
         """The shape of one target. Of a vector and a column, a user's loss gets the one that it can use."""
         given = train.y.shape[1:]
-        if self.loss in LOSSES or given not in ((), (1,)) or np.shape(prediction)[1:] not in ((), (1,)):
+        if (
+            loss_reader.declared(self.loss)
+            or given not in ((), (1,))
+            or np.shape(prediction)[1:] not in ((), (1,))
+        ):
             return given
         few = train.take(slice(16))
 
@@ -123,23 +138,30 @@ class Problem:
 
         return min((given, () if given else (1,)), key=largest_array)
 
-    def _read_loss(self) -> None:
-        """Batches must know whether the loss is a sum or a mean, and whether it normalises row weights."""
+    def _read_loss(self, prediction: Any) -> None:
+        """Is it a classifier's? A sum or a mean? Does it normalise the weights of rows or classes?"""
+        is_array = isinstance(prediction, Value) and prediction.ndim > 0
+        loss = self.loss_of(leaf(self.prediction, True) if is_array else prediction, self.sample)
+        self.hits: Hits | None = hits_for(loss, self.prediction, self.sample.y) if is_array else None
         self.adds_up, self.mean_weight = False, None
-        if self.batch_size < self.train.rows:
-            reading = self.loss_of, self.prediction, self.train
+        if self.batch_size < self.train.rows or self.scores_are_many:
+            reading = self.loss_of, self.prediction, self.sample
             self.adds_up = loss_reader.adds_up(*reading)
             if self.train.weights is not None and loss_reader.normalises_weights(*reading):
                 self.mean_weight = leaf(self.train.weights.mean(), False)
+        self.initial_loss, class_weight = loss.item(), loss_reader.class_weight(loss)
+        if self.scores_are_many:
+            self.initial_loss, _, class_weight = self._in_blocks(self.train)
+        self.class_weight = None if class_weight is None else leaf(np.float64(class_weight), False)
 
     @cached_property
     def takes_errors(self) -> bool:
         """Whether the predictions are in the targets' units, as they are not for class scores."""
-        return loss_reader.takes_errors(self.loss_of, self.prediction, self.train)
+        return loss_reader.takes_errors(self.loss_of, self.prediction, self.sample)
 
     def loss_of_the_mean(self, prediction: Any = None) -> float:
         """The loss of one answer for all rows: the mean target or, in other units, the mean prediction."""
-        train, shape = self.train, np.shape(self.prediction)
+        train, shape = self.sample, np.shape(self.prediction)
         if shape[:1] != (train.rows,):
             return np.nan
         if self.takes_errors:
@@ -148,14 +170,16 @@ class Problem:
             prediction = raw(self._predict(train.x))
         mean = np.average(prediction, 0, train.weights)
         with no_grad():
-            return self.loss_of(leaf(np.full(shape, mean, float), False), train).item()
+            loss = self.loss_of(leaf(np.full(shape, mean, float), False), train).item()
+        return loss * self.train.total_weight / train.total_weight if self.adds_up else loss
 
     def _check_parameters(self) -> None:
         held = self.model.held_values() if isinstance(self.model, nn.Module) else []
         strangers = set(self.optimizer.params) - {value for _, value in held}
         computed = [(name, value) for name, value in held if value.inputs and value.requires_grad]
         if strangers or computed:
-            used = set(ancestors(self.batch_loss(self.train.take(slice(self.batch_size)))))
+            batch = self.train.take(slice(self.batch_size))
+            used = set(ancestors(self.loss_of(self.model(batch.x), batch)))
             if not strangers <= used:  # A loss may have parameters of its own.
                 raise ValueError(
                     "The optimiser holds parameters that this model does not use, as if from another model. "
@@ -174,15 +198,9 @@ class Problem:
                 "bp.diagnose(loss(model(X), Y)) says where that comes from."
             )
 
-    def table_loss(self, table: Table) -> Value:
-        """The loss on a table, as a graph."""
-        return self.loss_of(self.model(table.x), table)
-
-    def batch_loss(self, batch: Table) -> Value:
-        """What one step minimises."""
-        loss = self.table_loss(batch)
-        # A weighted mean forgets how heavy its batch is beside the others; put that back.
-        return loss if self.mean_weight is None else loss * (batch.weights.mean() / self.mean_weight)
+    def right_in(self, prediction: Any, table: Table) -> Any:
+        """How many rows a classifier gets right; 0 for any other model."""
+        return np.float64(0) if self.hits is None else rows_right(self.hits, raw(prediction), table)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -193,17 +211,32 @@ class Problem:
         finally:
             self.modes.set(False)
 
-    def step(self, batch: Table) -> Value:
-        """One training step, for the eager loop to call and the native one to trace. Returns its loss."""
+    def step(self, batch: Table) -> tuple[Value, Any, Any]:
+        """One training step, for the eager loop to call and the native one to trace.
+
+        Returns its loss; the same as a number to average over the epoch; and the rows that were right.
+        """
         self.optimizer.zero_grad()
-        loss = self.batch_loss(batch)
+        plain = loss = self.loss_of(prediction := self.model(batch.x), batch)
+        # A weighted mean forgets how heavy its batch is beside the others; put that back.
+        if self.mean_weight is not None:
+            loss = loss * (batch.weights.mean() / self.mean_weight)
         loss.backward()
         self.optimizer.step()  # type: ignore[attr-defined]
-        return loss
+        counted = raw(loss)
+        if self.class_weight is not None:  # Likewise, but not in the step itself, which is PyTorch's.
+            counted = counted * (loss_reader.class_weight(plain) / raw(self.class_weight))
+        return loss, counted, self.right_in(prediction, batch)
+
+    def batches(self) -> Iterator[slice]:
+        full = self.train.rows - self.last_batch
+        yield from (slice(start, start + self.batch_size) for start in range(0, full, self.batch_size))
+        if self.last_batch:
+            yield slice(full, None)
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.train.rows / self.batch_size)
+        return (self.train.rows - self.last_batch) // self.batch_size + bool(self.last_batch)
 
     def share_of_epoch(self, rows: int) -> float:
         """What a batch's loss counts for in the epoch's."""
@@ -211,8 +244,28 @@ class Problem:
 
     def measure(self, table: Table) -> float:
         """The loss on a table with the weights as they stand, in bounded memory."""
+        return self.score(table)[0]
+
+    def score(self, table: Table) -> tuple[float, float]:
+        """`measure`, and the rows that are right."""
+        if self.scores_are_many:
+            return self._in_blocks(table)[:2]
+        prediction = self._predict(table.x)
         with no_grad():
-            return self.loss_of(self._predict(table.x), table).item()
+            return self.loss_of(prediction, table).item(), self.right_in(prediction, table)
+
+    def _in_blocks(self, table: Table) -> tuple[float, float, float | None]:
+        """A cross-entropy, the rows that are right, and the mean class weight, with few scores at a time."""
+        losses, sizes, right = [], [], 0.0
+        for start in range(0, table.rows, self.block):
+            part = table.take(slice(start, start + self.block))
+            loss = self.loss_of(scores := leaf(raw(self._predict(part.x)), True), part)
+            class_weight = loss_reader.class_weight(loss)
+            losses.append(loss.item())
+            sizes.append(part.total_weight * float(class_weight or 1))
+            right += self.right_in(scores, part)
+        total = sum(losses) if self.adds_up else float(np.average(losses, weights=sizes))
+        return total, right, class_weight and sum(sizes) / table.total_weight
 
     def also_rewind(self, values: list[Value]) -> None:
         self.values[:] = dict.fromkeys([*self.values, *values])

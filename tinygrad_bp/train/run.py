@@ -11,7 +11,8 @@ from ..autograd import Value
 from ..autograd.mode import switched
 from ..nn import Module
 from ..optim.optimizer import GradientOptimizer
-from .eager import EagerLoop
+from .data import Table
+from .eager import REPORT, EagerLoop
 from .history import History
 from .problem import Snapshot
 from .progress import Progress
@@ -85,6 +86,9 @@ class Run:
             self.fault = loop.first_fault(None if orders is None else orders[kept], self.rules.diverged)
         self.last_good = loop.problem.snapshot()
         history.loss += report[:kept, 0].tolist()
+        if loop.problem.hits:
+            history.accuracy += _shares(report[:kept, REPORT.index("right")], loop.problem.train)
+            history.val_accuracy += _shares(report[:kept, REPORT.index("val_right")], loop.problem.validation)
         if loop.problem.validation:
             history.val_loss += report[:kept, 1].tolist()
             if (best := self.rules.best_epoch - done) > 0:
@@ -127,7 +131,8 @@ class Run:
         if self.rules.diverged(history.final_loss, limit=BLOWN_UP_AT_THE_END):
             history.stop_reason, history.best_epoch = "diverged", None
             self._rewind(self.before_last_epoch)
-            del history.loss[-1:], history.val_loss[len(history.loss) :]
+            for record in (history.loss, history.val_loss, history.accuracy, history.val_accuracy):
+                del record[-1:]
             history.final_loss = problem.measure(problem.train)
 
     def _finish_early(self) -> None:
@@ -140,3 +145,7 @@ class Run:
         if self.best is None and its_loss < history.final_loss:
             problem.restore(unfinished)
             history.final_loss = its_loss
+
+
+def _shares(right: np.ndarray, table: Table | None) -> list[float]:
+    return np.minimum(right / table.total_weight, 1).tolist() if table else []

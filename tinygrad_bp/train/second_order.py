@@ -55,12 +55,12 @@ class SecondOrderLoop(EagerLoop):
             self.height = problem.rows_at_once(problem.train.x)
         history.compile_reason = "Levenberg-Marquardt has nothing to gain from compiling"
 
-    def epoch(self, order: np.ndarray | None) -> float:
+    def epoch(self, order: np.ndarray | None) -> tuple[float, float]:
         with self.problem.training():
             cost = self.optimizer.step(self._residuals)
         self.settled = self.optimizer.stop_reason is not None
         self.history.effective_parameters = self.optimizer.effective_parameters
-        return cost * self.loss_per_square
+        return cost * self.loss_per_square, 0
 
     def _residuals(self) -> Iterator[Value]:
         train = self.problem.train

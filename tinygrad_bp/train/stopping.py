@@ -54,7 +54,7 @@ class StopRules:
     def judge(self, report: np.ndarray, done: int) -> tuple[int, str | None]:
         """How many reported epochs to keep, after `done` earlier ones; and why to stop there."""
         # One epoch at a time, as in the eager loop, is judged ten times as fast in plain floats.
-        loss, val_loss, change, size = report[0].tolist() if len(report) == 1 else report.T
+        loss, val_loss, change, size = report[0, :4].tolist() if len(report) == 1 else report.T[:4]
         met = {"diverged": self.diverged(loss, size)}
         if self.goal is not None:
             met["goal"] = loss <= self.goal

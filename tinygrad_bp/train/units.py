@@ -143,6 +143,8 @@ class StandardUnits:
                 for layer in self.first:
                     layer.set(*self._for_raw_inputs(*layer.numbers()))
                 return bool(abs(raw(model(x)) - expected).max() <= 0.01 * abs(expected).max())
+        except (ValueError, IndexError):  # The model takes them for ids too.
+            return False
         finally:
             self.problem.restore(start)
 

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+import tinygrad_bp as bp
+from tinygrad_bp import Value, nn
+
+X = Value(np.ones((2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "ours"),
+    [
+        (X, "view", "x.reshape"),
+        (X, "unsqueeze", "np.expand_dims"),
+        (X, "permute", "x.transpose"),
+        (X, "numpy", "x.data"),
+        (nn.Tanh(), "register_buffer", "requires_grad=False"),
+        (nn, "CrossEntropyLoss", "nn.cross_entropy"),
+    ],
+)
+def test_pytorchs_names_are_absent_and_lead_to_ours(owner, name, ours):
+    assert not hasattr(owner, name) and name not in dir(owner)
+    with pytest.raises(AttributeError, match=ours):
+        getattr(owner, name)
+
+
+def test_a_module_may_use_those_names_for_its_own():
+    layer = nn.Tanh()
+    layer.to = 3
+    assert layer.to == 3 and "to" in dir(layer)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [X.sum, X.argmax, X.squeeze, X.softmax, X.logsumexp, nn.Softmax, lambda dim: bp.softmax(X, dim=dim)],
+)
+def test_dim_leads_to_axis(call):
+    with pytest.raises(TypeError, match=r"dim=.*axis"):
+        call(dim=1)
+
+
+def test_formatting_a_loss_leads_with_item():
+    with pytest.raises(TypeError, match=r"^To print[^.]*x\.item\(\)"):
+        "%.2f" % X.sum()  # noqa: UP031
+
+
+@pytest.mark.parametrize(("data", "advice"), [(X[0], r"x\.data"), ([X.sum(), X.sum()], r"x\.item\(\)")])
+def test_plotting_a_value_leads_with_its_numbers(data, advice):
+    axes = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    with pytest.raises(TypeError, match=rf"^To plot.*{advice}"):
+        axes.plot(data)
