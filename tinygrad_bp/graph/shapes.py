@@ -40,6 +40,7 @@ def _contract(a: Any, b: Any, subscripts: str) -> Form:
 FORMS: dict[Op, Callable[..., Form]] = {
     array_ops.matmul: _matmul,
     array_ops.linear: _linear,
+    array_ops.gather: lambda x, positions: (positions.shape + x.shape[1:], x.dtype),
     contract: _contract,
     windows: lambda x, size, stride: (window_view(_blank(x), size, stride).shape, x.dtype),
     fold: lambda x, lengths, stride: (x.shape[: -2 * len(lengths)] + lengths, x.dtype),
