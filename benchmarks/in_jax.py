@@ -12,10 +12,10 @@ from networks import RATE, in_batches, moved
 def on_device(state):
     """A `state_dict` with its weights stored (in, out), as JAX prefers. It also sets JAX's precision."""
     jax.config.update("jax_enable_x64", next(iter(state.values())).dtype == np.float64)
-    return _transposed(state, jnp.asarray)
+    return transposed(state, jnp.asarray)
 
 
-def _transposed(state, convert=np.asarray):
+def transposed(state, convert=np.asarray):
     return {name: convert(array.T if name.endswith("weight") else array) for name, array in state.items()}
 
 
@@ -56,7 +56,7 @@ def fit(model, loss, state, x, y, batch, epochs, adam):
     def run(epochs=epochs):
         return jax.block_until_ready(train(start, x, y, epochs))
 
-    return Task(run, lambda: moved(state, _transposed(run(1))))
+    return Task(run, lambda: moved(state, transposed(run(1))))
 
 
 def stepping(job, donate):
@@ -75,7 +75,7 @@ def stepping(job, donate):
             weights, _ = step(weights, x, y)
         jax.block_until_ready(weights)
 
-    return Task(run, lambda: moved(job.weights(), _transposed(weights)), len(batches))
+    return Task(run, lambda: moved(job.weights(), transposed(weights)), len(batches))
 
 
 def linear(w, name, x):

@@ -1,6 +1,7 @@
 """Compiled training beside JAX's compiled loop, compile times, `compile="auto"`, and `bp.jit`."""
 
 import numpy as np
+import regularised
 from harness import Contestant, Row, Task, compare, on_any_threads, ours, race
 from networks import Job, jax_fit, our_fit, per_step, torch_loops
 
@@ -24,6 +25,12 @@ REPORTED = [
     Job((4, 16, 3), 16, adam=True, classify=True),
     Job((784, 256, 10), 128, np.float32, batches=8),
 ]
+REGULARISED = [
+    (Job((8, 32, 32, 1), 32), "BatchNorm1d"),
+    (Job((8, 32, 32, 1), 32), "LayerNorm"),
+    (Job((64, 128, 10), 32, np.float32), "BatchNorm1d"),
+    (Job((64, 128, 10), 32, np.float32), "LayerNorm"),
+]
 
 
 def step_row(job, target=None):
@@ -35,6 +42,17 @@ def step_row(job, target=None):
     peers = on_any_threads("JAX", per_step, jax_fit, job, their_epochs)
     us = ours(per_step, our_fit, job, our_epochs)
     return compare(f"Compiled fit, per step: {job}", us, *peers, target=target)
+
+
+def regularised_row(job, norm):
+    """JAX is tried with each of its two kinds of random generator."""
+    peers = [
+        peer
+        for name, generator in {"JAX": "threefry2x32", "JAX, rbg": "rbg"}.items()
+        for peer in on_any_threads(name, per_step, regularised.jax_fit, job, 50, norm, generator)
+    ]
+    us = ours(per_step, regularised.our_fit, job, 200, norm)
+    return compare(f"Compiled fit, per step: {job}, {norm} and dropout", us, *peers, target=2)
 
 
 def textbook_row():
@@ -92,6 +110,7 @@ def micrograd_scalar_gradient(weights, x):
 def rows():
     yield from (step_row(job, target=2) for job in NAMED + ODD)
     yield from map(step_row, REPORTED)
+    yield from (regularised_row(*case) for case in REGULARISED)
     for job in NAMED:
         us, peer = ours(our_fit, job, 1), Contestant("JAX", jax_fit, job, 1)
         yield compare(f"Compile time: {job}", us, peer, target=1, cold=True)

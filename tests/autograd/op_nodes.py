@@ -46,6 +46,7 @@ OTHER_CASES = [
     (lambda x: array_ops.scatter_add(x, POSITIONS, size=4), (2, 2, 3)),
     (lambda x: bp.grad(lambda x: np.sin(nn.Conv2d(2, 3, 2, (1, 2), 1, rng=0)(x)).sum())(x), (2, 2, 3, 4)),
     (nn.MaxPool2d(2, 1), (1, 2, 3, 3)),
+    (nn.LeakyReLU(0.2), TABLE),
     (np.dot, TABLE, (2, 4, 2)),
     (array_ops.linear, TABLE, (2, 4), (2,)),
     (array_ops.linear, ROW, (2, 4), (2,)),

@@ -1,6 +1,7 @@
 """Normalisation, Embedding, Flatten and ReLU's kin: their definitions, and what the engine gives them."""
 
 import math
+import re
 import runpy
 
 import numpy as np
@@ -66,11 +67,11 @@ class TestEveryLayer:
 
         def arrows(layer):
             bp.draw(nn.Sequential(layer, nn.Tanh())(x).sum(), tmp_path / "graph.dot", depth=1)
-            return (tmp_path / "graph.dot").read_text("utf-8").count(" -> ")
+            return len(set(re.findall(r"\w+ -> \w+", (tmp_path / "graph.dot").read_text("utf-8"))))
 
         pytest.importorskip("graphviz")
         x = x if x.dtype.kind == "i" else Value(x)
-        assert arrows(layer) <= arrows(nn.ReLU())
+        assert 0 < arrows(layer) <= arrows(nn.ReLU())
 
     def test_it_loads_with_no_instance(self, case, tmp_path):
         layer, x = case

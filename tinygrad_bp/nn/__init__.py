@@ -7,18 +7,15 @@ from . import init
 from .convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
 from .embedding import Embedding
 from .layers import (
-    GELU,
     MLP,
     Dropout,
     Ensemble,
     Flatten,
-    LeakyReLU,
     Linear,
     ReLU,
     Rescale,
     Sequential,
     Sigmoid,
-    SiLU,
     Softmax,
     Tanh,
 )
@@ -32,6 +29,7 @@ from .losses import (
 )
 from .module import Module
 from .normalisation import BatchNorm1d, BatchNorm2d, LayerNorm
+from .rectifiers import GELU, LeakyReLU, SiLU
 from .spellings import IN_NN
 
 __all__ = [

@@ -15,7 +15,6 @@ from ..autograd.dispatch import axes
 from ..autograd.inputs import as_operand
 from ..autograd.spellings import explains_keywords
 from ..autograd.value import apply, leaf, raw
-from ..functions.special import ndtr
 from .init import Initialiser, fan_in, glorot, he, nguyen_widrow
 from .module import Module
 from .randomness import Stream, generator
@@ -141,51 +140,6 @@ class ReLU(Activation):
     """Replaces negative elements by zero."""
 
     op = ops.relu
-
-
-class LeakyReLU(Module):
-    """Multiplies negative elements by `negative_slope`, so that they still pass some gradient on."""
-
-    def __init__(self, negative_slope: float = 0.01) -> None:
-        if not (isinstance(negative_slope, Real) and math.isfinite(negative_slope)):
-            raise ValueError(f"LeakyReLU needs a number as its negative_slope, not {negative_slope!r}.")
-        self.negative_slope: float = float(negative_slope)
-
-    def forward(self, x: Any) -> Any:
-        x = as_input(x)
-        return np.where(x > 0, x, self.negative_slope * x)
-
-    def __repr__(self) -> str:
-        return f"LeakyReLU({self.negative_slope:g})"
-
-
-class GELU(Module):
-    """A smooth ReLU: `x` times the chance that a standard normal number lies below it.
-
-    `approximate="tanh"` estimates that chance with a tanh, as GPT-2 does.
-    """
-
-    def __init__(self, approximate: str = "none") -> None:
-        if approximate not in ("none", "tanh"):
-            raise ValueError(f'GELU\'s approximate must be "none" or "tanh", not {approximate!r}.')
-        self.approximate = approximate
-
-    def forward(self, x: Any) -> Value:
-        x = as_input(x)
-        if self.approximate == "none":
-            return x * ndtr(x)
-        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-    def __repr__(self) -> str:
-        return "GELU()" if self.approximate == "none" else "GELU('tanh')"
-
-
-class SiLU(Module):
-    """`x * sigmoid(x)`: a smooth ReLU, also called swish."""
-
-    def forward(self, x: Any) -> Value:
-        x = as_input(x)
-        return x * x.sigmoid()
 
 
 class Softmax(Module):
