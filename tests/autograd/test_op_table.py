@@ -72,4 +72,4 @@ def test_every_op_can_be_pickled_and_displayed():
     for op in op_table():
         assert pickle.loads(pickle.dumps(op)) is op
         for text in filter(None, (op.formula, *op.slopes)):
-            assert "{" not in text.format(y="y", g="g", **dict.fromkeys(op.input_names, "x"))
+            assert "{" not in text.format(y="y", g="g", n="n", **dict.fromkeys(op.input_names, "x"))
