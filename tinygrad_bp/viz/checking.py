@@ -1,6 +1,7 @@
 """`gradcheck`: test the backward pass against finite differences, and find the op to blame."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..autograd.trees import flatten, paths, unflatten
 from ..autograd.value import Value, assign, leaf, next_serial, raw
 from ..autograd.zero_gradient import gradients_of
 from ..graph.jacobians import outputs_of
+from ..graph.reach import Reach
 from .finite_differences import Estimate, contradiction
 
 MOST_PASSES = 32  # More outputs than this share backward passes, each with a weight of its own.
@@ -46,25 +48,32 @@ def gradcheck(f: Callable[..., Any], *args: Any) -> bool:
         outputs = outputs_of(f(*unflatten(given, structure)))[0]
         return outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=None)
 
-    with switched(recording=True), np.errstate(all="ignore"):
+    with switched(recording=True), np.errstate(all="ignore"), _put_back(Reach(f).values):
         if not names:
             start = next_serial()
             used = [x for x in ancestors(run()) if x.requires_grad and not x.inputs and x.serial < start]
             names = {x: f"parameter {i}, of shape {x.shape}" for i, x in enumerate(used)}
         if not names:
             raise ValueError("gradcheck has nothing to check. Pass the numbers to differentiate by.")
-        originals = {x: kept_data(x) for x in names}
-        try:
+        with _put_back(list(names)):
             for x in names:
                 assign(x, as_floats(raw(x), np.float64))
             y = _repeatable(run)
             for x, where in _mismatches(run, y, list(names)):
                 name = names[x] + (f" ({x.name})" if x.name else "")
                 raise AssertionError(f"The gradient by {name} is wrong{where}.\n{_blame(y, x)}")
-        finally:
-            for x, original in originals.items():
-                assign(x, original)
     return True
+
+
+@contextmanager
+def _put_back(values: Iterable[Value]) -> Iterator[None]:
+    """The check nudges its inputs, and its many calls must not count towards a layer's running averages."""
+    originals = {x: kept_data(x) for x in values}
+    try:
+        yield
+    finally:
+        for x, original in originals.items():
+            assign(x, original)
 
 
 def _is_of_kind(x: Any, kinds: str) -> bool:

@@ -9,6 +9,7 @@ from ..autograd import Value, array_ops, ops
 from ..autograd.graph import ancestors, parents
 from ..autograd.mode import switched
 from ..nn import Ensemble, Linear, Module, Rescale
+from ..nn.module import evaluating
 from .survey import place
 
 INSTEAD = "Use bp.draw(model(x)), which draws any computation."
@@ -92,7 +93,7 @@ def _probe(model: Module) -> tuple[Value, Value]:
     for shape in [(*rows, width) for rows in ((1,), ()) for width in dict.fromkeys(widths)]:
         x = Value(np.ones(shape))
         try:
-            with switched(recording=True), np.errstate(all="ignore"):
+            with evaluating(model), switched(recording=True), np.errstate(all="ignore"):
                 y = model(x)
         except (ValueError, TypeError, IndexError) as error:
             failure = failure or error
