@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
-from tinygrad_bp import Value, nn
+from tinygrad_bp import Value, nn, optim
 
 X = Value(np.ones((2, 3)))
 
@@ -15,6 +15,8 @@ X = Value(np.ones((2, 3)))
         (X, "permute", "x.transpose"),
         (X, "numpy", "x.data"),
         (nn.Tanh(), "register_buffer", "requires_grad=False"),
+        (optim, "lr_scheduler", "optim.cosine"),
+        (optim.SGD([X]), "param_groups", "optimizer.lr"),
         (nn, "CrossEntropyLoss", "nn.cross_entropy"),
     ],
 )
@@ -37,6 +39,13 @@ def test_a_module_may_use_those_names_for_its_own():
 def test_dim_leads_to_axis(call):
     with pytest.raises(TypeError, match=r"dim=.*axis"):
         call(dim=1)
+
+
+def test_pytorchs_transpose_and_flatten_lead_to_ours():
+    with pytest.raises(ValueError, match=r"x.swapaxes\(-2, -1\)"):
+        X[None].transpose(-2, -1)
+    with pytest.raises(TypeError, match=r"x.reshape\(len"):
+        X.flatten(1)
 
 
 def test_formatting_a_loss_leads_with_item():

@@ -55,12 +55,13 @@ class TestEveryLayer:
     @pytest.mark.parametrize("training", [True, False])
     def test_it_passes_gradcheck(self, case, training):
         layer, x = case
-        layer.train(training)
+        before = layer.train(training).state_dict()
         assert (
             bp.gradcheck(lambda *_: layer(x), *layer.parameters())
             if x.dtype.kind == "i"
             else bp.gradcheck(layer, x)
         )
+        np.testing.assert_equal(layer.state_dict(), before)
 
     def test_it_draws_as_one_node(self, case, tmp_path):
         layer, x = case
@@ -182,3 +183,10 @@ def test_a_wrong_shape_is_explained_and_changes_nothing(layer, shape, message):
 def test_bad_settings_are_refused(build):
     with pytest.raises(ValueError, match=r"needs|must be"):
         build()
+
+
+@pytest.mark.parametrize("token", [5, -1, 1.5])
+def test_an_exported_embedding_refuses_unknown_ids_too(token, tmp_path):
+    bp.export(nn.Embedding(5, 2), tmp_path / "layer.py", [[0, 1], [2, 3]])
+    with pytest.raises(IndexError):
+        runpy.run_path(str(tmp_path / "layer.py"))["predict"]([[0, token]])

@@ -11,7 +11,7 @@ from .convert import float_dtype
 from .indexing import pick
 from .mode import mode
 from .op import Op, Operand
-from .spellings import METHODS, explains, explains_keywords
+from .spellings import KEYWORDS, METHODS, explains, explains_keywords
 
 Method = Callable[..., Any]
 
@@ -107,7 +107,13 @@ class ArrayMethods(Operand):
     cumsum, cumprod, any, all, clip = map(_numpy, (np.cumsum, np.cumprod, np.any, np.all, np.clip))
     ravel, squeeze, swapaxes, repeat = map(_numpy, (np.ravel, np.squeeze, np.swapaxes, np.repeat))
     dot, trace, diagonal, take, round = map(_numpy, (np.dot, np.trace, np.diagonal, np.take, np.round))
-    flatten = _numpy(np.ravel, "flatten")
+
+    @explains_keywords
+    def flatten(self, order: Any = "C") -> Self:
+        """All elements as one vector."""
+        if isinstance(order, int):
+            raise TypeError(f"flatten joins all axes, unlike PyTorch's. {KEYWORDS['start_dim']}")
+        return self.ravel(order)
 
     def detach(self) -> Self:
         """The same numbers, with no way back for gradients."""
@@ -119,6 +125,10 @@ class ArrayMethods(Operand):
 
     def transpose(self, *axes: Any) -> Self:
         """Reverse the axes, or put them in the given order."""
+        if len(axes) == 2 and self.ndim > 2:
+            raise ValueError(
+                f"transpose takes an order for all axes of {self.shape}. Write x.swapaxes{axes}."
+            )
         return dispatch.call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
     def astype(self, dtype: Any) -> Any:

@@ -54,11 +54,22 @@ class Elsewhere:
         self.name, self.ours = name, ours
 
     def __get__(self, item: Any, owner: type) -> NoReturn:
-        raise missing(owner.__name__, self.name, self.ours)
+        raise _missing(owner.__name__, self.name, self.ours)
 
 
-def missing(owner: str, name: str, ours: str) -> AttributeError:
-    return AttributeError(f"{owner} has no {name}, which is PyTorch's spelling. Write {ours}.", name=None)
+def _missing(owner: str, name: str, ours: str) -> AttributeError:
+    return AttributeError(f"{owner} has no {name}, which is PyTorch's spelling. Write {ours}.")
+
+
+def module_explains(module: str, spellings: dict[str, str]) -> Callable[[str], NoReturn]:
+    """The `__getattr__` with which a module answers these names with our spelling."""
+
+    def __getattr__(name: str) -> NoReturn:
+        if name in spellings:
+            raise _missing(module, name, spellings[name])
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return __getattr__
 
 
 def explains(spellings: dict[str, str]) -> Callable[[T], T]:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..autograd.spellings import missing
+from ..autograd.spellings import module_explains
 from . import init
 from .convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
 from .embedding import Embedding
@@ -66,8 +66,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> None:
-        if name in IN_NN:
-            raise missing("nn", name, IN_NN[name])
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = module_explains(__name__, IN_NN)

@@ -51,7 +51,8 @@ class Embedding(Module):
                 f"{ids.shape} holds {np.ravel(ids)[np.argmin(known)]}. "
                 "Number the tokens from 0, and make num_embeddings one more than the largest."
             )
-        return ids.astype(np.intp)
+        # An exported model has no checks. There an unknown id fails as an index past the table's end.
+        return np.where(known, ids.astype(np.intp), self.num_embeddings)
 
     def __repr__(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"

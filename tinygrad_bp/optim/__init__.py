@@ -1,7 +1,15 @@
 """Optimisers: the rules that move parameters."""
 
+from typing import TYPE_CHECKING
+
+from ..autograd.spellings import module_explains
 from .first_order import SGD, Adam, AdamW, RMSprop
 from .levenberg_marquardt import LevenbergMarquardt
 from .schedules import cosine, step_decay, warm_up
 
 __all__ = ["SGD", "Adam", "AdamW", "LevenbergMarquardt", "RMSprop", "cosine", "step_decay", "warm_up"]
+
+if not TYPE_CHECKING:
+    __getattr__ = module_explains(
+        __name__, {"lr_scheduler": "lr=optim.cosine(...), or any function of the step"}
+    )

@@ -10,6 +10,7 @@ from ..autograd import Value
 from ..autograd.convert import FLOAT64, as_floats
 from ..autograd.mode import holds, switched
 from ..autograd.observer import Observer
+from ..autograd.spellings import explains
 from ..autograd.storage import assign, forget_gradients, raw, with_gradients
 from ..autograd.value import leaf
 from .schedules import Schedule
@@ -22,6 +23,7 @@ Moving = list[tuple[Value, Any, Any]]  # each parameter that has a gradient, its
 SCHEDULED = "schedule"  # what a state_dict, which holds no code, has for such an lr
 
 
+@explains({"param_groups": "optimizer.lr for the rate, and optimizer.params"})
 class Optimizer:
     """Holds the parameters to train, each once, and whatever it remembers between steps."""
 
