@@ -76,10 +76,13 @@ class _Counter:
         return self.steps[-1]
 
     def count(self, failures: Node) -> None:
+        # Counting in the precision of what was compared needs no conversion.
+        narrow = any(x.dtype == np.float32 for x in failures.inputs) and failures.shape
+        axes = tuple(range(len(failures.shape)))
         found = self.add(
-            array_ops.sum, (), COUNT, failures, axis=tuple(range(len(failures.shape))), keepdims=False
+            array_ops.sum, (), np.float32 if narrow else COUNT, failures, axis=axes, keepdims=False
         )
-        self.total = found if self.total is None else self.add(ops.add, (), COUNT, self.total, found)
+        self.total = self.add(ops.add, (), COUNT, self.total or _number(0.0), found)
 
     def require(self, condition: Node) -> None:
         self.count(self.add(ops.equal, condition.shape, bool, condition, _number(False)))

@@ -118,7 +118,8 @@ class KernelWriter:
     def _reduce(self, term: Term, points: list[Point]) -> list[Vec]:
         kernel, kind = self.kernel, elementwise.kind_of(term.node.dtype)
         start, combine = FOLDS[term.node.op]
-        long = math.prod(self.passes[loop] for loop in kernel.inner_loops) > LONG_SUM
+        counts = all(x.node.dtype == bool for x in term.arguments or ())
+        long = math.prod(self.passes[loop] for loop in kernel.inner_loops) > (2**24 if counts else LONG_SUM)
         starts = [self.fn.constant(start, "double" if long else kind, self.lanes)] * len(points)
 
         def take_in(totals: Sequence[Vec]) -> list[Vec]:

@@ -108,7 +108,8 @@ def _choices(kernel: Kernel, buffers: dict[Node, Buffer], lanes: int, accumulato
         if any(lane_step(term, loop) > 1 for term in kernel.loads):
             cost *= width  # The lanes are fetched one by one.
         cost *= 1 if outer[-1:] == [loop] else 1.02  # NumPy's own order is quicker to copy in and out.
-        if kernel.reduction is None and LONG_CHAIN <= kernel.work(inner=False) < 4 * LONG_CHAIN:
+        long_chain = kernel.reduction is None and LONG_CHAIN <= kernel.work(inner=False) < 4 * LONG_CHAIN
+        if long_chain or (not outer and math.prod(kernel.sizes) > LONG_SWEEP):
             # LLVM splits a wide vector into interleaved ones, which hides the wait between instructions.
             vectors = -(-kernel.sizes[loop] // width)
             width *= math.gcd(vectors, 4)

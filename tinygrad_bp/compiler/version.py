@@ -19,7 +19,7 @@ from ..graph.nodes import Grad, Graph
 from ..graph.purity import pure_traces
 from ..graph.reach import Reach
 from ..graph.trace import trace
-from .machine import Machine, check_llvm
+from .machine import Machine, check_llvm, host
 from .stage import DOUBTS, Stage, StateSlots
 
 ARRAYS = (np.ndarray, np.generic, Operand)
@@ -78,6 +78,11 @@ class Version:
         writes: list[Hashable] = [("out", i) for i in range(len(graph.outputs))]
         self.state = State()
         stage = Stage.of(graph, reads, writes, self.state.slot_of, all_or_nothing=True)
+        # NumPy is slow to change an array's order as it copies, so we do that, if its rows fill a vector.
+        passed = zip([*reads, *writes], [*graph.arguments, *graph.outputs])
+        stage.by_rows = [
+            slot for slot, x in passed if x.shape and x.shape[-1] * x.dtype.itemsize >= host().vector_bytes
+        ]
         self.machine = Machine({"main": stage})
         self.state.attach(self.machine, stage)
         self.run, self.doubts = self.machine.stage("main"), self.machine.slots.get(DOUBTS)
