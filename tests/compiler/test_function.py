@@ -147,7 +147,7 @@ def test_labels_are_checked_at_every_call():
             loss([[0.0, 1.0, 2.0]], [bad])
 
 
-opaque = bp.Op("opaque", np.i0, lambda g, y, x: g)
+opaque = bp.Op("opaque", np.spacing, lambda g, y, x: g)
 
 
 @pytest.mark.parametrize(
