@@ -140,6 +140,10 @@ def full(*shape):
     after_training=lambda: nn.mse_loss(trained(filled(mlp(1), 0.1))(X), Y),
     matrices=lambda: nn.mse_loss(sigmoid(X @ full(4, 4) + full(4)) @ full(4), Y),
     samples_in_columns=lambda: nn.mse_loss(full(5) @ np.tanh(full(5, 4) @ X.T), Y),
+    convolution=lambda: nn.mse_loss(
+        filled(nn.Sequential(nn.Conv1d(1, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(9, 1)), 0.2)(X[:, None]),
+        Y,
+    ),
     einsum=lambda: nn.mse_loss(np.dot(np.einsum("ni,hi->nh", X, full(5, 4)).tanh(), full(5)), Y),
     scalars=lambda: scalar_network(lambda: 0.5)[1](),
     zero_scalars=lambda: scalar_network(lambda: 0.0, squash=sigmoid)[1](),
@@ -232,6 +236,11 @@ def test_a_rate_is_too_high_just_where_descent_on_a_parabola_diverges():
     assert kinds(w * w, optimizer=optim.SGD([w], lr=1.05)) == ["high rate"]
 
 
+def test_a_step_that_leaves_an_ops_domain_is_too_long():
+    matrix = Value(np.eye(2))
+    assert kinds(np.linalg.cholesky(matrix).sum(), optimizer=optim.SGD([matrix], lr=10)) == ["high rate"]
+
+
 def test_an_optimiser_of_another_model_is_found():
     assert kinds(nn.mse_loss(mlp(1)(X), Y), optimizer=optim.SGD(mlp(1).parameters())) == ["no gradient"]
 
@@ -241,7 +250,7 @@ class Noisy(nn.Module):
         return x + RNG.normal(size=x.shape) if self.training else x
 
 
-@pytest.mark.parametrize("layer", [nn.Dropout, Noisy])
+@pytest.mark.parametrize("layer", [nn.Dropout, Noisy, lambda: nn.BatchNorm1d(8)])
 @pytest.mark.parametrize(
     "predict", [lambda m: m(X), lambda m: bp.softmax(m(X)), bp.no_grad()(lambda m: m(X))]
 )
@@ -273,8 +282,8 @@ def test_an_empty_report_says_what_was_checked_and_what_was_not():
 def test_diagnosing_changes_nothing():
     def run(look):
         bp.manual_seed(0)
-        model = nn.Sequential(filled(nn.Linear(4, 8), 0.1), nn.Tanh(), nn.Dropout(), nn.Linear(8, 1))
-        optimizer = optim.Adam(model.parameters(), lr=2)
+        model = nn.Sequential(filled(nn.Linear(4, 8), 0.1), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+        optimizer = optim.Adam(model.parameters(), lr=lambda step: 2 / (1 + step))
         for _ in range(3):
             loss = nn.mse_loss(model(X), Y)
             for action in (loss.backward, optimizer.step):

@@ -253,6 +253,14 @@ def test_a_model_fitted_in_raw_units_is_healthy():
     assert not bp.diagnose(nn.mse_loss(model(x), y), model, optim.LevenbergMarquardt(model.parameters()))
 
 
+def test_units_that_decayed_away_in_a_fitted_model_are_not_copies():
+    model = nn.MLP([4, 8, 1])
+    model[0].weight.data[2:] *= 1e-60
+    model[0].bias.data[2:] *= 1e-60
+    model[2].weight.data[:, 2:] *= 1e-60
+    assert not bp.diagnose(nn.mse_loss(model(X), model(X).data[:, 0] + 0.01 * Y))
+
+
 def test_short_steps_are_healthy_at_a_minimum_and_in_a_warm_up():
     w = Value(np.linalg.lstsq(OTHERS, Y)[0])
     assert not bp.diagnose(nn.mse_loss(OTHERS @ w, Y), optimizer=optim.SGD([w]))

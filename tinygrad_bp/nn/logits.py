@@ -89,7 +89,11 @@ def _alike(nodes: list[Value], gradients: dict[Value, Any]) -> list[list[Value]]
     depths: dict[Value, int] = {}
     groups = defaultdict(list)
     for node in nodes:
-        depth = depths[node] = 1 + max([depths[x] for x in parents(node)], default=0)
+        depth = 0
+        for x in node.inputs:
+            if isinstance(x, Value) and depths[x] >= depth:
+                depth = depths[x] + 1
+        depths[node] = depth
         if node in gradients:
             groups[depth, node.op, id(node.origin[0]), node.origin[1], node.shape].append(node)
     last = set(nodes[-NEAR_THE_LOSS:])
@@ -145,11 +149,16 @@ def probabilities_behind(node: Any) -> Value | None:
 
 def refuse_probabilities(loss: Callable[[Value], Value], prediction: Any, predict: Callable[[], Any]) -> None:
     """Raise if `loss` takes probabilities as logits. `predict` gives a graph like that of `prediction`."""
+    if not (isinstance(prediction, np.ndarray) and prediction.dtype.kind == "f"):
+        return  # A loss of the user's own may take anything, such as a pair.
     stand_in = leaf(prediction, True)
     root = loss(stand_in)
     if not root.requires_grad:
         return
-    for scores in classifications(ancestors(root), gradients_of(root, seed_for(root))):
+    nodes, gradients = ancestors(root), gradients_of(root, seed_for(root))
+    # Most losses are cleared by a quick look at the few nodes that could be probabilities.
+    suspects = {node: g for node, g in gradients.items() if in_unit_range(numbers(node))}
+    for scores in classifications(nodes, suspects) and classifications(nodes, gradients):
         if in_unit_range(numbers(scores.node)):
             source = probabilities_behind(predict() if unmoved(scores.node) is stand_in else scores.node)
             if source is not None:

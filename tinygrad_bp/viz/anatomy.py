@@ -60,6 +60,11 @@ class Anatomy(Survey):
     """A survey that also reads the graph as a network, as far as it is one."""
 
     @cached_property
+    def arrays(self) -> list[Value]:
+        """The computed nodes that have rows and columns."""
+        return [node for node in self.nodes if node.inputs and node.saved[0].ndim > 1]
+
+    @cached_property
     def products(self) -> list[Value]:
         return [node for node in self.nodes if node.inputs and node.op and node.op.kind == "product"]
 
@@ -130,7 +135,7 @@ class Anatomy(Survey):
         return next(filter(_compares_rows, self._after_the_network), None)
 
     @cached_property
-    def misfit(self) -> float:
+    def _misfit(self) -> float:
         """The loss, over what it would be if the predictions went with the wrong rows: 1 for a mere guess.
 
         With one row, or a loss of the user's own that hides its targets, 0 if the loss is near zero.
@@ -146,6 +151,14 @@ class Anatomy(Survey):
         return (
             0 if looks_like_loss and self.root.size == 1 and 0 <= self.value(self.root).item() < 0.05 else 1
         )
+
+    @property
+    def has_learned(self) -> bool:
+        return self._misfit < 0.6
+
+    @property
+    def fits_closely(self) -> bool:
+        return self._misfit < 0.1
 
     def source_layer(self, node: Any) -> Weighing | None:
         """The layer that a node was made from, element by element or along an axis, with nothing moved."""

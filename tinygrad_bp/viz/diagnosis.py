@@ -98,7 +98,7 @@ def _without_gradients(net: Anatomy) -> str:
 
 
 def _fits_already(net: Anatomy) -> str:
-    return "the model already fits its data" * (net.misfit < 0.6)
+    return "the model already fits its data" * net.has_learned
 
 
 def _unreached(net: Anatomy) -> Iterator[Finding]:

@@ -33,7 +33,7 @@ def probabilities_as_logits(net: Anatomy) -> Iterator[Finding]:
 
 
 def column_meets_vector(net: Anatomy) -> Iterator[Finding]:
-    crossings = {node: sides for node in net.nodes if (sides := _column_and_vector(node))}
+    crossings = {node: sides for node in net.arrays if (sides := _column_and_vector(node))}
     # A graph that pairs some numbers with themselves is about pairs.
     about_pairs = {node.shape for node, sides in crossings.items() if _pairs_on_purpose(node, *sides)}
     for node, (column, vector) in crossings.items():
@@ -54,7 +54,7 @@ def column_meets_vector(net: Anatomy) -> Iterator[Finding]:
 
 def _column_and_vector(node: Any) -> tuple[int, int] | None:
     """The slots of a column and a vector of one length that an op broadcasts against each other."""
-    if not node.inputs or node.op.kind != "elementwise" or node.ndim != 2 or (n := len(node)) < 2:
+    if node.op.kind != "elementwise" or node.ndim != 2 or (n := len(node)) < 2:
         return None
     shapes = [np.shape(x) for x in node.saved[1:]]
     if (n, 1) in shapes and (n,) in shapes and (n, n) not in shapes:
@@ -95,8 +95,8 @@ def _is_only_totalled(net: Anatomy, square: Value, crossings: set[Value]) -> boo
 
 
 def normalised_along_rows(net: Anatomy) -> Iterator[Finding]:
-    for node in net.gradients:
-        if node.inputs and node.ndim > 1 and node.size and node not in net.hidden:
+    for node in net.arrays:
+        if node in net.gradients and node.size and node not in net.hidden:
             classes = _class_axis(net, node)
             if classes is None or _weighs_something(net, node):
                 continue

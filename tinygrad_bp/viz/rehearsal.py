@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from ..autograd import Value
+from ..autograd.graph import parents
 from ..autograd.mode import switched
 from ..autograd.value import apply, leaf
 from ..autograd.zero_gradient import gradients_of
@@ -17,11 +20,16 @@ class Rehearsal:
         self.copies: dict[Value, Value] = {node: leaf(numbers, True) for node, numbers in weights.items()}
         with switched(recording=True):
             for node in survey.nodes:
-                changed = [isinstance(x, Value) and x in self.copies for x in node.inputs]
-                if node.op and any(changed):
-                    given = zip(node.inputs, node.saved[1:], changed)
-                    inputs = [self.copies[x] if is_new else old for x, old, is_new in given]
-                    self.copies[node] = apply(node.op, *inputs, **node.options)
+                if any(x in self.copies for x in parents(node)):
+                    self.copies[node] = self._again(node)
+
+    def _again(self, node: Any) -> Value:
+        given = zip(node.inputs, node.saved[1:])
+        inputs = [self.copies.get(x, old) if isinstance(x, Value) else old for x, old in given]
+        try:
+            return apply(node.op, *inputs, **node.options)
+        except (ValueError, ArithmeticError):  # The weights have left the op's domain, as with cholesky.
+            return leaf(np.full(node.shape, np.nan, node.dtype)[()], True)
 
     def value(self, node: Value) -> Any:
         return self.survey.value(node) if node not in self.copies else self.copies[node].data
@@ -32,4 +40,4 @@ class Rehearsal:
 
     def gradients(self) -> dict[Value, Any]:
         found = gradients_of(self.copies[self.survey.root], self.survey.seed)
-        return {node: found[self.copies[node]] for node in self.weights}
+        return {node: found.get(self.copies[node], x * np.nan) for node, x in self.weights.items()}

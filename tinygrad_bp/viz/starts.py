@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,9 @@ def equal_units(net: Anatomy) -> Iterator[Finding]:
             units = _units(layer, net.value)
             groups = _equal_rows(list(units))
             twins = _still_equal(groups, list(_units(layer, later()))) if groups else []
-            at_zero = not units[twins].any()
-            if twins and not (at_zero and 2 * len(twins) < len(units)):  # A few at zero were pruned.
+            at_zero = magnitude(units[twins]) < 1e-12
+            is_pruned = at_zero and (2 * len(twins) < len(units) or net.has_learned)  # or decayed away
+            if twins and not is_pruned:
                 yield _twins(
                     net, layer.node, f"of {net.name(layer.weights)}", len(twins), len(units), at_zero
                 )
@@ -89,7 +91,8 @@ def _equal_rows(rows: list[np.ndarray]) -> list[list[int]]:
 
 
 def _still_equal(groups: list[list[int]], rows: list[np.ndarray]) -> list[int]:
-    return [i for g in groups if all(np.allclose(rows[g[0]], rows[j], 1e-6, 1e-9) for j in g) for i in g]
+    pairs = [(i, j) for group in groups for i, j in pairwise(group)]
+    return sorted({k for i, j in pairs if np.allclose(rows[i], rows[j], 1e-6, 1e-9) for k in (i, j)})
 
 
 def _after_some_steps(net: Anatomy) -> Rehearsal:

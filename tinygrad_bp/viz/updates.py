@@ -4,7 +4,6 @@ import gc
 import math
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from .survey import is_loss
 from .text import count, magnitude, number
 
 LONG, SHORT = 0.05, 1e-5  # a step's length over that of the weights
-TRIAL = 10  # steps
+TRIAL = 30  # steps
 
 
 def length(arrays: Iterable[Any]) -> float:
@@ -102,16 +101,20 @@ def rate_too_high(net: Anatomy, optimizer: GradientOptimizer) -> Iterator[Findin
     steps, start = _steps(net, optimizer), net.value(net.root).item()
     share = _share(net, first := next(steps))
     if share > LONG:
-        losses = [first.loss, *(step.loss for step in islice(steps, TRIAL - 1))]
-        wrecks, never_recovers = share > 1 and not losses[0] < start, not np.fmin.reduce(losses[-3:]) <= start
-        if wrecks or never_recovers:
+        losses = [first.loss]
+        # Adam and its kin often overshoot at first, and then settle.
+        while len(losses) < TRIAL and not (len(losses) >= 3 and np.max(losses[-3:]) < start):
+            losses.append(next(steps).loss)
+        wrecks = share > 3 and not losses[0] < start
+        diverges = not np.fmin.reduce(losses[-3:]) <= start or np.max(losses) > 100 * abs(start)
+        if wrecks or (diverges and not net.fits_closely):  # Any step spoils a close fit a little.
             yield Finding.at(
                 net,
                 net.root,
                 "high rate",
                 f"The learning rate is too high: {_step_in_words(optimizer, share)}",
                 f"On this batch the loss would go from {number(start)} to {number(losses[0])} in one step, "
-                f"and to {number(losses[-1])} in {TRIAL}.",
+                f"and reach {number(np.max(losses))} within {len(losses)}.",
                 f"Lower it, to about {optimizer.lr * min(0.1, 0.02 / share):.0e}.",
             )
 
@@ -120,7 +123,7 @@ def rate_too_low(net: Anatomy, optimizer: GradientOptimizer) -> Iterator[Finding
     """Steps are also short at a minimum, but there a far longer one would gain nothing."""
     share, start = _share(net, step := next(_steps(net, optimizer))), net.value(net.root).item()
     # A schedule may well start or end near zero, and a close fit has little left to learn.
-    if share < SHORT and optimizer.schedule is None and not net.misfit < 0.1:
+    if share < SHORT and optimizer.schedule is None and not net.fits_closely:
         slope = length(net.gradients[p] for p in step.weights)
         reach = 0.01 * _size(net, step) / (slope or 1)
         longer = Rehearsal(net, {p: net.value(p) - reach * net.gradients[p] for p in step.weights})
