@@ -24,15 +24,6 @@ def print_confusion(counts):
         print(f"{digit:3}" + "".join(f"{count or '.':>4}" for count in row))
 
 
-def plot_confusion(counts, path):
-    from matplotlib.figure import Figure
-    from sklearn.metrics import ConfusionMatrixDisplay
-
-    figure = Figure(figsize=(5, 5), layout="constrained")
-    ConfusionMatrixDisplay(counts).plot(ax=figure.subplots(), cmap="Blues", colorbar=False)
-    figure.savefig(path)
-
-
 def main():
     args = options()
     try:
@@ -46,7 +37,8 @@ def main():
     X, y = load_digits(return_X_y=True)
     X_train, X_test, y_train, y_test = train_test_split(X, y, stratify=y, random_state=args.seed)
     classifier = BPClassifier(random_state=args.seed).fit(X_train, y_train)
-    counts = confusion_matrix(y_test, classifier.predict(X_test))
+    predicted = classifier.predict(X_test)
+    counts = confusion_matrix(y_test, predicted)
     print(f"Accuracy: {counts.trace() / counts.sum():.1%}, {counts.trace()} of {counts.sum()} test images")
     print_confusion(counts)
 
@@ -54,7 +46,7 @@ def main():
         args.out.mkdir(parents=True, exist_ok=True)
         bp.save(classifier.model_, args.out / "digits.npz")
         print(f"\nThe network is in {(args.out / 'digits.npz').resolve()}")
-        plot_confusion(counts, args.out / "digits.png")
+        bp.plot_confusion_matrix(y_test, predicted).figure.savefig(args.out / "digits.png")
         print("The matrix is beside it, in digits.png")
     except ImportError:
         print('A picture of the matrix needs matplotlib: pip install ".[plot]"')

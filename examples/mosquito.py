@@ -105,15 +105,9 @@ def plot(model, history, new, out):
     figure = Figure(figsize=(10, 4), layout="constrained")
     plane, errors = figure.subplots(1, 2)
     new = [specimen for specimen in new if not unlike_any(specimen)]
-    points = np.vstack([X, new])
-    wing, antenna = np.meshgrid(*np.linspace(points.min(0) - 0.1, points.max(0) + 0.1, 60).T)
-    output = model(np.stack([wing, antenna], axis=-1)).data[..., 0]
-    plane.contourf(wing, antenna, output, levels=[0, 0.5, 1], colors=["C0", "C1"], alpha=0.15)
-    plane.plot(*X[Y < 0.5].T, "C0o", label="Af")
-    plane.plot(*X[Y > 0.5].T, "C1s", label="Apf")
     plane.plot(*np.transpose(new), "kx", label="new")
+    bp.plot_decision_boundary(model, X, [species for *_, species in SPECIMENS], ax=plane, threshold=0.5)
     plane.set(title="The decision boundary", xlabel="wing (mm)", ylabel="antenna (mm)")
-    plane.legend(loc="upper left")
     bp.plot_history(history, ax=errors).set(title="The error", ylabel="SSE")
     figure.savefig(out / "mosquito.png")
 

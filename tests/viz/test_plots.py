@@ -30,6 +30,44 @@ def test_losses_that_a_log_scale_cannot_show_get_a_linear_one(losses):
     assert bp.plot_history(History(loss=losses)).get_yscale() == "linear"
 
 
+def curves(ax):
+    return {line.get_label(): list(line.get_ydata()) for line in ax.lines}
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [[4, 2], np.array([[4], [2]]), [bp.Value(4.0), bp.Value(2.0)], bp.Value([4.0, 2.0]), range(4, 0, -2)],
+)
+def test_a_plain_list_of_losses_is_one_run_counted_in_steps(losses):
+    ax = bp.plot_history(losses)
+    assert curves(ax) == {"training": [4, 2]} and (ax.get_xlabel(), ax.get_yscale()) == ("step", "log")
+
+
+def test_each_of_several_runs_has_its_name_and_one_colour():
+    ax = bp.plot_history({"$_$": History(loss=[4, 2], val_loss=[5, 3]), 0.1: [3, 2, 1]})
+    ax.figure.canvas.draw()
+    assert curves(ax) == {"$_$": [4, 2], "$_$, validation": [5, 3], "0.1": [3, 2, 1]}
+    first, validation, second = (line.get_color() for line in ax.lines)
+    assert first == validation != second
+    assert curves(bp.plot_history([History(loss=[1]), [3, 2]])) == {"run 1": [1], "run 2": [3, 2]}
+
+
+def test_a_data_frames_columns_are_runs_and_a_series_is_one():
+    table = pytest.importorskip("pandas").DataFrame({"a": [2, 1], "b": [4, 3]}, index=[7, 8])
+    assert curves(bp.plot_history(table)) == {"a": [2, 1], "b": [4, 3]}
+    assert curves(bp.plot_history(table.b)) == {"training": [4, 3]}
+
+
+def test_accuracy_has_a_second_panel_unless_one_axes_is_given():
+    history = History(loss=[4, 2], val_loss=[5, 3], accuracy=[0.5, 1], val_accuracy=[0.25, 0.75])
+    ax = bp.plot_history(history)
+    loss, accuracy = ax.figure.axes
+    assert loss is ax and curves(accuracy) == {"training": [50, 100], "validation": [25, 75]}
+    assert len(bp.plot_history(history, plt.subplots()[1]).figure.axes) == 1
+    pair = plt.subplots(2)[1]
+    assert bp.plot_history(history, pair) is pair[0] and curves(pair[1]) == curves(accuracy)
+
+
 def test_predictions_may_be_a_value_and_a_column():
     ax = bp.plot_predictions([1, 2, 3], bp.Value([[1.0], [2.0], [4.0]]))
     assert ax.collections[0].get_offsets().tolist() == [[1, 1], [2, 2], [3, 4]]
@@ -68,4 +106,9 @@ def test_bad_arguments_are_explained():
     with pytest.raises(ValueError, match="one row per sample"):
         bp.plot_predictions([1, 2, 3], [1, 2])
     with pytest.raises(TypeError, match="History"):
-        bp.plot_history([1.0, 0.5])
+        bp.plot_history(0.5)
+    with pytest.raises(ValueError, match="one list of losses for each run"):
+        bp.plot_history([(1.0, 2.0)] * 100)
+    with pytest.raises(ValueError, match="one loss for each step"):
+        bp.plot_history({"a": np.ones((5, 2))})
+    assert not plt.get_fignums()

@@ -2,6 +2,7 @@
 
 from .chain_rule import explain
 from .checking import gradcheck
+from .class_plots import plot_confusion_matrix, plot_decision_boundary
 from .diagnosis import diagnose
 from .histograms import plot_histograms
 from .network import draw_network
@@ -14,6 +15,8 @@ __all__ = [
     "draw_network",
     "explain",
     "gradcheck",
+    "plot_confusion_matrix",
+    "plot_decision_boundary",
     "plot_histograms",
     "plot_history",
     "plot_predictions",
