@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
-from tests.exports.readers import from_onnx, from_python
+from tests.exports.readers import from_c, from_onnx, from_python
 from tinygrad_bp import nn
 
 pandas = pytest.importorskip("pandas")
@@ -44,6 +44,14 @@ def test_the_onnx_file_lists_the_columns_and_categories(tmp_path):
     np.testing.assert_array_equal(from_onnx(Doubled(), tmp_path, example=FRAME)(NUMBERS), 2 * NUMBERS)
     entries = pytest.importorskip("onnx").load(tmp_path / "net.onnx").metadata_props
     assert {entry.key: json.loads(entry.value) for entry in entries} == vars(Doubled())
+
+
+def test_the_c_file_lists_the_columns_and_categories(tmp_path):
+    bp.export(Doubled(), tmp_path / "net.c")
+    lines = [line.strip(" *") for line in (tmp_path / "net.c").read_text().splitlines()]
+    wanted = ["x[0]  'size'", "x[1]  'kind'", f"0 for {LABELS[0]!r}", "1 for 'nan'", "2 for 7"]
+    assert lines[lines.index(wanted[0]) :][:5] == wanted
+    np.testing.assert_array_equal(from_c(Doubled(), tmp_path, example=FRAME)(NUMBERS), 2 * NUMBERS)
 
 
 def test_equations_use_the_names_and_list_the_labels():

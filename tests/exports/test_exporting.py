@@ -8,12 +8,12 @@ import pytest
 
 import tinygrad_bp as bp
 from tests.exports.models import MODELS, Net, X
-from tests.exports.readers import EXPORTS, READERS, from_equations, from_python
+from tests.exports.readers import EXPORTS, READERS, from_equations, from_onnx, from_python
 from tinygrad_bp import Value, nn
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize("read", [from_python, from_onnx, from_equations])  # C compiles them all at once.
 @pytest.mark.parametrize("name", MODELS)
 def test_what_is_written_predicts_as_the_model_for_any_number_of_rows(name, read, dtype, tmp_path):
     model, x = MODELS[name]().astype(dtype), X.astype(dtype)
@@ -321,7 +321,7 @@ def test_what_no_fixed_graph_can_do_is_refused_and_writes_nothing(read, formula,
 
 
 def test_export_names_the_suffixes_that_it_knows(tmp_path):
-    with pytest.raises(ValueError, match=r"\.py and \.onnx"):
+    with pytest.raises(ValueError, match=r"\.c, \.py and \.onnx"):
         bp.export(nn.Linear(1, 1), tmp_path / "net.npz")
 
 

@@ -1,4 +1,4 @@
-"""Save and load, equations, Python source and ONNX. It reads graphs and changes nothing."""
+"""Save and load, equations, Python source, C and ONNX. It reads graphs and changes nothing."""
 
 from .exporting import export
 from .saving import load, save

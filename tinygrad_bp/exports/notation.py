@@ -10,6 +10,7 @@ from typing import Any
 
 from ..autograd import Op, ops
 from ..functions import elementwise
+from ..graph.nodes import Node
 
 # How tightly an expression binds. In a template, "#0:2" is the first operand, in brackets if it is below 2.
 TEST, SUM, PRODUCT, POWER, ATOM = range(5)
@@ -75,6 +76,16 @@ def check_distinct(names: list[str]) -> None:
     for name, times in Counter(names).items():
         if times > 1:
             raise ValueError(f"The name {name!r} is given {times} times. Give each column its own name.")
+
+
+def array_names(arrays: list[Node], given: dict[Node, str]) -> dict[Node, str]:
+    """WEIGHT_0 for "0.weight", and so on. Only letters and digits of a user's name reach the source."""
+    taken: dict[str, Node] = {}
+    for node in arrays:
+        *place, last = re.findall("[A-Z0-9]+", given.get(node, "").upper()) or ["CONSTANT"]
+        name = "_".join(["CONSTANT", *place, last] if last[0].isdigit() else [last, *place])
+        taken[f"{name}__{len(taken)}" if name in taken else name] = node
+    return {node: name for name, node in taken.items()}
 
 
 class Latex(str):

@@ -10,9 +10,9 @@ import numpy as np
 from ..autograd import Op, array_ops, ops
 from ..autograd.op import op_table
 from ..functions import elementwise, reductions
-from ..graph.nodes import Node
 from ..graph.row_rules import Rows
 from .columns import Categories, cells_of, encoded, is_gap, numbers
+from .notation import array_names
 from .traced import Program
 
 MAX_NUMBERS = 10_000_000
@@ -85,7 +85,7 @@ def python_source(program: Program, columns: list[str], categories: Categories) 
         raise ValueError(f"A Python file holds at most {MAX_NUMBERS:,} numbers. Export this model to .onnx.")
     names = {node: _spelled(node.data) for node in program.constants if node not in set(arrays)}
     names = {node: f"({name})" if name[0] == "-" else name for node, name in names.items()}
-    names |= _array_names(arrays, program.names) | {program.input: "x"}
+    names |= array_names(arrays, program.names) | {program.input: "x"}
     lines = []
     for number, step in enumerate(program.steps, 1):
         assert step.op is not None
@@ -119,16 +119,6 @@ def python_source(program: Program, columns: list[str], categories: Categories) 
     helpers += [f"\n{inspect.getsource(f)}" for f in (encoded, numbers, cells_of, is_gap) if columns]
     definitions = [f"\n{names[node]} = {_array(node.data)}" for node in arrays]
     return "\n".join([head, *helpers, "\n".join(definitions), ""]).encode()
-
-
-def _array_names(arrays: list[Node], given: dict[Node, str]) -> dict[Node, str]:
-    """WEIGHT_0 for "0.weight", and so on. Only letters and digits of a user's name reach the source."""
-    taken: dict[str, Node] = {}
-    for node in arrays:
-        *place, last = re.findall("[A-Z0-9]+", given.get(node, "").upper()) or ["CONSTANT"]
-        name = "_".join(["CONSTANT", *place, last] if last[0].isdigit() else [last, *place])
-        taken[f"{name}__{len(taken)}" if name in taken else name] = node
-    return {node: name for name, node in taken.items()}
 
 
 def _option(key: str, option: Any) -> str:

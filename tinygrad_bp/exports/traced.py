@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,11 @@ import numpy as np
 from ..autograd import Op, TraceError, Value, no_grad
 from ..autograd.convert import as_floats, as_numbers
 from ..autograd.value import raw, stacked
-from ..graph.nodes import Node
+from ..graph.nodes import Graph, Node
+from ..graph.purity import Snapshot, output_held_back
 from ..graph.rows import for_any_rows, in_order, most_rows, resolved
+from ..graph.simplify import simplified
+from ..graph.trace import trace
 from ..nn import Module
 from ..nn.module import evaluating
 
@@ -26,10 +29,11 @@ class Program:
     steps: list[Node]
     output: Node
     names: dict[Node, str]  # of the constants that are the model's Values
+    checks: list[Node] = field(default_factory=list)  # on the data; the model raises an error if one is false
 
     @property
     def constants(self) -> list[Node]:
-        nodes = [*(node for step in self.steps for node in step.inputs), self.output]
+        nodes = [*(node for step in self.steps for node in step.inputs), self.output, *self.checks]
         return [node for node in dict.fromkeys(nodes) if node.data is not None]
 
     def run(self, x: np.ndarray, target: Node | None = None, then: Callable[..., Any] | None = None) -> Any:
@@ -68,7 +72,7 @@ def program_of(model: Module, primitives: Collection[Op], example: Any, width: i
 
 
 def _program_of(model: Module, primitives: Collection[Op], example: Any, width: int | None) -> Program:
-    values = {value: name for name, value in reversed(model.named_values())}
+    values = [value for _, value in model.named_values()]
     dtype = np.result_type(*{value.dtype for value in values} or {np.dtype(float)})
     if example is None:
         shape = 16, _width(model, {n for value in values for n in value.shape}, dtype, width)
@@ -83,10 +87,7 @@ def _program_of(model: Module, primitives: Collection[Op], example: Any, width: 
     except TraceError as error:
         why = re.sub(r"has no lowering.*", _NO_FORM, str(error))
         raise TraceError(f"This {type(model).__name__} cannot be written out. {why}") from error
-    for value, node in graph.captured.items():
-        node.data = np.asarray(raw(value))
-    names = {node: values.get(value, "constant") for value, node in graph.captured.items()}
-    program = Program(graph.arguments[0], graph.steps, graph.outputs[0], names)
+    program = _with_weights(model, graph)
     # In a batch of one, rows cannot be told from an axis that broadcasts, so there the numbers must agree.
     for row in sample[:8, None]:
         if _takes(model, row) and not _agree(_predict(model, row), program.run(row)):
@@ -95,6 +96,32 @@ def _program_of(model: Module, primitives: Collection[Op], example: Any, width: 
                 "number of rows is 1. Use len(x) in shapes alone, not in arithmetic or an `if`."
             )
     return program
+
+
+def for_one_row(model: Module, primitives: Collection[Op], program: Program) -> Program:
+    """The model's `program` with its checks on the data, which are about one row only in a batch of one."""
+    row, shape = (
+        Node(resolved(program.input.shape, 1), program.input.dtype),
+        resolved(program.output.shape, 1),
+    )
+    before = Snapshot(model)
+    try:
+        with evaluating(model), output_held_back():
+            graph = trace(lambda x: [stacked(model(x)).reshape(shape)], [row], careful=True)
+            graph = simplified(graph, primitives)
+    except (ValueError, IndexError, AssertionError):  # It takes no batch of one, as after a squeeze().
+        return program
+    finally:
+        before.restore()
+    return _with_weights(model, graph)
+
+
+def _with_weights(model: Module, graph: Graph) -> Program:
+    values = {value: name for name, value in reversed(model.named_values())}
+    for value, node in graph.captured.items():
+        node.data = np.asarray(raw(value))
+    names = {node: values.get(value, "constant") for value, node in graph.captured.items()}
+    return Program(graph.arguments[0], graph.steps, graph.outputs[0], names, graph.assumptions)
 
 
 def _agree(a: Any, b: Any) -> bool:

@@ -1,0 +1,112 @@
+"""The C file around the function's body: its name, its opening comment and its declarations."""
+
+import math
+import re
+import unicodedata
+from typing import Any
+
+from ...graph.nodes import Node
+from ...graph.rows import resolved
+from ..columns import Categories
+from ..traced import Program
+from .arrays import Array
+from .expressions import c_type, spelled
+from .statements import Body
+
+MAX_NUMBERS = 10_000_000
+MAX_STACK = 2**15  # bytes of scratch
+
+_STORAGE = """#ifndef TINYGRAD_BP_SCRATCH
+#define TINYGRAD_BP_SCRATCH static
+#endif"""
+
+
+def c_source(program: Program, columns: list[str], categories: Categories, stem: str) -> bytes:
+    """The contents of `stem`.c, for the program of one row."""
+    _check_size(sum(node.data.size for node in program.constants))
+    name = _identifier(stem)
+    body = Body(program, name.lower())  # No name in math.h has small letters and then capitals.
+    constants = [array for array in body.storage.read if array.data is not None]
+    _check_size(sum(array.size for array in constants))
+    scratch = sum(array.size * array.dtype.itemsize for array in body.storage.scratch)
+    storage = "TINYGRAD_BP_SCRATCH " if scratch > MAX_STACK else ""
+
+    signature = f"void {name}_predict(const {c_type(body.x.dtype)} *x, {c_type(body.y.dtype)} *y)"
+    opening = [f"    {storage}{c_type(h.dtype)} {h.name}[{h.size}];" for h in body.storage.scratch]
+    opening += [f"    (void){h.name};" for h in (body.x, *body.storage.scratch) if h not in body.storage.read]
+    refusal = f"If the model would refuse x, as for an id out of range, y is filled with {body.mark}."
+    comment = [
+        "A trained network, exported by tinygrad_bp. It is C99, needs only math.h and allocates nothing.",
+        "",
+        f"    {signature};",
+        "",
+        f"x is one row of input: {_count(program.input)}.",
+        *_legend(columns, categories),
+        f"y receives its output: {_count(program.output)}. It may be the same array as x.",
+        *([refusal] if body.may_give_up else []),
+        "",
+        *_memory_note(scratch),
+        "Do not compile it with -ffast-math, which breaks the tests for NaN.",
+    ]
+    parts = [
+        "\n".join(["/*", *(f" * {line}".rstrip() for line in comment), " */"]),
+        "#include <math.h>",
+        *([_STORAGE] if storage else []),
+        f"{signature};",
+        *map(_definition, constants),
+        *body.speller.definitions.values(),
+        "\n".join([signature, "{", *opening, "", *body.lines, "}\n"]),
+    ]
+    return "\n\n".join(parts).encode()
+
+
+def _check_size(numbers: int) -> None:
+    if numbers > MAX_NUMBERS:
+        raise ValueError(f"A C file holds at most {MAX_NUMBERS:,} numbers. Export this model to .onnx.")
+
+
+def _identifier(stem: str) -> str:
+    unaccented = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
+    name = re.sub(r"\W", "_", unaccented).strip("_") or "net"
+    return f"net_{name}" if name[0].isdigit() else name
+
+
+def _count(node: Node) -> str:
+    shape = resolved(node.shape, 1)[1:]
+    size = math.prod(shape)
+    return f"{size} number{'s' * (size != 1)}, of shape {shape}{' in row-major order' * (len(shape) > 1)}"
+
+
+def _legend(columns: list[str], categories: Categories) -> list[str]:
+    lines = []
+    for i, column in enumerate(columns):
+        lines.append(f"    x[{i}]  {_quoted(column)}")
+        lines += [f"        {k} for {_quoted(label)}" for k, label in enumerate(categories.get(column, ()))]
+    if categories:
+        lines.append("    Pass a label as its number, a label that is not listed as -1, and a gap as NAN.")
+    return lines
+
+
+def _quoted(label: Any) -> str:
+    """As Python writes it, but with nothing that could open or close a comment, or make a trigraph."""
+    risky = r"\*(?=/)|(?<=/)\*|(?<=\?)\?|[\r\n]|\\$"
+    return re.sub(risky, lambda match: f"\\x{ord(match[0]):02x}", repr(label))
+
+
+def _memory_note(scratch: int) -> list[str]:
+    if scratch <= MAX_STACK:
+        return [f"It keeps {scratch:,} bytes of arrays on the stack, and any number of threads may call it."]
+    return [
+        f"Its {scratch:,} bytes of working arrays are static, so ONLY ONE THREAD may call it at a time.",
+        "To lift that, put them on the stack: compile with -DTINYGRAD_BP_SCRATCH=auto.",
+    ]
+
+
+def _definition(array: Array) -> str:
+    """A constant, each of whose rows starts a line."""
+    shape = array.data.shape
+    rows = array.data.reshape(-1, shape[-1] if len(shape) > 1 and shape[-1] > 1 else array.size)
+    each = 4 if array.dtype.kind == "f" else 16
+    lines = [", ".join(map(spelled, row[i : i + each])) for row in rows for i in range(0, len(row), each)]
+    head = f"static const {c_type(array.dtype)} {array.name}[{' * '.join(map(str, shape or [1]))}] = {{"
+    return "\n".join([head, *(f"    {line}," for line in lines), "};"])

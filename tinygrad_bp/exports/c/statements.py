@@ -1,0 +1,216 @@
+"""The body of the C function: a nest of loops for each step of one row's program."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ...autograd import Op, array_ops, ops
+from ...graph.nodes import Node
+from ...graph.rows import resolved
+from ..notation import array_names
+from ..traced import Program
+from .arrays import Array, Storage, View, whole
+from .expressions import EXPRESSIONS, INT64, Expression, Speller, c_type, literal
+
+MOVES = (array_ops.reshape, array_ops.transpose, array_ops.broadcast_to, array_ops.index)
+_MOST_JOINED = 4  # elementwise steps in one expression; more are hard to read
+
+
+def shape_of(node: Node) -> tuple[int, ...]:
+    return resolved(node.shape, 1)
+
+
+class Body:
+    """Writes `lines`. What they need declared is then in `storage` and `speller`."""
+
+    def __init__(self, program: Program, prefix: str) -> None:
+        self.program, self.storage, self.speller = program, Storage(prefix), Speller(prefix)
+        self.lines: list[str] = []
+        self.depth = self.now = 0
+        self.x = Array("x", program.input.dtype, math.prod(shape_of(program.input)))
+        self.y = Array("y", program.output.dtype, math.prod(shape_of(program.output)))
+        self.mark = literal({"f": np.nan, "b": 0}.get(self.y.dtype.kind, -1), self.y.dtype).text
+        self.may_give_up = False
+        self.views = {program.input: whole(self.x, shape_of(program.input))}
+        names = array_names([node for node in program.constants if node in program.names], program.names)
+        self.views |= {x: self.storage.constant(x.data, names.get(x, "")) for x in program.constants}
+        self.joined = _joined(program)
+        self.last_read = _last_reads(program, self.joined)
+        for self.now, step in enumerate(program.steps):
+            self._write(step)
+        self._write_output()
+
+    def _write(self, step: Node) -> None:
+        assert step.op is not None
+        options, known = resolved(step.options, 1), [self.views.get(x) for x in step.inputs]
+        if step.op in MOVES:
+            source = self.views[step.inputs[0]]
+            self.views[step] = source.at(step.op.forward(source.positions, **options))
+        elif 0 in shape_of(step):
+            self.views[step] = self.storage.constant(np.empty(shape_of(step), step.dtype))
+        elif all(view and view.array.data is not None for view in known):  # It needs only the weights.
+            with np.errstate(all="ignore"):
+                data = step.op.forward(*(x.array.data.ravel()[x.positions] for x in known if x), **options)
+            self.views[step] = self.storage.constant(np.asarray(data, step.dtype))
+        elif step not in self.joined:
+            result = self.storage.reserve(shape_of(step), step.dtype, self.now, self.last_read[step])
+            STATEMENTS.get(step.op, _elementwise)(self, step, result)
+            self.views[step] = result
+        if step in self.program.checks and 0 not in shape_of(step):
+            with self.loops(shape_of(step)) as counters:
+                self.give_up_if(f"!{self.value(step, counters).bracketed}")
+
+    def _write_output(self) -> None:
+        """y is written last, from scratch, so that it may be the same array as x."""
+        result, end = self.views[self.program.output], len(self.program.steps)
+        if result.array is self.x:
+            source, result = result, self.storage.reserve(result.positions.shape, self.x.dtype, end, end)
+            self.copy(source, result)
+        self.copy(result, whole(self.y, result.positions.shape))
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * (self.depth + 1) + text)
+
+    @contextmanager
+    def loops(self, shape: Sequence[int], is_block: bool = False) -> Iterator[list[str]]:
+        """Loops over a shape, and their counters. A block may declare variables, even if it needs no loop."""
+        outside, counters = self.depth, []
+        for length in shape:
+            counters.append("0" if length == 1 else "ijklmn"[self.depth % 6] + str(self.depth // 6 or ""))
+            if length != 1:
+                self.line("for (int {0} = 0; {0} < {1}; {0}++) {{".format(counters[-1], length))
+                self.depth += 1
+        if is_block and self.depth == outside:
+            self.line("{")
+            self.depth += 1
+        yield counters
+        while self.depth > outside:
+            self.depth -= 1
+            self.line("}")
+
+    def value(self, node: Node, counters: Sequence[str]) -> Expression:
+        """A node's element: read if it is stored, and else worked out on the spot."""
+        if node in self.views:
+            return self.storage.element(self.views[node], counters)
+        assert node.op is not None
+        operands = [self.value(x, counters) for x in node.inputs]
+        if "decimals" in node.options:
+            operands.append(literal(node.options["decimals"], INT64))
+        return self.speller.apply(node.op, operands, node.dtype)
+
+    def store(self, target: View, counters: Sequence[str], x: Expression) -> None:
+        self.line(
+            f"{self.storage.place(target, counters)} = {self.speller.cast(x, target.array.dtype).text};"
+        )
+
+    def copy(self, source: View, target: View) -> None:
+        if target.positions.size:
+            with self.loops(target.positions.shape) as counters:
+                self.store(target, counters, self.storage.element(source, counters))
+
+    def give_up_if(self, condition: str) -> None:
+        """Where the model would raise an error, a function that returns nothing can only mark its outputs."""
+        self.may_give_up = True
+        body = f"for (int i = 0; i < {self.y.size}; i++) {{\n    y[i] = {self.mark};\n}}"
+        name = self.speller.define("no_answer", "void", f"{c_type(self.y.dtype)} *y", body)
+        self.line(f"if ({condition}) {{ {name}(y); return; }}")
+
+    def accumulate(self, op: Op, start: Any, factors: list[View], result: View, inner: Sequence[int]) -> None:
+        """Fold the factors' product with `op` over their last axes, of shape `inner`."""
+        dtype, apply = result.array.dtype, self.speller.apply
+        total = Expression("total", dtype)
+        with self.loops(result.positions.shape, is_block=True) as outer:
+            self.line(f"{c_type(dtype)} total = {literal(start, dtype).text};")
+            if math.prod(inner):
+                with self.loops(inner) as counters:
+                    terms = [self.storage.element(factor, outer + counters) for factor in factors]
+                    term = apply(ops.multiply, terms, dtype) if len(terms) > 1 else terms[0]
+                    if op is ops.add and dtype.kind == "f":
+                        self.line(f"total += {self.speller.cast(term, dtype).text};")
+                    else:
+                        self.line(f"total = {apply(op, [total, term], dtype).text};")
+            self.store(result, outer, total)
+
+
+def _joined(program: Program) -> set[Node]:
+    """The elementwise steps that become part of their one reader's expression, and need no array."""
+    readers = Counter([program.output, *program.checks, *(x for step in program.steps for x in step.inputs)])
+    joined, sizes = set(), {}
+    for step in program.steps:
+        if step.op in EXPRESSIONS:
+            sizes[step] = 1
+            for x in step.inputs:
+                is_private = x in sizes and readers[x] == 1 and x.shape == step.shape
+                if is_private and sizes[step] + sizes[x] <= _MOST_JOINED:
+                    joined.add(x)
+                    sizes[step] += sizes[x]
+    return joined | {check for check in program.checks if check in sizes and readers[check] == 1}
+
+
+def _last_reads(program: Program, joined: set[Node]) -> dict[Node, int]:
+    """For each node, the last step that reads its numbers, be it through a move or a joined step."""
+    last = {program.output: len(program.steps)}
+    for now, step in reversed(list(enumerate(program.steps))):
+        last.setdefault(step, now)
+        for x in step.inputs:
+            last[x] = max(last.get(x, now), last[step] if step in joined or step.op in MOVES else now)
+    return last
+
+
+def _elementwise(body: Body, step: Node, result: View) -> None:
+    with body.loops(shape_of(step)) as counters:
+        body.store(result, counters, body.value(step, counters))
+
+
+def _matmul(body: Body, step: Node, result: View) -> None:
+    a, b = (body.views[x] for x in step.inputs)
+    rows = np.atleast_2d(a.positions)[..., None, :]
+    columns = (b.positions.mT if b.positions.ndim > 1 else b.positions[None])[..., None, :, :]
+    result = result.at(result.positions.reshape(np.broadcast_shapes(rows.shape[:-1], columns.shape[:-1])))
+    body.accumulate(ops.add, 0, [a.at(rows), b.at(columns)], result, rows.shape[-1:])
+
+
+def _reduction(op: Op) -> Callable[[Body, Node, View], None]:
+    def write(body: Body, step: Node, result: View) -> None:
+        x, axis = body.views[step.inputs[0]], step.options["axis"]
+        groups = np.moveaxis(x.positions, axis, range(-len(axis), 0))
+        kept = groups.ndim - len(axis)
+        low, high = (0, 1) if step.dtype.kind == "b" else (-np.inf, np.inf)
+        if step.dtype.kind in "iu":
+            low, high = np.iinfo(step.dtype).min, np.iinfo(step.dtype).max
+        start = {ops.add: 0, ops.maximum: low, ops.minimum: high}[op]
+        result = result.at(result.positions.reshape(groups.shape[:kept]))
+        body.accumulate(op, start, [x.at(groups)], result, groups.shape[kept:])
+
+    return write
+
+
+def _join(body: Body, step: Node, result: View) -> None:
+    axis, parts = step.options["axis"], [body.views[x] for x in step.inputs]
+    lengths = [1 if step.op is array_ops.stack else part.positions.shape[axis] for part in parts]
+    for part, target in zip(parts, np.split(result.positions, np.cumsum(lengths), axis)):
+        body.copy(part, result.at(target.reshape(part.positions.shape)))
+
+
+def _gather(body: Body, step: Node, result: View) -> None:
+    table, ids = body.views[step.inputs[0]], step.inputs[1]
+    with body.loops(shape_of(ids), is_block=True) as outer:
+        body.line(f"long long row = {body.speller.cast(body.value(ids, outer), INT64).text};")
+        body.give_up_if(f"row < 0 || row >= {len(table.positions)}")
+        with body.loops(table.positions.shape[1:]) as inner:
+            body.store(result, outer + inner, body.storage.element(table, ["row", *inner]))
+
+
+STATEMENTS: dict[Op, Callable[[Body, Node, View], None]] = {
+    array_ops.matmul: _matmul,
+    array_ops.sum: _reduction(ops.add),
+    array_ops.max: _reduction(ops.maximum),
+    array_ops.min: _reduction(ops.minimum),
+    array_ops.concatenate: _join,
+    array_ops.stack: _join,
+    array_ops.gather: _gather,
+}
