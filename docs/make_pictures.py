@@ -1,4 +1,4 @@
-"""Regenerate docs/pictures. It needs the `dev` extra, and chromium on the PATH for the page's screenshot."""
+"""Regenerate docs/pictures and the tutorial's outputs. It needs the `dev` extra, and chromium on the PATH."""
 
 import shutil
 import subprocess
@@ -6,7 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import nbformat
 import numpy as np
+from nbclient import NotebookClient
 from playwright.sync_api import sync_playwright
 
 import tinygrad_bp as bp
@@ -17,9 +19,8 @@ EXAMPLES = PICTURES.parents[1] / "examples"
 
 
 def neuron():
-    x, w, b = Value(2.0, name="x"), Value(-0.5, name="w"), Value(1.5, name="b")
+    x, w, b = Value(2.0), Value(-0.5), Value(1.5)
     y = np.tanh(w * x + b)
-    y.name = "y"
     return y
 
 
@@ -27,7 +28,15 @@ def overflow():
     scores = Value([1.0, 800.0, 3.0], name="scores")
     with np.errstate(all="ignore"):
         powers = np.exp(scores)
-        return -np.log((powers / powers.sum())[1])
+        loss = -np.log((powers / powers.sum())[1])
+    return loss
+
+
+def pair():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Sigmoid(), nn.Linear(2, 2), nn.Sigmoid())
+    model[0].weight.data, model[0].bias.data = [[0.15, 0.2], [0.25, 0.3]], [0.35, 0.35]
+    model[2].weight.data, model[2].bias.data = [[0.4, 0.45], [0.5, 0.55]], [0.6, 0.6]
+    return model
 
 
 def screenshot(y, scratch):
@@ -36,9 +45,21 @@ def screenshot(y, scratch):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1240, "height": 440}, device_scale_factor=1.5)
         page.goto((scratch / "page.html").as_uri())
-        for _ in range(5):
+        for _ in range(6):
             page.click("#next")
         page.screenshot(path=PICTURES / "page.png", animations="disabled")
+
+
+def run_tutorial():
+    file = PICTURES.parent / "tutorial.ipynb"
+    notebook = nbformat.read(file, as_version=4)
+    metadata = dict(notebook.metadata)
+    NotebookClient(notebook, record_timing=False, coalesce_streams=True).execute()
+    for cell in notebook.cells:
+        if cell.cell_type == "code":  # Progress bars are of no use once they have stopped.
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    notebook.metadata = metadata
+    nbformat.write(notebook, file)
 
 
 def main():
@@ -46,7 +67,11 @@ def main():
     model, x = nn.MLP([1, 5, 1], rng=0), np.linspace(-1, 1, 21)
     bp.draw(neuron(), PICTURES / "neuron.png")
     bp.draw(overflow(), PICTURES / "overflow.png")
-    bp.draw(nn.mse_loss(model(x[:, None]), np.sin(3 * x)), PICTURES / "modules.png")
+    loss = nn.mse_loss(model(x[:, None]), np.sin(3 * x))
+    bp.draw(loss, PICTURES / "modules.png")
+    deep = nn.MLP([1, *[12] * 8, 1], "sigmoid", init=nn.init.fan_in, rng=0)
+    bp.draw(nn.mse_loss(deep(x), np.sin(3 * x)), PICTURES / "deep.png")
+    bp.draw_network(pair(), PICTURES / "one_row.png", biases=True, row=[0.05, 0.1], target=[0.01, 0.99])
     bp.draw_network(nn.MLP([2, 3, 1], rng=0), PICTURES / "network.png", inputs=["wing", "antenna"])
     deep = nn.MLP([16, *[64] * 6, 4], "sigmoid", init=nn.init.fan_in, rng=0)
     rows = np.random.default_rng(0).normal(size=(256, 16))
@@ -58,6 +83,7 @@ def main():
         for name in ("sine_fit", "mosquito"):
             subprocess.run([sys.executable, EXAMPLES / f"{name}.py", "--out", folder], check=True)
             shutil.copyfile(Path(folder, f"{name}.png"), PICTURES / f"{name}.png")
+    run_tutorial()
 
 
 if __name__ == "__main__":

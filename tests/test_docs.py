@@ -94,9 +94,15 @@ def test_the_source_walk_quotes_the_engine_whole():
     )
 
 
-def test_the_notebook_stores_no_outputs():
-    cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text("utf-8"))["cells"]
-    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+def test_the_notebook_ships_with_the_outputs_of_one_clean_run():
+    text = (ROOT / "docs/tutorial.ipynb").read_text("utf-8")
+    cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert not any(output["output_type"] == "error" or output.get("name") == "stderr" for output in outputs)
+    kinds = {kind for output in outputs for kind in output.get("data", ())}
+    assert {"image/svg+xml", "image/png", "text/html", "text/latex"} <= kinds
+    assert len(text) < 400_000 and not re.search(r"[/\\]\w+\.py\b", text)  # no machine's paths
 
 
 @pytest.mark.parametrize("module", WITH_DOCTESTS)

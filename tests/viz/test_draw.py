@@ -74,7 +74,7 @@ def test_a_small_gradient_is_not_shown_as_zero():
 
 @needs_graphviz
 def test_parameters_are_named_tensors_summarised_and_modules_nested():
-    picture = svg(nested_loss())
+    picture = svg(nested_loss(), depth=None)
     assert {"0.0.weight", "(3, 2)", "1.bias", "data", "target"} <= set(texts(picture))
     frames = {lines[0]: title for title, lines in groups(picture, "cluster")}
     assert frames["0.1: Tanh"].startswith(frames["0: MLP"])

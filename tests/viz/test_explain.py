@@ -1,4 +1,5 @@
 import io
+import re
 from contextlib import redirect_stdout
 
 import numpy as np
@@ -63,9 +64,9 @@ def test_parameters_are_named_and_tensors_summarised():
         (lambda w: w.T[1, 2], "transpose(0.weight)[1, 2]"),
     ],
 )
-def test_one_element_of_a_weight_is_explained(pick, name):
+def test_one_element_of_a_weight_is_explained_by_arrays_for_a_large_batch(pick, name):
     model = nn.MLP([2, 5, 1])
-    loss = nn.mse_loss(model([[1, 2], [3, -1]]), [0, 1])
+    loss = nn.mse_loss(model([[1, 2], [3, -1]] * 20), [0, 1] * 20)
     loss.backward()
     lines = bp.explain(loss, pick(model[0].weight)).splitlines()
     assert f"/d({name}) = {model[0].weight.grad[2, 1]:.4g}, along 1 path" in lines[0]
@@ -152,3 +153,46 @@ def test_it_prints_under_any_code_page(encoding):
     printed = out.buffer.getvalue().decode(encoding)
     assert ("wᵀ" if encoding == "utf-8" else "w.T") in printed
     assert ("<=" in printed) == (encoding in ("cp1252", "ascii"))
+
+
+def test_one_weight_of_a_2_2_2_network_gets_the_sum_over_both_outputs():
+    w1, w2, x, target = (
+        np.array([[0.3, -0.2], [0.1, 0.6]]),
+        np.array([[0.7, 0.2], [-0.5, 0.9]]),
+        [1, 2],
+        [0, 1],
+    )
+    model = nn.Sequential(
+        nn.Linear(2, 2, bias=False), nn.Sigmoid(), nn.Linear(2, 2, bias=False), nn.Sigmoid()
+    )
+    model.load_state_dict({"0.weight": w1, "2.weight": w2})
+    told = bp.explain(nn.sse_loss(model(x), target), model[0].weight[0, 1])
+    h = 1 / (1 + np.exp(-w1 @ x))
+    y = 1 / (1 + np.exp(-w2 @ h))
+    first, second = 2 * (y - target) * y * (1 - y) * w2[:, 0]
+    assert f"= {(first + second) * h[0] * (1 - h[0]) * 2:.4g}, the sum over 2 paths" in told
+    assert f"d(sigmoid_1[0]) = {first:.4g} + {second:.4g} = {first + second:.4g}, where 2 paths meet" in told
+    assert re.findall(r"slope (2.weight.*|data.*)", told) == ["2.weight[0, 0]", "2.weight[1, 0]", "data[1]"]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda w: bp.softmax(w * [1, 2, 3])[0, 2],
+        lambda w: (w @ w.T).std(),
+        lambda w: (w.max(0) * w).sum(1),
+        lambda w: bp.relu(-w).sum() + np.einsum("ij,ij", w, w),
+        lambda w: np.concatenate([w, w * 2])[::2].cumsum(),
+        lambda w: (np.zeros(2) @ w).sum(),
+    ],
+)
+def test_the_terms_for_one_element_multiply_and_add_up(f):
+    w = Value([[0.5, 1.5, -1], [2, 0.3, 1]], name="w")
+    told = bp.explain(f(w), w[0, 1])
+    steps = re.split(r"\n(?=d)", told.split("\n\n")[1])
+    for step in steps:
+        terms = np.array(re.findall(r"^    (\S+) × (\S+) = (\S+)", step, re.MULTILINE), float)
+        total = float(step.splitlines()[0].split(" = ")[-1].split(",")[0])
+        assert terms[:, 0] * terms[:, 1] == pytest.approx(terms[:, 2], rel=2e-3)
+        assert terms[:, 2].sum() == pytest.approx(total, rel=2e-3, abs=2e-3)
+    assert total == pytest.approx(bp.grad(lambda w: f(w).sum())(w.data)[0, 1], rel=1e-3)

@@ -32,6 +32,9 @@ FUNCTIONS = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Φ": np.vectorize(lambda x: math.erfc(-x / math.sqrt(2)) / 2),
     "φ": lambda x: np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+    "polygamma": lambda order, x: pytest.importorskip("scipy.special").polygamma(order, x),
+    "i1": lambda x: pytest.importorskip("scipy.special").i1(x),
+    "j2": lambda x: pytest.importorskip("scipy.special").jv(2, x),
 }
 
 

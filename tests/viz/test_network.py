@@ -72,7 +72,7 @@ def test_an_estimators_model_is_drawn_by_both():
     model = nn.Sequential(nn.Rescale([1, 2], [3, 4]), members, nn.Rescale([5], [6]))
     source = bp.draw_network(model).source
     assert "first of 3 networks" in source and source.count("rescaled") == 2
-    assert "1.members.2.0.weight" in bp.draw(model(np.ones((4, 2))).sum()).source
+    assert "1.members.2.0.weight" in bp.draw(model(np.ones((4, 2))).sum(), depth=None).source
 
 
 def test_what_is_not_a_row_of_layers_is_refused_with_a_way_out():
@@ -84,3 +84,34 @@ def test_what_is_not_a_row_of_layers_is_refused_with_a_way_out():
         bp.draw_network(Value(1.0))
     with pytest.raises(ValueError, match="one name for each"):
         bp.draw_network(inner, inputs=["only"])
+
+
+@needs_graphviz
+@pytest.mark.parametrize(("loss", "target"), [(nn.mse_loss, [0.1, 0.9]), (nn.cross_entropy, 1)])
+def test_one_rows_activations_and_gradients_are_shown_with_the_biases(loss, target):
+    model, row = nn.MLP([2, 3, 2], rng=0), [0.5, -1.0]
+    drawing = bp.draw_network(model, biases=True, row=row, target=target, loss=loss)
+    shown = dict(groups(drawing.picture("svg"), "node"))
+    assert all(parameter.grad is None for parameter in model.parameters())
+    loss(model([row]), [target]).backward()
+    weight, bias = model[0].weight, model[0].bias
+    hidden = np.tanh(weight.data @ row + bias.data)
+    assert shown["n0_1"] == ["-1"]
+    assert shown["n1_2"] == [f"b {bias.data[2]:.4g}", f"{hidden[2]:.4g}", f"δ {bias.grad[2]:.4g}"]
+    assert shown["w1_2_1"] == [f"{weight.data[2, 1]:.4g}", f"grad {weight.grad[2, 1]:.4g}"]
+    assert "δ" not in bp.draw_network(model, row=row).source
+
+
+def test_layers_of_many_ops_are_one_step_and_drawing_leaves_their_state_alone():
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.GELU(), nn.Dropout(), nn.Linear(3, 1))
+    before = model.state_dict()
+    assert "batchnorm1d, gelu" in bp.draw_network(model, row=[1, 2], target=0).source
+    np.testing.assert_equal(model.state_dict(), before)
+    assert model.training
+
+
+def test_a_batch_for_a_row_and_a_target_without_one_are_refused():
+    with pytest.raises(ValueError, match="one row, of 2 numbers"):
+        bp.draw_network(nn.Linear(2, 1), row=np.ones((4, 2)))
+    with pytest.raises(ValueError, match="row="):
+        bp.draw_network(nn.Linear(2, 1), target=1)

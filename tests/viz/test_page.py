@@ -1,4 +1,4 @@
-"""The HTML page, driven in a real browser."""
+"""The HTML page, opened from a file in a real browser, and judged by what is visible."""
 
 import os
 import shutil
@@ -10,6 +10,39 @@ import pytest
 import tinygrad_bp as bp
 from tests.viz.rendered import AWKWARD
 from tinygrad_bp import Value, nn
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 390, "height": 750}
+at_both_sizes = pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
+with_both_layouts = pytest.mark.parametrize("layout", ["dot", "bundled"], indirect=True)
+
+# Whether all of an element can be seen: it is drawn, and neither the window nor its pane cuts it off.
+IN_VIEW = """(element) => {
+  const box = element.getBoundingClientRect();
+  const pane = (element.closest("main, aside") ?? document.body).getBoundingClientRect();
+  return element.checkVisibility({ opacityProperty: true, visibilityProperty: true })
+    && box.left >= Math.max(0, pane.left) - 1 && box.right <= Math.min(innerWidth, pane.right) + 1
+    && box.top >= Math.max(0, pane.top) - 1 && box.bottom <= Math.min(innerHeight, pane.bottom) + 1;
+}"""
+# For each step: its text, whether that is in view, and the drawing's words that are, with their sizes.
+WALK = f"""() => {{
+  const inView = {IN_VIEW}, seen = [], next = document.getElementById("next");
+  for (next.click(); !next.disabled; ) {{
+    next.click();
+    const step = document.getElementById("step");
+    const words = [...document.querySelectorAll(".node text, .edge text")].filter(inView);
+    const sizes = words.map((text) => text.getAttribute("font-size") * text.getScreenCTM().a);
+    const framed = [...document.querySelectorAll(".current, .input, .active")]
+      .flatMap((part) => [...part.querySelectorAll("text, path")])
+      .filter((part) => part.checkVisibility({{ visibilityProperty: true }}));
+    seen.push({{
+      text: step.innerText, fits: inView(step) && framed.every(inView),
+      words: words.map((text) => text.textContent.trim()), smallest: Math.min(...sizes),
+    }});
+  }}
+  return seen;
+}}"""
 
 
 @pytest.fixture(scope="module")
@@ -31,49 +64,125 @@ def browser():
         yield browser
 
 
-@pytest.fixture
-def visit(browser, tmp_path):
-    page, file = browser.new_page(), tmp_path / "graph.html"
-    complaints, requests = [], []
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", complaints.append)
-    page.on("request", lambda request: requests.append(request.url))
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for all tests, since a new one takes longer than most of them."""
+    page = browser.new_page(has_touch=True)
+    page.complaints, page.requests_made = [], []
+    page.on("console", lambda message: page.complaints.append(message.text))
+    page.on("pageerror", lambda error: page.complaints.append(error))
+    page.on("request", lambda request: page.requests_made.append(request.url))
+    page.set_default_timeout(10_000)
+    return page
 
-    def open_graph(y, **options):
+
+@pytest.fixture
+def layout(request, monkeypatch):
+    if request.param == "bundled":
+        pytest.importorskip("pygraphviz")
+        monkeypatch.setenv("PATH", "")
+    elif not shutil.which("dot"):
+        pytest.skip("needs dot on the PATH")
+
+
+@pytest.fixture
+def visit(tab, tmp_path):
+    file = tmp_path / "graph.html"
+    tab.complaints.clear(), tab.requests_made.clear()
+
+    def open_graph(y, size=DESKTOP, **options):
         bp.draw(y, file, **options)
-        page.goto(file.as_uri())
-        return page
+        tab.set_viewport_size(size)
+        tab.goto(file.as_uri())
+        return tab
 
     yield open_graph
-    page.close()
-    assert complaints == []
-    assert requests == [file.as_uri()]
+    assert tab.complaints == []
+    assert set(tab.requests_made) == {file.as_uri()}
+
+
+def card(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def in_view(locator):
+    return locator.count() > 0 and locator.evaluate_all(f"all => all.every({IN_VIEW})")
+
+
+def visible_words(page):
+    shown = "all => all.filter(t => t.checkVisibility({visibilityProperty: true})).map(t => t.textContent)"
+    return [words.strip() for words in page.locator(".node text, .edge text").evaluate_all(shown)]
 
 
 def square_plus():
     x = Value(3.0, name="x")
-    return x * x + x
+    y = x * x + x
+    return y
 
 
-def test_stepping_shows_each_formula_and_reveals_gradients_when_they_are_complete(visit):
-    page = visit(square_plus())
-    told, known = [], []
+def scalar_2_2_1():
+    x1, x2 = Value(1.78), Value(1.14)
+    h1 = (Value(0.1) * x1 + Value(0.2) * x2 + Value(0.1)).sigmoid()
+    h2 = (Value(-0.3) * x1 + Value(0.4) * x2 + Value(0.2)).sigmoid()
+    return ((Value(0.5) * h1 + Value(-0.6) * h2 + x1).sigmoid() - 0.9) ** 2
+
+
+def layered_2_2_1():
+    model = nn.Sequential(nn.Linear(2, 2, rng=0), nn.Sigmoid(), nn.Linear(2, 1, rng=0), nn.Sigmoid())
+    return nn.sse_loss(model([[0.5, 1.0], [1.0, -1.0]]), [0, 1])
+
+
+def sixty_terms(spoilt=None):
+    values = [Value(np.nan if n == spoilt else n / 60, name=f"v{n}") for n in range(60)]
+    return sum((v * v).tanh() for v in values)
+
+
+@with_both_layouts
+def test_nothing_shows_before_its_step(visit, layout):
+    y = square_plus()
+    y.backward(), y.backward()
+    page = visit(y)
+    assert {"9", "12", "grad 7", ".grad holds 14", "1 × 3 = 3"} <= set(visible_words(page))
+    page.click("#next")
+    assert "inputs" in page.inner_text("#step")
+    before, news, told, details = set(visible_words(page)), [], [], []
+    assert before == {"x", "3", "mul", "x * x", "y", "mul + x"}
     for _ in range(4):
         page.keyboard.press("ArrowRight")
+        news.append(set(visible_words(page)) - before)
+        before |= news[-1]
         told.append(page.inner_text("#step"))
-        known.append([page.is_visible(f"#n{n} text:has-text('grad')") for n in range(3)])
+        card(page, "x").click()
+        details.append(page.inner_text("#details"))
+    assert news == [{"9"}, {"12"}, {"grad 1", "1 × 1 = 1"}, {"grad 7", ".grad holds 14", "1 × 3 = 3"}]
+    assert [("Gradient\n7.0" in text, "holds\n14.0" in text) for text in details[2:]] == [(0, 0), (1, 1)]
     assert "Forward pass, step 1 of 2" in told[0] and "mul = x * x\n= 3 * 3\n= 9" in told[0]
-    assert "Backward pass, step 2 of 2" in told[3] and "1 × 3 = 3" in told[3] and "add up to 7" in told[3]
-    assert known == [[False] * 3, [False] * 3, [False, True, True], [True] * 3]
+    assert "7" not in told[2] and "Backward pass, step 2 of 2" in told[3] and "add up to 7" in told[3]
+    assert page.is_disabled("#next")
     page.click("#previous")
-    assert page.inner_text("#step") == told[2]
-    page.keyboard.press("Escape")
-    assert page.locator(".later, .unknown, .current").count() == 0
+    assert page.inner_text("#step") == told[2] and page.is_enabled("#next")
+
+
+@with_both_layouts
+@at_both_sizes
+@pytest.mark.parametrize("network", [scalar_2_2_1, layered_2_2_1])
+def test_each_step_frames_its_node_and_inputs_at_a_readable_size(visit, layout, size, network):
+    page = visit(network(), size)
+    assert in_view(page.locator("header button, header input"))
+    steps = page.evaluate(WALK)
+    assert len(steps) >= 10
+    for step in steps:
+        lines = [line for line in step["text"].splitlines() if line]
+        assert step["fits"] and step["smallest"] >= (12 if size is DESKTOP else 9), lines
+        sent_to = [line[3:].split(",")[0] for line in lines if line.startswith("to ")]
+        assert {lines[1].split(" = ")[0], *sent_to} <= set(step["words"])
+    page.click("#all")
+    assert in_view(page.locator("svg text"))
 
 
 def test_a_node_shows_its_details_by_click_or_by_keyboard(visit):
     page = visit(square_plus())
-    page.click("#n0")
+    card(page, "x").click()
     details = page.inner_text("#details")
     assert "Gradient\n7.0" in details and "test_page.py:" in details and 'x = Value(3.0, name="x")' in details
     page.keyboard.press("Tab")
@@ -81,37 +190,135 @@ def test_a_node_shows_its_details_by_click_or_by_keyboard(visit):
     assert page.inner_text("#details h2") == "mul"
 
 
-def test_awkward_names_are_shown_and_found_as_typed(visit):
-    page = visit(np.stack([Value(1.0, name=name) for name in AWKWARD]).sum())
+def test_the_current_the_open_and_the_focused_node_look_different(visit):
+    page = visit(square_plus())
+    page.keyboard.press("End")
+    card(page, "y").click()
+    page.keyboard.press("Shift+Tab"), page.keyboard.press("Shift+Tab")
+    looks = """node => [...node.querySelectorAll("rect")].map((rect) => getComputedStyle(rect))
+        .filter((s) => s.visibility == "visible")
+        .map((s) => `${s.fill} ${s.stroke} ${s.strokeDasharray}`).join()"""
+    found = {card(page, name).evaluate(looks) for name in ("x", "mul", "y")}
+    assert len(found) == 3 and all(found)
+
+
+@with_both_layouts
+def test_awkward_names_and_fixed_inputs_are_found_as_typed(visit, layout):
+    long = "a" + "long" * 75
+    page = visit(nn.mse_loss(np.stack([Value(1.0, name=name) for name in [*AWKWARD, long]]), np.arange(14.0)))
     assert set(AWKWARD) <= set(page.locator("svg text").all_text_contents())
     page.keyboard.press("/")
     assert page.evaluate("document.activeElement.id") == "search"
-    for name in AWKWARD:
-        page.fill("#search", name)
+    for name in [*AWKWARD, long, "target"]:
+        page.fill("#search", f"{name} ")
         assert page.inner_text("#details h2") == name
+    assert "13" in page.inner_text("#details")
     page.fill("#search", "nothing like it")
-    assert page.inner_text("#matches") == "No match"
+    assert page.inner_text("#matches") == "No match" and page.is_hidden("#details")
+
+
+def test_a_graph_of_240_nodes_is_kept_whole(visit):
+    page = visit(sixty_terms())
+    page.fill("#search", "v0")
+    assert in_view(card(page, "v0")) and "left out" not in page.inner_text("body")
+    assert page.locator(".node").count() >= 240
+
+
+def test_the_panel_and_the_search_say_what_is_left_out_and_a_findings_node_is_kept(visit):
+    page = visit(sixty_terms(spoilt=0), max_nodes=100)
+    assert "Showing 100 of 240 nodes; 140 left out" in page.inner_text("aside")
+    page.click("#findings button")
+    assert in_view(card(page, "v0"))
+    page.fill("#search", "v30")
+    assert page.inner_text("#matches") == "v30 left out" and page.is_hidden("#details")
 
 
 def test_it_pans_and_zooms(visit):
     page = visit(square_plus())
-    start = page.locator("#n0").bounding_box()
+    start = card(page, "x").bounding_box()
     page.mouse.move(300, 120)
     page.mouse.down()
     page.mouse.move(340, 150)
     page.mouse.up()
     page.keyboard.press("Shift+ArrowLeft")
-    assert page.locator("#n0").bounding_box()["x"] == pytest.approx(start["x"] + 120, abs=1)
+    assert card(page, "x").bounding_box()["x"] == pytest.approx(start["x"] + 120, abs=1)
     page.keyboard.press("+")
-    assert page.locator("#n0").bounding_box()["width"] == pytest.approx(1.3 * start["width"], rel=0.02)
+    assert card(page, "x").bounding_box()["width"] == pytest.approx(1.3 * start["width"], rel=0.02)
     page.keyboard.press("0")
-    assert page.locator("#n0").bounding_box() == pytest.approx(start, abs=1)
+    assert card(page, "x").bounding_box() == pytest.approx(start, abs=1)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_finding_leads_to_its_node_and_folded_modules_can_be_stepped(visit):
-    page = visit(np.log(-abs(nn.MLP([1, 3, 1])([1.0, 2.0]))).sum(), depth=0)
+def test_on_a_phone_pinching_zooms_and_the_panel_shows_what_was_asked_for(visit):
+    page = visit(layered_2_2_1(), PHONE)
+    start, touch = card(page, "0.weight").bounding_box(), page.context.new_cdp_session(page)
+    for kind, gap in [("touchStart", 40), ("touchMove", 60), ("touchMove", 80), ("touchEnd", None)]:
+        fingers = [{"x": 195 + side * gap, "y": 200} for side in (-1, 1)] if gap else []
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+    page.evaluate("new Promise(requestAnimationFrame)")
+    assert card(page, "0.weight").bounding_box()["width"] == pytest.approx(2 * start["width"], rel=0.05)
+    page.keyboard.press("End")
+    card(page, "0.weight").tap()
+    assert in_view(page.locator("#details h2, #details dd:has-text('[[')").first)
+    assert not in_view(page.locator("#step"))
+    page.click("#previous")
+    assert in_view(page.locator("#step"))
+
+
+@at_both_sizes
+def test_a_finding_quotes_where_the_fault_began_and_keeps_its_remedy_in_view(visit, size):
+    scores = Value(np.ones((30, 30)))
+    scores.data[12, 7] = 800
+    powers = np.exp(scores)
+    page = visit((powers / powers.sum()).sum(), size)
     page.click("#findings button")
-    assert page.inner_text("#details h2") == "log"
+    assert in_view(page.locator("#findings button").first.get_by_text("powers = np.exp(scores)"))
+    assert in_view(page.get_by_text("Use softmax, logsumexp")) and in_view(card(page, "powers"))
+    assert "1 of 900 infinite, at [12, 7]" in page.inner_text("#details")
+    page.keyboard.press("Home")
+    assert page.is_hidden("#findings") and "inf begins here" not in visible_words(page)
+
+
+def test_matrices_do_not_wrap_in_the_middle_of_a_row(visit):
+    w = Value(np.random.default_rng(0).normal(size=(4, 9)))
+    page = visit((w[:, :4] / 7).sum(), PHONE)
+    rows_are_level = """element => {
+      const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), range = new Range(), tops = [];
+      while (walker.nextNode())
+        for (const row of walker.currentNode.data.matchAll(/\\[[^[\\]]+\\]/g)) {
+          range.setStart(walker.currentNode, row.index);
+          range.setEnd(walker.currentNode, row.index + row[0].length);
+          tops.push(new Set([...range.getClientRects()].map((box) => box.top)).size);
+        }
+      return tops.length >= 8 && tops.every((lines) => lines == 1);
+    }"""
+    page.fill("#search", "w")
+    assert page.locator("#details").evaluate(rows_are_level)
+    for _ in range(3):
+        page.click("#next")
+    assert page.locator("#step").evaluate(rows_are_level)
+
+
+def test_without_gradients_there_is_no_backward_pass(visit):
+    for y, gradients in [(square_plus(), False), (-Value([1, 2]), True)]:
+        page = visit(y, gradients=gradients)
+        assert "backward" not in page.inner_text("aside").lower()
+        assert all(step["text"].startswith("Forward") for step in page.evaluate(WALK))
+
+
+def test_folded_modules_can_be_stepped_and_searched_into(visit):
+    page = visit(nn.MLP([1, 3, 1], rng=0)([1.0, 2.0]).sum(), depth=0)
     page.keyboard.press("End")
     assert "MLP" in page.inner_text("#step")
+    page.fill("#search", "2.bias")
+    assert page.inner_text("#details h2") == "MLP" and "2.bias is in this box" in page.inner_text("#matches")
+
+
+def test_jupyter_gets_a_page_that_works_beside_another(tab, tmp_path):
+    y = square_plus()
+    drawings = bp.draw(y, interactive=True), bp.draw(y, tmp_path / "graph.html")
+    tab.set_viewport_size(DESKTOP)
+    tab.set_content("".join(drawing._repr_mimebundle_()["text/html"] for drawing in drawings))
+    first, second = (tab.frame_locator("iframe").nth(n) for n in range(2))
+    first.locator("#next").dblclick()
+    assert "step 1 of 2" in first.locator("#step").inner_text()
+    assert "Graph of y" in second.locator("#step").inner_text()

@@ -16,7 +16,7 @@ leaky_relu = Op(
     "leaky_relu",
     lambda x, leak: np.where(x > 0, x, leak * x),
     lambda g, y, x, leak: np.where(x > 0, g, leak * g),
-    slope="(1 if {x} > 0, else the leak)",
+    slope="[{x} > 0] + {leak}·[{x} ≤ 0]",
 )
 
 

@@ -7,12 +7,15 @@ import numpy as np
 
 from ..autograd import Value, array_ops
 from . import text
+from .elements import Elements
 from .faults import faults
-from .survey import Survey, place
+from .survey import Link, Survey, place
 
 WHOLE = 200  # With up to this many edges between the two Values, nothing is left out.
 STEPS, TERMS = 12, 4  # Beyond that, the most nodes, and the most terms of one sum, that are spelt out.
 VIEWS = (array_ops.index, array_ops.transpose, array_ops.reshape)
+
+Users = dict[Value, list[tuple[Value, int]]]  # for each node, who sends it a gradient and from which slot
 
 
 @np.errstate(all="ignore")
@@ -23,9 +26,9 @@ def explain(y: Value, x: Value | Sequence[Value]) -> str:
     >>> explain(Value(x * x, name="y"), x).splitlines()[0]
     'dy/dx = 6, the sum over 2 paths.'
 
-    `x` may be a part of a Value, such as `weight[0, 1]`, or a list of Values. Each node is listed once,
-    however many paths run through it. It needs no `backward()` and changes nothing. A `y` of several
-    numbers is taken as their sum.
+    `x` may be a list of Values, or a part of one. For one element, such as `weight[0, 1]`, a small network
+    is worked through number by number. Each node is listed once, however many paths run through it. It
+    needs no `backward()` and changes nothing. A `y` of several numbers is taken as their sum.
     """
     survey = Survey(y, "explain")
     survey.seed = np.ones(y.shape, y.dtype)[()]
@@ -56,22 +59,60 @@ def _explained(survey: Survey, asked: Any) -> str:
 
     paths, users = _paths(survey, x)
     top = _d(survey.name(y) if y.size == 1 else f"sum of {survey.name(y)}")
-    total = f"{paths[y]:,.0f}" if paths[y] < 1e15 else f"at least {text.number(min(paths[y], 1e308))}"
     gradient = _picked(survey.gradients[x], views)
+    count, steps = _by_elements(survey, top, x, views, users) or (
+        paths[y],
+        _by_arrays(survey, top, x, views, users),
+    )
+    total = f"{count:,.0f}" if count < 1e15 else f"at least {text.number(min(count, 1e308))}"
     lines = [
         f"{top}/{_d(_subscripted(survey.name(x), views))} = {text.summary(gradient)}, "
-        + ("along 1 path." if paths[y] == 1 else f"the sum over {total} paths."),
+        + ("along 1 path." if count == 1 else f"the sum over {total} paths."),
         "Each step is: incoming gradient × local slope = contribution.",
         "",
     ]
-    between = list(paths)[-2::-1]
+    return "\n".join(lines + steps + _verdict(survey, x, gradient, users)).rstrip()
+
+
+def _by_arrays(survey: Survey, top: str, x: Value, views: list[Value], users: Users) -> list[str]:
+    between, lines = list(users)[-2::-1], []
     half, terms = (WHOLE, WHOLE) if sum(map(len, users.values())) <= WHOLE else (STEPS // 2, TERMS)
     for n, node in enumerate(between):
         if n < half or n >= len(between) - half:
             lines += _step(survey, top, node, users[node], terms, views if node is x else [])
         elif n == half:
             lines.append(f"… {text.count(len(between) - STEPS, 'node')} left out …")
-    return "\n".join(lines + _verdict(survey, x, gradient, users)).rstrip()
+    return lines
+
+
+def _by_elements(
+    survey: Survey, top: str, x: Value, views: list[Value], users: Users
+) -> tuple[float, list[str]] | None:
+    """For one element of an array, if it takes few terms: the number of paths, and the steps in numbers."""
+    position = _picked(np.arange(x.size).reshape(x.shape), views)
+    if not views or np.size(position) != 1:
+        return None
+    elements = Elements(survey, (x, position.item()))
+    if not (count := elements.follow(users)):
+        return None
+    lines = []
+    for element in elements.newest_first():
+        shares, steps = [], []
+        for term in sorted(elements.terms[element], key=lambda term: -term.sender[0].serial):
+            incoming = elements.gradient(term.sender)
+            shares.append(incoming * term.slope if incoming else 0.0)
+            link = Link(incoming, term.slope, shares[-1], None, [])
+            steps.append(f"    {link!s:<30}  through {elements.through(term, element[1])}")
+        head = f"{top}/{_d(elements.name(element))}"
+        gradient = text.number(elements.gradient(element))
+        lines += [_sum(head, list(map(text.term, shares)), gradient, len(shares)), *steps]
+    return count, lines
+
+
+def _sum(head: str, terms: list[str], gradient: str, paths: int) -> str:
+    if paths == 1:
+        return f"{head} = {gradient}"
+    return f"{head} = {' + '.join(terms)} = {gradient}, where {paths:,} paths meet"
 
 
 def _viewed(survey: Survey, x: Any) -> tuple[Value, list[Value]]:
@@ -98,10 +139,10 @@ def _d(name: str) -> str:
     return f"d{name}" if len(name) < 3 else f"d({name})"
 
 
-def _paths(survey: Survey, x: Value) -> tuple[dict[Value, float], dict[Value, list[tuple[Value, int]]]]:
+def _paths(survey: Survey, x: Value) -> tuple[dict[Value, float], Users]:
     """For the nodes from `x` up to the root: how many paths lead to `x`, and who sends them a gradient."""
     paths = {x: 1.0}
-    users: dict[Value, list[tuple[Value, int]]] = {x: []}
+    users: Users = {x: []}
     for node in survey.nodes:
         for slot, parent in enumerate(node.inputs if node in survey.gradients else ()):
             assert node.op is not None
@@ -125,14 +166,11 @@ def _step(
         repeats = len(users) == 1 and link.share.size > 1  # The line above has these numbers.
         step = ", ".join(link.formula) if repeats and link.formula else str(link)
         lines.append(f"    {step:<24}  through {survey.name(user)} = {survey.formula(user)}{link.note}")
-    head = f"{top}/{_d(_subscripted(survey.name(node), views))} = "
-    if len(users) == 1:
-        return [head + gradient, *lines]
     terms += [f"… {len(users) - most:,} more"] * (len(users) > most)
-    return [f"{head}{' + '.join(terms)} = {gradient}, where {len(users):,} paths meet", *lines]
+    return [_sum(f"{top}/{_d(_subscripted(survey.name(node), views))}", terms, gradient, len(users)), *lines]
 
 
-def _verdict(survey: Survey, x: Value, gradient: Any, users: dict[Value, Any]) -> list[str]:
+def _verdict(survey: Survey, x: Value, gradient: Any, users: Users) -> list[str]:
     """Where a gradient that is zero or not finite became so."""
     if not np.isfinite(gradient).all():
         return [f"\n{fault}" for fault in faults(survey)[:1]]

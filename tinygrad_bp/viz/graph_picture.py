@@ -5,16 +5,17 @@ import os
 import re
 import textwrap
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..autograd import Value
 from . import text
 from .findings import Finding
-from .outline import Outline
+from .outline import Inlet, Outline
 from .render import BLUE, FONT, GREY, INK, RED, Drawing, cell, numbers, span, table
 from .survey import Link
+from .wrapping import Rows
 
 # One hue from light to dark, so that the order survives colour blindness and grey printing.
 SHADES = ("#e8f1fa", "#c3dbf1", "#8dbce4", "#3f7fbf", "#174a85")
@@ -24,7 +25,13 @@ LOOKS = {
     "parameter": {"style": "filled", "color": "#b7861b", "fillcolor": "#fff7df", "penwidth": "2.2"},
     "fixed": {"style": "filled,dashed", "color": LINE, "fillcolor": "#f6f7f8", "penwidth": "1"},
     "op": {"style": "filled,rounded", "color": LINE, "fillcolor": "white", "penwidth": "1.2"},
-    "module": {"shape": "box3d", "style": "filled", "color": GREY, "fillcolor": "#f3f5f8", "penwidth": "1.2"},
+    "module": {
+        "shape": "box3d",
+        "style": "filled",
+        "color": GREY,
+        "fillcolor": "#f3f5f8",
+        "margin": "0.1,0.09",
+    },
 }
 
 LINE_LENGTH = 46
@@ -39,20 +46,35 @@ def _columns_crossed(edges: list[tuple[str, str, Any]]) -> int:
     return sum(abs(column[head] - 1 - column.setdefault(tail, column[head] - 1)) for tail, head, _ in edges)
 
 
+class Arrow(NamedTuple):
+    """An edge into a box, by the ids that it and the card that it comes from have in the drawing."""
+
+    id: str
+    tail: str
+    inlet: Inlet
+
+
 class GraphPicture:
-    """Builds `drawing`, and keeps in `edges` the ids of the edges into each box."""
+    """Builds `drawing`, and keeps the `ids` of the boxes and the `arrows` into each."""
 
     def __init__(
-        self, outline: Outline, faults: list[Finding], gradients: bool, chain_rule: bool, rankdir: str
+        self,
+        outline: Outline,
+        faults: list[Finding],
+        gradients: bool,
+        chain_rule: bool,
+        rankdir: str,
+        wrap: bool,
     ) -> None:
         self.outline, self.survey = outline, outline.survey
         self.wants_gradients, self.chain_rule = gradients, chain_rule
         self._sideways = rankdir in ("LR", "RL")
         self.gradients = self.survey.gradients if gradients and self.survey.seeded else {}
         self.faults = {outline.box(fault.node): fault for fault in reversed(faults)}
-        self.inlets = {box: outline.shown_inlets(box) for box in outline.boxes}
-        self.edges: dict[Value, list[str]] = defaultdict(list)
-        self._values_are_finite = all(fault.phase == "backward" for fault in faults)
+        self.ids = {box: f"n{i}" for i, box in enumerate(outline.boxes)}
+        self.arrows: dict[Value, list[Arrow]] = defaultdict(list)
+        self._rows = Rows(outline, wrap=wrap)
+        self.values_are_finite = all(fault.phase == "backward" for fault in faults)
         self._roles: set[str] = set()
         self._frames: dict[int, dict[int, Any]] = defaultdict(dict)
         self._cards: dict[int, list[tuple[str, str, dict[str, str]]]] = defaultdict(list)
@@ -74,39 +96,55 @@ class GraphPicture:
             node_attr={"shape": "box", "fontname": FONT, "margin": "0.08,0.05", "width": "0", "height": "0"},
             edge_attr={"fontname": FONT, "color": LINE, "arrowsize": "0.7", "penwidth": "1.1"},
         )
-        inputs = [node.inputs[slot] for inlets in self.inlets.values() for node, slot in inlets]
-        self._uses_shown = Counter(x for x in inputs if isinstance(x, Value))
+        self._hidden_uses = Counter(
+            outline.source(inlet) for inlets in outline.inlets.values() for inlet in inlets
+        ) - Counter(source for box in outline.boxes for source in outline.sources(box))
         for box in outline.boxes:
             self._add_card(box)
         edges = [edge for box in outline.boxes for edge in self._edges_into(box)]
         self._add_frame(self.drawing, id(None), "cluster", 0)
         for tail, head, attributes in edges:
             self.drawing.edge(tail, head, **attributes)
+        if len(self._rows.starts) > 1:  # Room for the arrows from row to row, and along bare rows.
+            self.drawing.attr(nodesep="0.4", ranksep="0.4" if self._rows.bare else "0.2")
         if _columns_crossed(edges) > CROSSINGS:
             self.drawing.attr(splines="line", nslimit="1", mclimit="0.1")
         self.drawing.attr(label=f"<{self._legend()}>", labelloc="b", tooltip=" ")
+
+    @property
+    def left_out(self) -> str:
+        """What a summary says of itself."""
+        shown, total = len(self.outline.boxes), self.outline.total
+        words = f"Showing {shown:,} of {total:,} nodes; {total - shown:,} left out. Raise max_nodes for more."
+        return words * self.outline.summarised
 
     def links(self, node: Value) -> dict[int, Link]:
         return self.survey.links(node) if self.gradients else {}
 
     def heading(self, box: Value) -> tuple[str, str]:
         """A box's name, and what it computes."""
-        members = self.outline.folded.get(box)
-        if members is None:
+        fold = self.outline.folded.get(box)
+        if fold is None:
             return self.survey.name(box), self.survey.formula(box)
-        weights = sum(node.size for node in members if self.survey.role(node) == "parameter")
-        ops = text.count(sum(bool(node.inputs) for node in members), "op")
-        module = self.outline.calls(box)[self.outline.depth or 0][0]
-        held = f", {text.count(weights, 'parameter')}" * bool(weights)
-        return self.survey.title(module), f"{self.survey.name(box)}, from {ops}{held}"
+        ops = text.count(sum(bool(node.inputs) for node in fold.members), "op")
+        return fold.title, f"{self.survey.name(box)}, from {ops}"
+
+    def _fold_lines(self, box: Value) -> list[str]:
+        """What a fold holds, and the name of its result if the formula on another card uses that."""
+        fold, name = self.outline.folded[box], self.survey.name(box)
+        weights = sum(node.size for node in fold.members if self.survey.role(node) == "parameter")
+        users = [self.outline.box(user) for user, _ in self.survey.uses.get(box, ())]
+        is_quoted = f"{name}:" not in fold.title and any(user not in self.outline.folded for user in users)
+        lines = [text.count(weights, "parameter")] * bool(weights)
+        return lines + [f"gives {text.shortened(name)}"] * is_quoted
 
     def role(self, box: Value) -> str:
         return "module" if box in self.outline.folded else self.survey.role(box)
 
-    def _place(self, name: str, box: Value, rows: list[str], role: str, **look: str) -> None:
-        """Put a card in the frame that `box` is in."""
+    def _place(self, name: str, frames: list[Any], rows: list[str], role: str, **look: str) -> None:
+        """Put a card in the frames of these module calls, unless the drawing is wound into rows."""
         frame = id(None)
-        for call in self.outline.calls(box)[: self.outline.depth]:
+        for call in frames if len(self._rows.starts) == 1 else ():
             self._frames[frame][id(call)] = call
             frame = id(call)
         self._roles.add(role)
@@ -125,32 +163,34 @@ class GraphPicture:
                 self._add_frame(cluster, inner, f"{name}_{n}", level + 1)
 
     def _add_card(self, box: Value) -> None:
-        (name, formula), key = self.heading(box), self.outline.ids[box]
+        (name, formula), key = self.heading(box), self.ids[box]
         fault, look = self.faults.get(box), {}
-        rows = self._head_and_value(name, formula, self.survey.value(box), key)
+        lines = self._fold_lines(box) if box in self.outline.folded else textwrap.wrap(formula, LINE_LENGTH)
+        rows = self._head_and_value(name, lines, self.survey.value(box), key)
         if box in self.gradients:
             fill, ink = self._shade(self.gradients[box])
             words = numbers(self.gradients[box], "grad", ink)
             rows.append(cell(words, bgcolor=fill, cellpadding=2, **_marked(f"{key}-grad", "gradient")))
             if (other := self.survey.other_grad(box)) is not None:
-                rows.append(cell(numbers(other, ".grad holds", GREY, size=10)))
+                rows.append(
+                    cell(numbers(other, ".grad holds", GREY, size=10), **_marked(f"{key}-held", ".grad"))
+                )
                 self._roles.add(".grad")
-        hidden = len(self.survey.uses.get(box, ())) - self._uses_shown[box]
-        if hidden and self.outline.summarised:
+        if hidden := self._hidden_uses[box]:
             rows.append(cell(span(f"{text.count(hidden, 'use')} not shown", GREY, 10)))
         if fault:
             what = f"{'NaN' if fault.kind == 'nan' else 'inf'}{' gradient' * (fault.phase == 'backward')}"
-            rows.insert(
-                0, cell(span(f"{what} begins here", "white", 11, bold=True), bgcolor=RED, cellpadding=3)
-            )
-            rows.append(cell(span(f"{os.path.basename(fault.file)}:{fault.line}", RED, 10)))
+            banner = span(f"{what} begins here", "white", 11, bold=True)
+            rows.insert(0, cell(banner, bgcolor=RED, cellpadding=3, **_marked(f"{key}-fault", "fault")))
+            line = span(f"{os.path.basename(fault.file)}:{fault.line}", RED, 10)
+            rows.append(cell(line, **_marked(f"{key}-line", "source")))
             look = {"color": RED, "penwidth": "3"}
-        self._place(key, box, rows, self.role(box), **look)
+        self._place(key, self.outline.calls(box), rows, self.role(box), **look)
 
-    def _head_and_value(self, name: str, formula: str, value: Any, key: str) -> list[str]:
+    def _head_and_value(self, name: str, lines: list[str], value: Any, key: str) -> list[str]:
         size = span(f"  {np.shape(value)}", GREY, 11) if np.ndim(value) else ""
         rows = [cell(span(text.shortened(name), size=13, bold=True) + size)] if name else []
-        rows += [cell(span(line, GREY, 11)) for line in textwrap.wrap(formula, LINE_LENGTH)]
+        rows += [cell(span(line, GREY, 11)) for line in lines]
         alarming = self.faults and not np.isfinite(value).all()
         words = numbers(value, "", RED if alarming else INK, bold=bool(alarming))
         return [*rows, cell(words, **_marked(f"{key}-value", "value"))]
@@ -163,50 +203,67 @@ class GraphPicture:
         return SHADES[level], "white" if level > 2 else INK
 
     def _edges_into(self, box: Value) -> list[tuple[str, str, dict[str, str]]]:
-        outline, head = self.outline, self.outline.ids[box]
+        outline, head = self.outline, self.ids[box]
         edges = []
-        for n, (node, slot) in enumerate(self.inlets[box]):
-            x, key, look = node.inputs[slot], f"{head}-in{n}", {}
-            if isinstance(x, Value):
-                tail = outline.ids[outline.box(x)]
+        for n, (node, slot) in enumerate(outline.shown_inlets[box]):
+            x, source, key, look = node.inputs[slot], outline.source((node, slot)), f"{head}-in{n}", {}
+            if source is not None:
+                tail = self.ids[source]
                 look = {"weight": "4"} if x.inputs else {}  # Keeps the main line straight.
+            elif self._rows.bare and np.size(x) == 1:
+                continue  # The card's formula has the number.
             else:
                 tail, name = f"{head}c{n}", self.survey.operand(node, slot)
-                rows = self._head_and_value(name if np.ndim(x) or name == "target" else "", "", x, tail)
-                self._place(tail, self.survey.root if name == "data" else box, rows, "fixed")
+                rows = self._head_and_value(name if np.ndim(x) or name == "target" else "", [], x, tail)
+                frames = outline.calls(box)
+                if name == "data":  # It is no part of its layer, but is best kept near it.
+                    frames = frames[:-1]
+                self._place(tail, frames, rows, "fixed")
             link = self.links(node).get(slot)
-            if link and self.chain_rule and box not in outline.folded:
-                look["label"] = f"<{self._edge_label(x, link)}>"
-            carried = (link.share if link else 0) if self._values_are_finite else node.saved[slot + 1]
+            if link and self.chain_rule and not self._rows.bare and box not in outline.folded and x is source:
+                is_turn = (source, box) in self._rows.turns
+                look["label"] = f"<{self._edge_label(node.inputs[slot], link, is_turn)}>"
+            carried = (link.share if link else 0) if self.values_are_finite else node.saved[slot + 1]
             if self.faults and not np.isfinite(carried).all():
                 look |= {"color": RED, "penwidth": "1.8"}
-            edges.append((tail, head, look | {"id": key, "tooltip": " "}))
-            self.edges[box].append(key)
-        hidden = len(outline.inlets(box)) - len(self.inlets[box])
+            edges.append(self._wound(source, box, tail, look | {"id": key, "tooltip": " "}))
+            self.arrows[box].append(Arrow(key, tail, (node, slot)))
+        hidden = len(outline.inlets[box]) - len(outline.shown_inlets[box])
         for (start, end), length in outline.jumps.items():
             if end is box:
                 label = span(f"{text.count(length, 'step')} left out", RED, 11, bold=True)
                 edges.append(
-                    (outline.ids[start], head, {"label": f"<{label}>", "style": "dashed", "color": RED})
+                    (self.ids[start], head, {"label": f"<{label}>", "style": "dashed", "color": RED})
                 )
                 hidden -= 1
         if hidden > 0:
             rows = [cell(span(f"… {text.count(hidden, 'input')}", GREY, 11))]
-            self._place(f"{head}more", box, rows, "gap", shape="plain")
+            self._place(f"{head}more", outline.calls(box), rows, "gap", shape="plain")
             edges.append((f"{head}more", head, {"style": "dotted"}))
         return edges
 
-    def _edge_label(self, x: Value, link: Link) -> str:
-        lines = link.formula
-        if link.slope is not None:  # Side by side, long lines would stretch the whole drawing.
-            lines = (
-                re.split(" (?=[×=])", str(link)) if self._sideways and len(str(link)) > 16 else [str(link)]
-            )
+    def _wound(
+        self, source: Value | None, box: Value, tail: str, look: dict[str, str]
+    ) -> tuple[str, str, dict[str, str]]:
+        """An edge as Graphviz must be told it, for the rows to run to and fro."""
+        head, row = self.ids[box], self._rows.row[box]
+        if (source, box) in self._rows.turns:
+            return tail, head, look | {"minlen": "0", "weight": "1"}
+        if source is not None and self._rows.row[source] != row:
+            return tail, head, look | {"constraint": "false"}
+        return (head, tail, look | {"dir": "back"}) if row % 2 else (tail, head, look)
+
+    def _edge_label(self, x: Value, link: Link, over_the_line: bool) -> str:
+        lines = link.formula if link.slope is None else [str(link)]
+        if self._sideways and lines and len(lines[0]) > 16:  # Long lines would stretch the whole drawing.
+            lines = [*re.split("(?<=^grad ×) " if link.slope is None else " (?=[×=])", lines[0]), *lines[1:]]
         lines = [part for line in lines for part in textwrap.wrap(line, LINE_LENGTH)]
         rows = [span(f" {line} ", BLUE, 11) for line in lines]
         if link.slope is None and len(self.survey.uses[x]) > 1:  # With one use, the card shows the share.
             rows.append(numbers(link.share, "=", BLUE, size=11))
         self._roles.add("link")
+        if over_the_line:
+            return table(*(cell(row, bgcolor="white") for row in rows), padding=0)
         return table(cell("", height=8), *map(cell, rows), cell("", height=3), padding=0)
 
     def _legend(self) -> str:
@@ -234,12 +291,8 @@ class GraphPicture:
             lines.append(note("Edges, read backwards: incoming gradient × local slope = contribution", BLUE))
         if ".grad" in self._roles:
             lines.append(note("grad is for this graph alone; .grad also holds what other passes left there."))
-        if self.outline.summarised:
-            shown, total = len(self.outline.boxes), self.outline.total
-            words = (
-                f"Showing {shown:,} of {total:,} nodes; {total - shown:,} left out. Raise max_nodes for more."
-            )
-            lines.insert(0, cell(span(words, size=13, bold=True)))
+        if self.left_out:
+            lines.insert(0, cell(span(self.left_out, size=13, bold=True)))
         return table(
             cell("", height=8), cell(table("".join(keys or [cell("")]), spacing=3, padding=3)), *lines
         )

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, array_ops, ops
+from ..autograd.convert import as_floats
 from ..autograd.graph import ancestors, parents
 from ..autograd.mode import switched
-from ..nn import Ensemble, Linear, Module, Rescale
+from ..autograd.value import raw
+from ..nn import GELU, BatchNorm1d, Ensemble, LayerNorm, Linear, Module, Rescale, SiLU
 from ..nn.module import evaluating
 from .survey import place
 
+STEPS = (BatchNorm1d, LayerNorm, GELU, SiLU)  # Each is one step, though made of several ops.
 INSTEAD = "Use bp.draw(model(x)), which draws any computation."
 
 
@@ -20,26 +23,32 @@ class Layer:
     """A column of neurons. The first column, the inputs, has no weights."""
 
     size: int
+    first: Value  # the node of the neurons' weighted sums, or of the inputs
     before: "Layer | None" = None
     weight: Any = None  # (size, before.size)
     bias: Any = None
     steps: list[str] = field(default_factory=list)  # what is then done to each neuron's sum
     members: int = 1  # more if the outputs of several such networks are averaged here
+    last: Any = None  # the node of what the neurons pass on
 
 
-def read_layers(model: Module) -> list[Layer]:
-    """The layers from input to output. Of an Ensemble, those of its first member."""
+def read_layers(model: Module, row: Any = None) -> list[Layer]:
+    """The layers from input to output, as they work on `row`. Of an Ensemble, those of its first member."""
     if {value.ndim for value in model.parameters()} == {0}:
         raise ValueError(
             f"draw_network reads layers from matrices of weights, but this {type(model).__name__} keeps "
             f"each weight as a scalar. {INSTEAD}"
         )
     x, y = _probe(model)
-    layer_of = {x: Layer(x.size)}
+    if row is not None:
+        x = Value(_as_row(row, x))
+        y = _predicted(model, x)
+    layer_of = {x: Layer(x.size, x, last=x)}
     for node in ancestors(y):
         sources = [layer_of[parent] for parent in parents(node) if parent in layer_of]
         if sources:
             layer_of[node] = _extend(model, node, sources, layer_of)
+            layer_of[node].last = node
     layers = [layer_of.get(y)]
     while layers[0] is not None:
         layers.insert(0, layers[0].before)
@@ -58,11 +67,15 @@ def _extend(model: Module, node: Any, sources: list[Layer], layer_of: dict[Value
         return layer
     if op is array_ops.linear and live == [True, False, False]:
         bias = operands[2] if np.ndim(operands[2]) else None
-        return Layer(len(operands[1]), layer, operands[1], bias)
+        return Layer(len(operands[1]), node, layer, operands[1], bias)
     if op is array_ops.matmul and sum(live) == 1 and (matrix := operands[live[0]]).ndim <= 2:
         weight = np.atleast_2d(matrix.T if live[0] else matrix)
         if weight.shape == (node.size, layer.size):
-            return Layer(node.size, layer, weight)
+            return Layer(node.size, node, layer, weight)
+    if isinstance(module, STEPS):
+        if layer.last.scope is not node.scope:
+            layer.steps.append(type(module).__name__.lower())
+        return layer
     if any(source is not layer for source in sources):
         problem = "joins branches, as a skip connection does"
     elif node.size != layer.size or not (
@@ -85,6 +98,22 @@ def _extend(model: Module, node: Any, sources: list[Layer], layer_of: dict[Value
     )
 
 
+def _predicted(model: Module, x: Value) -> Any:
+    """In evaluation mode, so that drawing moves no running mean and draws no random number."""
+    with switched(recording=True), evaluating(model), np.errstate(all="ignore"):
+        return model(x)
+
+
+def _as_row(row: Any, like: Value) -> Any:
+    numbers = as_floats(raw(row), what="The row")
+    if numbers.size != like.size:
+        raise ValueError(
+            f"draw_network shows one row, of {like.size} numbers, but got shape {numbers.shape}. "
+            "Pick one, as with X[0]."
+        )
+    return np.reshape(numbers, like.shape)
+
+
 def _probe(model: Module) -> tuple[Value, Value]:
     """One sample and the model's output for it. The sample's width is one of the weights' sides."""
     widths = [module.in_features for _, module in model.named_modules() if isinstance(module, Linear)]
@@ -93,8 +122,7 @@ def _probe(model: Module) -> tuple[Value, Value]:
     for shape in [(*rows, width) for rows in ((1,), ()) for width in dict.fromkeys(widths)]:
         x = Value(np.ones(shape))
         try:
-            with evaluating(model), switched(recording=True), np.errstate(all="ignore"):
-                y = model(x)
+            y = _predicted(model, x)
         except (ValueError, TypeError, IndexError) as error:
             failure = failure or error
         else:

@@ -1,118 +1,134 @@
-"""Choosing what a drawing shows: modules folded to a depth, and a big graph cut down to size."""
+"""The boxes that a drawing shows: some nodes folded into one, and a big graph cut down to size."""
 
 from collections import deque
-from itertools import islice
 from typing import Any
 
 from ..autograd import Value
 from ..autograd.graph import parents
+from .folding import Fold
 from .survey import Survey, calls, is_loss
 
-FAN_IN = 6  # how many of one node's inputs a summary shows
+FAN_IN = 6  # how many of one node's inputs a glance takes in
+EDGES_PER_BOX = 4  # at most, on average
+
+Inlet = tuple[Value, int]  # a node, and the slot of one of its inputs
 
 
 class Outline:
-    """The boxes of a drawing. A folded module call is one box, represented by its last node."""
+    """The boxes of a drawing, oldest first. A fold is one box, represented by its last node."""
 
-    def __init__(self, survey: Survey, faulty: list[Value], depth: int | None, max_nodes: int) -> None:
-        self.survey, self.depth = survey, depth
-        self.folded: dict[Value, list[Value]] = {}
-        self._box: dict[Value, Value] = {}
-        if depth is not None:
-            self._fold(depth)
+    def __init__(self, survey: Survey, folds: list[Fold]) -> None:
+        self.survey = survey
+        self.folded = {fold.members[-1]: fold for fold in folds}
+        self._box = {node: box for box, fold in self.folded.items() for node in fold.members}
         self.boxes = [node for node in survey.nodes if self.box(node) is node]
         self.total = len(self.boxes)
+        self.inlets = {box: self._inlets(box) for box in self.boxes}
+        self.shown_inlets = self.inlets
         self.jumps: dict[tuple[Value, Value], int] = {}  # stretches left out of the way from a fault
-        self._on_path: set[Value] = set()
-        self.summarised = (
-            self.total > max_nodes or sum(len(self.inlets(b)) for b in self.boxes) > 4 * max_nodes
-        )
-        if self.summarised:
-            kept = self._choose(faulty, max_nodes)
-            self.boxes = [node for node in self.boxes if node in kept]
-        self.ids = {node: f"n{i}" for i, node in enumerate(self.boxes)}
+        self.summarised = False
 
     def box(self, node: Value) -> Value:
         return self._box.get(node, node)
 
-    def calls(self, node: Value) -> list[Any]:
-        """The module calls that a node is drawn in. What a module holds goes with its first use."""
-        if node.op is None and id(node) in self.survey.paths:
-            return calls(next((user.scope for user, _ in self.survey.uses[node] if user.scope), None))
-        return calls(node.scope)
+    def calls(self, box: Value) -> list[Any]:
+        """The module calls that a box is drawn in."""
+        chain = calls(self.survey.anchor(box).scope)
+        return chain[: self.folded[box].level] if box in self.folded else chain
 
-    def inlets(self, box: Value) -> list[tuple[Value, int]]:
-        """The (node, slot) pairs by which something enters a box from outside."""
-        if box not in self.folded:
+    def source(self, inlet: Inlet) -> Value | None:
+        """The box that an inlet comes from, or None for a plain constant."""
+        x = inlet[0].inputs[inlet[1]]
+        return self.box(x) if isinstance(x, Value) else None
+
+    def sources(self, box: Value) -> list[Value | None]:
+        return [self.source(inlet) for inlet in self.shown_inlets[box]]
+
+    def exceeds(self, max_nodes: int) -> bool:
+        return self.total > max_nodes or sum(map(len, self.inlets.values())) > EDGES_PER_BOX * max_nodes
+
+    def _inlets(self, box: Value) -> list[Inlet]:
+        """The ways by which something enters a box from outside. A fold has one edge to each neighbour."""
+        if box in self.folded:
+            inlets = [(node, slot) for node in self.folded[box].members for slot in range(len(node.inputs))]
+            inlets = [inlet for inlet in inlets if self._enters_fold(inlet, box)]
+        else:
             # A loss's constant factor, 1/n, shows in its slope: a box for it would be clutter.
             plain_factor = is_loss(box) and isinstance(box.inputs[-1] if box.inputs else None, float)
-            return [(box, slot) for slot in range(len(box.inputs) - plain_factor)]
-        return [
-            (node, slot)
-            for node in self.folded[box]
-            for slot, x in enumerate(node.inputs)
-            if (self.box(x) is not box if isinstance(x, Value) else slot == 0 and hasattr(x, "__len__"))
+            inlets = [(box, slot) for slot in range(len(box.inputs) - plain_factor)]
+        distinct: dict[Any, Inlet] = {}
+        for inlet in inlets:
+            x, source = inlet[0].inputs[inlet[1]], self.source(inlet)
+            if source in self.folded and self.survey.is_held(x):
+                continue  # Shared weights are not what that fold computes.
+            distinct.setdefault(source if box in self.folded or source in self.folded else inlet, inlet)
+        return list(distinct.values())
+
+    def _enters_fold(self, inlet: Inlet, box: Value) -> bool:
+        node, slot = inlet
+        if (source := self.source(inlet)) is not None:
+            return source is not box and not self.survey.is_held(source)
+        # Of the constants, only the data are worth a card: they come before anything computed.
+        is_first = slot == 0 and all(map(self.survey.is_held, parents(node)))
+        return is_first and hasattr(node.inputs[0], "__len__")
+
+    def summarise(self, vital: list[Value], max_nodes: int, at_a_glance: bool) -> None:
+        """Keep the `vital` nodes and their ways to the result, then what is nearest to those.
+
+        A picture that cannot be zoomed or searched keeps only what can be taken in `at_a_glance`.
+        """
+        self.summarised = True
+        on_path, skipped = self._paths(vital, max_nodes, at_a_glance)
+        kept = {self.box(self.survey.root), *on_path}
+        budget, fan_in = max_nodes, max_nodes
+        if at_a_glance:
+            budget = min(max_nodes, len(kept) + max(FAN_IN, max_nodes // (16 if vital else 8)))
+            fan_in = FAN_IN
+        waiting = deque(map(self.box, [*vital, self.survey.root]))
+        visited = {*waiting, *skipped}
+        while waiting and len(kept) < budget:
+            for source in self.sources(waiting.popleft())[:fan_in]:
+                if source is not None and source not in visited and len(kept) < budget:
+                    visited.add(source)
+                    kept.add(source)
+                    waiting.append(source)
+        self.boxes = [box for box in self.boxes if box in kept]
+        self.shown_inlets = {box: self._between(box, kept) for box in self.boxes}
+
+    def _between(self, box: Value, kept: set[Value]) -> list[Inlet]:
+        """A box's first few inlets, and one from each other box that is kept."""
+        visible = [
+            inlet for inlet in self.inlets[box] if (source := self.source(inlet)) is None or source in kept
         ]
+        one_each = {self.source(inlet): inlet for inlet in reversed(visible)}
+        shown = {*visible[:FAN_IN], *one_each.values()}
+        return [inlet for inlet in visible if inlet in shown]
 
-    def shown_inlets(self, box: Value) -> list[tuple[Value, int]]:
-        inlets = self.inlets(box)
-        if not self.summarised:
-            return inlets
-        visible, vital = [], {}
-        for node, slot in inlets:
-            x = node.inputs[slot]
-            if not isinstance(x, Value) or self.box(x) in self.ids:
-                visible.append((node, slot))
-                if isinstance(x, Value) and self.box(x) in self._on_path:
-                    vital[self.box(x)] = (node, slot)
-        return list(dict.fromkeys([*visible[:FAN_IN], *vital.values()]))
-
-    def _fold(self, depth: int) -> None:
-        groups: dict[int, list[Value]] = {}
-        for node in self.survey.nodes:
-            if len(chain := self.calls(node)) > depth:
-                groups.setdefault(id(chain[depth]), []).append(node)
-        for members in groups.values():
-            if len(members) > 1:
-                self.folded[members[-1]] = members
-                self._box.update(dict.fromkeys(members, members[-1]))
-
-    def _choose(self, faulty: list[Value], max_nodes: int) -> set[Value]:
-        """The way from each fault to the result, then what is nearest to the result."""
-        faulty = faulty[: max(1, max_nodes // 20)]
+    def _paths(self, vital: list[Value], max_nodes: int, at_a_glance: bool) -> tuple[set[Value], set[Value]]:
+        """The boxes on the way from each vital node to the result; and apart, the middles of long ways."""
+        found: set[Value] = set()
         skipped: set[Value] = set()
-        for fault in faulty:
-            path = list(dict.fromkeys(map(self.box, self._way_up(fault))))
-            if len(path) > max(2, max_nodes // len(faulty) - FAN_IN):
-                end = max(1, min(4, max_nodes // 4))
+        for node in vital:
+            path = list(dict.fromkeys(map(self.box, self._way_up(node))))
+            if len(path) > max(2, max_nodes // len(vital) - FAN_IN):
+                end = max(1, min(max_nodes // 3 // len(vital), 4 if at_a_glance else max_nodes))
                 self.jumps[path[end - 1], path[-end]] = len(path) - 2 * end
                 skipped.update(path[end:-end])
                 path = path[:end] + path[-end:]
-            self._on_path.update(path)
-        kept = {self.box(self.survey.root), *self._on_path}
-        budget = min(max_nodes, len(kept) + max(FAN_IN, max_nodes // (16 if faulty else 8)))
-        waiting = deque(map(self.box, [*faulty, self.survey.root]))
-        visited = {*waiting, *skipped}
-        while waiting:
-            inputs = (node.inputs[slot] for node, slot in self.inlets(waiting.popleft()))
-            for box in islice((self.box(x) for x in inputs if isinstance(x, Value)), FAN_IN):
-                if box not in visited and len(kept) < budget:
-                    visited.add(box)
-                    kept.add(box)
-                    waiting.append(box)
-        return kept
+            found.update(path)
+        return found, skipped
 
-    def _way_up(self, fault: Value) -> list[Value]:
+    def _way_up(self, start: Value) -> list[Value]:
         """A shortest path from a node to the root."""
         root = self.survey.root
         towards_root, waiting = {root: root}, deque([root])
-        while fault not in towards_root:
+        while start not in towards_root:
             node = waiting.popleft()
             for parent in parents(node):
                 if parent not in towards_root:
                     towards_root[parent] = node
                     waiting.append(parent)
-        path = [fault]
+        path = [start]
         while path[-1] is not root:
             path.append(towards_root[path[-1]])
         return path

@@ -1,12 +1,20 @@
-"use strict";
+// Stepping, details, findings and search.
 // All text and numbers come ready made in #data, and reach the page through textContent alone.
-const $ = (id) => document.getElementById(id);
-const { title, nodes, steps, findings } = JSON.parse($("data").textContent);
-const svg = document.querySelector("#graph svg");
-document.title = `Graph of ${title}`;
+const { title, leftOut, nodes, steps, times, findings, undrawn } = JSON.parse($("data").textContent);
+const panel = document.querySelector("aside");
+const OVERVIEW = -1; // Position 0 shows the inputs alone, and position n what is known after n steps.
+let position = OVERVIEW;
+let opened = null;
+const isKnown = (time) => position === OVERVIEW || time <= position;
 
-function add(parent, tag, text) {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text }));
+function add(parent, tag, textContent = "", className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent, className }));
+}
+
+// Text that may wrap anywhere but inside the row of a matrix.
+function write(element, text) {
+  element.replaceChildren();
+  text.split(/(\[+[^[\]\n]{1,48}\]+,?)/).forEach((part, n) => (n % 2 ? add(element, "span", part, "row") : element.append(part)));
 }
 
 function mark(name, ids) {
@@ -14,148 +22,148 @@ function mark(name, ids) {
   for (const id of ids) $(id)?.classList.add(name);
 }
 
-// Pan and zoom
-
-const view = svg.viewBox.baseVal;
-const whole = { x: view.x, y: view.y, width: view.width, height: view.height };
-const scale = () => svg.getScreenCTM().a;
-const centre = (box) => [box.left + box.width / 2, box.top + box.height / 2];
-
-function pan(dx, dy) {
-  const pixels = scale();
-  view.x -= dx / pixels;
-  view.y -= dy / pixels;
+// Show as much of an element as the panel can, from its top. scrollIntoView would scroll a notebook too.
+function scrollPanelTo(element) {
+  const [box, frame] = [element.getBoundingClientRect(), panel.getBoundingClientRect()];
+  panel.scrollTop += Math.min(box.top - frame.top, Math.max(0, box.bottom - frame.bottom));
 }
 
-function zoom(factor, [x, y] = centre(svg.getBoundingClientRect())) {
-  if ((factor > 1 && scale() > 8) || (factor < 1 && scale() < 1 && view.width > 4 * whole.width)) return;
-  const fixed = new DOMPoint(x, y).matrixTransform(svg.getScreenCTM().inverse());
-  view.x = fixed.x + (view.x - fixed.x) / factor;
-  view.y = fixed.y + (view.y - fixed.y) / factor;
-  view.width /= factor;
-  view.height /= factor;
-}
+// Details and findings
 
-function fit() {
-  Object.assign(view, whole);
-  if (scale() > 1.8) zoom(1.8 / scale());
-}
-
-function reveal(id) {
-  if (scale() < 0.6) zoom(1 / scale()); // too small to read
-  const box = $(id).getBoundingClientRect();
-  const frame = svg.getBoundingClientRect();
-  if (box.left < frame.left || box.right > frame.right || box.top < frame.top || box.bottom > frame.bottom) {
-    pan(centre(frame)[0] - centre(box)[0], centre(frame)[1] - centre(box)[1]);
-  }
-}
-
-let pointer = null;
-let dragged = 0;
-svg.addEventListener("pointerdown", (event) => ([pointer, dragged] = [event, 0]));
-addEventListener("pointerup", () => (pointer = null));
-addEventListener("pointermove", (event) => {
-  if (!pointer) return;
-  const [dx, dy] = [event.clientX - pointer.clientX, event.clientY - pointer.clientY];
-  pan(dx, dy);
-  dragged += Math.hypot(dx, dy);
-  pointer = event;
-});
-svg.addEventListener("wheel", (event) => {
-  event.preventDefault();
-  zoom(Math.exp(-event.deltaY / 400), [event.clientX, event.clientY]);
-}, { passive: false });
-
-// Details, findings and search
-
-function select(id) {
-  mark("selected", id ? [id] : []);
-  $("details").hidden = !id;
-  if (!id) return;
+function showDetails() {
+  mark("selected", [opened]);
+  $("details").hidden = !opened;
+  if (!opened) return;
   const [heading, list] = $("details").children;
-  heading.textContent = nodes[id].name;
+  heading.textContent = nodes[opened].name;
   list.replaceChildren();
-  for (const [label, fact] of nodes[id].facts) {
+  for (const [label, fact, time] of nodes[opened].facts) {
     add(list, "dt", label);
-    add(list, "dd", fact);
+    if (!isKnown(time)) add(list, "dd", "not yet known", "pending");
+    else add(list, "dd", fact, /^(Value|Gradient|\.grad)/.test(label) ? "numbers" : "");
   }
+}
+
+// A node's details come below the finding that led to it, if one did, so that its remedy stays in view.
+function openNode(id, finding) {
+  opened = id;
+  showDetails();
+  if (!id) return;
+  (finding ?? $("findings")).after($("details"));
+  panel.scrollTop = 0;
+  scrollPanelTo(finding ?? $("details"));
+  if (svg.classList.contains("close-up") && !$(id).matches(".current, .input")) sendHome();
   reveal(id);
 }
 
 for (const [id, { name }] of Object.entries(nodes)) {
-  const node = $(id);
+  const [node, { x, y, width, height }] = [$(id), homes.get(id)];
+  const ring = (className, gap) =>
+    shape("rect", className, { x: x - gap, y: y - gap, width: width + 2 * gap, height: height + 2 * gap, rx: 6 + gap });
+  node.prepend(ring("halo", 5), ring("ring", 5), ring("focus", 9));
   node.setAttribute("tabindex", 0);
   node.setAttribute("role", "button");
   node.setAttribute("aria-label", name);
-  node.addEventListener("click", () => dragged < 5 && select(id));
-  node.addEventListener("focus", () => pointer || reveal(id));
-  node.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && select(id));
+  node.addEventListener("click", () => dragged < 5 && openNode(id));
+  node.addEventListener("focus", () => node.matches(":focus-visible") && reveal(id));
+  node.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && openNode(id));
 }
 
-for (const { node, lines } of findings) {
-  $("findings").hidden = false;
-  const button = add($("findings"), "button", "");
-  for (const line of lines) add(button, "span", line);
-  button.onclick = () => select(node);
+for (const finding of findings) {
+  const button = (finding.button = add($("findings"), "button"));
+  for (const part of ["summary", "source", "cause", "remedy"]) add(button, "span", finding[part], part);
+  button.onclick = () => openNode(finding.node, button);
 }
+
+// Search
 
 let matches = [];
+let missing = [];
 function showMatch(n) {
-  $("matches").value = matches.length ? `${n + 1} of ${matches.length}` : $("search").value && "No match";
-  if (matches.length) select(matches[n]);
+  const found = matches.length ? [`${n + 1} of ${matches.length}`] : [];
+  if (missing.length) found.push(`${missing.length === 1 ? missing[0].name : `${missing.length} matches`} left out`);
+  if (matches[n]?.inside) found.push(`${matches[n].name} is in this box`);
+  $("matches").value = found.join(", ") || ($("search").value.trim() && (leftOut ? "No match among the nodes drawn" : "No match"));
+  openNode(matches[n]?.id ?? null);
 }
+
+const searchable = [
+  ...Object.entries(nodes).map(([id, { name }]) => ({ id, name })),
+  ...undrawn.map(([name, id]) => ({ id, name, inside: true })),
+];
+let shownMatch = 0;
 $("search").oninput = () => {
-  const query = $("search").value.toLowerCase();
-  const name = (id) => nodes[id].name.toLowerCase();
-  matches = Object.keys(nodes).filter((id) => query && name(id).includes(query));
-  matches.sort((a, b) => (name(b) === query) - (name(a) === query));
-  mark("match", matches);
-  showMatch(0);
+  const plain = (text) => text.trim().toLowerCase();
+  const query = plain($("search").value);
+  const isExact = ({ name }) => plain(name) === query;
+  let hits = searchable.filter(({ name }) => query && plain(name).includes(query));
+  hits.sort((a, b) => isExact(b) - isExact(a));
+  if (hits.length && isExact(hits[0]) && !hits[0].id) hits = [hits[0]]; // v1 is not v10.
+  [matches, missing] = [hits.filter(({ id }) => id), hits.filter(({ id }) => !id)];
+  mark("match", matches.map(({ id }) => id));
+  showMatch((shownMatch = 0));
 };
 $("search").onkeydown = (event) => {
-  const at = matches.indexOf(svg.querySelector(".selected")?.id);
-  if (event.key === "Enter") showMatch((at + 1) % matches.length);
+  if (event.key === "Enter" && matches.length) showMatch((shownMatch = (shownMatch + 1) % matches.length));
   if (event.key === "Escape") $("search").blur();
 };
 
-// Stepping. Position 0 shows everything; position n shows what is known after n steps.
+// Stepping
 
-let position = 0;
-function go(to) {
-  position = $("position").value = Math.max(0, Math.min(steps.length, to));
-  const step = steps[position - 1];
-  const [done, pending] = step ? [steps.slice(0, position), steps.slice(position)] : [steps, []];
-  const waiting = (pass) => pending.filter((s) => s.pass === pass).map((s) => s.node);
-  const edges = (ids) => ids.flatMap((id) => nodes[id].edges);
-  // A gradient is complete once every use of the node has sent its share.
-  const incomplete = new Set(pending.flatMap((s) => s.reached ?? []));
-  if (step?.pass === "forward") Object.keys(nodes).forEach((id) => incomplete.add(id));
-  mark("later", [...waiting("forward"), ...edges(waiting("forward"))]);
-  mark("unknown", [...waiting("forward").map((id) => `a_${id}-value`), ...[...incomplete].map((id) => `a_${id}-grad`)]);
-  mark("unlabelled", edges(waiting("backward")));
-  mark("current", step ? [step.node] : []);
-  mark("active", step ? nodes[step.node].edges : []);
+function hideTheFuture() {
+  const until = (time) => Object.keys(nodes).filter((id) => !isKnown(nodes[id][time] ?? 0));
+  const edgesOf = (ids) => ids.flatMap((id) => nodes[id].edges.map((edge) => edge.id));
+  const hidden = Object.keys(times).filter((id) => !isKnown(times[id]));
+  mark("later", [...until("computed"), ...edgesOf(until("computed"))]);
+  mark("unlabelled", edgesOf(until("sent")));
+  mark("unknown", hidden.map((id) => `a_${id}`));
+  mark("calm", [...edgesOf(until("alarmed")), ...hidden.filter((id) => id.endsWith("-fault")).map((id) => id.split("-")[0])]);
+  for (const { button, time } of findings) button.hidden = !isKnown(time);
+  $("findings").hidden = findings.every(({ button }) => button.hidden);
+}
 
-  const [heading, body] = $("step").children;
+function narration(step) {
   if (step) {
-    const count = (list) => list.filter((s) => s.pass === step.pass).length;
-    heading.textContent = `${step.pass === "forward" ? "Forward" : "Backward"} pass, step ${count(done)} of ${count(steps)}`;
-    body.textContent = step.lines.join("\n");
-    select(null);
-    reveal(step.node);
-  } else {
-    heading.textContent = document.title;
-    body.textContent = "Step through the forward and the backward pass, or click a node.";
+    const count = (list) => list.filter((other) => other.pass === step.pass).length;
+    return [`${step.pass} pass, step ${count(steps.slice(0, position))} of ${count(steps)}`, step.text];
   }
+  if (position === 0) return ["The inputs", "Nothing has been computed yet."];
+  const passes = steps.at(-1)?.pass === "Backward" ? "the forward and the backward pass" : "the forward pass";
+  return [document.title, steps.length ? `Step through ${passes}, or open a node.` : "Open the node for its details."];
+}
+
+function frame() {
+  const step = steps[position - 1];
+  sendHome();
+  if (step) frameStep(step.node, nodes[step.node].edges);
+  else fit();
+}
+
+function go(to) {
+  position = $("position").value = Math.max(OVERVIEW, Math.min(steps.length, to));
+  const step = steps[position - 1];
+  const edges = step ? nodes[step.node].edges : [];
+  hideTheFuture();
+  mark("current", step ? [step.node] : []);
+  mark("input", edges.map((edge) => edge.from));
+  mark("active", edges.map((edge) => edge.id));
+  $("previous").disabled = position === OVERVIEW;
+  $("next").disabled = position === steps.length;
+  const [heading, text] = narration(step);
+  $("step").children[0].textContent = heading;
+  write($("step").children[1], text);
+  openNode(null);
+  panel.scrollTop = 0;
+  frame();
 }
 
 const actions = {
   next: () => go(position + 1),
   previous: () => go(position - 1),
-  all: () => (go(0), select(null)),
+  all: () => go(OVERVIEW),
   "zoom-in": () => zoom(1.3),
   "zoom-out": () => zoom(1 / 1.3),
-  fit,
+  fit: () => (sendHome(), fit()),
 };
 for (const [id, action] of Object.entries(actions)) $(id).onclick = action;
 $("position").max = steps.length;
@@ -163,8 +171,8 @@ $("position").oninput = () => go(Number($("position").value));
 
 const keys = {
   ArrowRight: actions.next, ArrowLeft: actions.previous, Escape: actions.all,
-  Home: () => go(1), End: () => go(steps.length), "/": () => $("search").focus(),
-  "+": actions["zoom-in"], "=": actions["zoom-in"], "-": actions["zoom-out"], 0: fit,
+  Home: () => go(0), End: () => go(steps.length), "/": () => $("search").focus(),
+  "+": actions["zoom-in"], "=": actions["zoom-in"], "-": actions["zoom-out"], 0: actions.fit,
 };
 const pans = { ArrowLeft: [80, 0], ArrowRight: [-80, 0], ArrowUp: [0, 80], ArrowDown: [0, -80] };
 addEventListener("keydown", (event) => {
@@ -174,6 +182,9 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   action();
 });
+addEventListener("resize", () => (opened ? reveal(opened) : frame()));
 
-fit();
-go(0);
+document.title = `Graph of ${title}`;
+$("left-out").textContent = leftOut;
+$("left-out").hidden = !leftOut;
+go(OVERVIEW);

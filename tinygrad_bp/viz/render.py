@@ -19,6 +19,11 @@ INK, GREY, BLUE, RED = "#1f2933", "#66717e", "#1b5fa8", "#c2410c"
 # What XML forbids, and controls that would break a line or turn the text after them around.
 UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
+FRAME = (
+    '<iframe srcdoc="{}" title="Computation graph" sandbox="allow-scripts" allowfullscreen '
+    'style="width: 100%; height: 560px; box-sizing: border-box; border: 1px solid #d9dee4"></iframe>'
+)
+
 # In a process of its own, the bundled Graphviz acts as `dot` does: Ctrl-C stops it and it prints nothing.
 BUNDLED_DOT = (
     "import sys, pygraphviz; graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode());"
@@ -66,6 +71,8 @@ def checked_path(path: Any, *formats: str) -> Path | None:
 class Drawing(graphviz.Digraph):
     """A Digraph that needs no `dot` program for `pipe`, `render` and `view`, or to show in Jupyter."""
 
+    page: Any = None  # for a drawing that Jupyter should show as the interactive page, what makes that
+
     def picture(self, format: str) -> bytes:
         """The content of a "dot", "svg", "png" or "pdf" file."""
         if format == "dot":
@@ -106,6 +113,9 @@ class Drawing(graphviz.Digraph):
 
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, str]:
         try:
-            return {"image/svg+xml": self.picture("svg").decode()}
+            if self.page is None:
+                return {"image/svg+xml": self.picture("svg").decode()}
+            # A frame keeps the page's styles, keys and ids apart from the notebook's.
+            return {"text/html": FRAME.format(html.escape(self.page()))}
         except ImportError as missing:
             return {"text/plain": str(missing)}

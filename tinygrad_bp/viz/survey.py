@@ -101,7 +101,11 @@ class Survey:
 
     @cached_property
     def variables(self) -> dict[Value, str]:
-        return variable_names(self.nodes)
+        """The variable that a node went into, or else the attribute that holds the module that gave it."""
+        results = {id(call): (call[0], node) for node in self.nodes if node.op for call in calls(node.scope)}
+        attributes = [(node, self.paths.get(id(m), "").split(".")[-1]) for m, node in results.values()]
+        named = {node: name for node, name in reversed(attributes) if name.isidentifier()}
+        return named | variable_names(self.nodes)
 
     @cached_property
     def _made_up_names(self) -> dict[Value, str]:
@@ -131,6 +135,15 @@ class Survey:
             return "fixed"
         return "op" if node.inputs else "parameter" if id(node) in self.paths else "variable"
 
+    def is_held(self, node: Value) -> bool:
+        """Whether a node is a module's parameter or buffer."""
+        return node.op is None and id(node) in self.paths
+
+    def anchor(self, node: Value) -> Value:
+        """The node whose modules this one is drawn in: what a module holds goes with its first use."""
+        uses = self.uses.get(node, ()) if self.is_held(node) else ()
+        return next((user for user, _ in uses if user.scope), node)
+
     def module(self, node: Value) -> str:
         """The innermost module that made a node, such as "1: Tanh"."""
         return self.title(node.scope[0]) if node.scope else ""
@@ -151,6 +164,10 @@ class Survey:
             return text.shortened(self.name(x))
         if is_loss(node) and slot == 1:
             return "target"
+        if is_loss(node) and isinstance(x, float) and 0 < x < 1 and 1 / round(1 / x) == x:
+            return f"(1/{round(1 / x)})"
+        if np.ndim(x) and np.asarray(x).dtype == bool:
+            return "mask"
         return text.term(x) if np.size(x) == 1 else "data" if slot == 0 and node.scope else "array"
 
     def operands(self, node: Value) -> list[str]:

@@ -134,7 +134,8 @@ def contribution(node: Value, slot: int, result: str, operands: Sequence[str]) -
             left, right = template.replace("ᵀ", "").split(" @ ")
             template = f"outer({left}, {right})" if node.ndim else f"{left} × {right}"
     if rule := slope(node, slot, result, operands):
-        formula = f"grad × ({rule})" if " " in rule else f"grad × {rule}"
+        has_terms = " " in re.sub(r"\[[^]]*\]|\([^()]*\)", "", rule)
+        formula = f"grad × ({rule})" if has_terms else f"grad × {rule}"
     else:
         formula = _fill(template, node, result, operands)
     if formula and (axes := _some_axes(node)):

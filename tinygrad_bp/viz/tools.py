@@ -1,8 +1,9 @@
 """`draw`."""
 
+import functools
 import os
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -10,11 +11,16 @@ from ..autograd import Value
 from ..exports.atomic import write
 from .diagnosis import diagnose
 from .faults import faults
+from .findings import LISTED
+from .folding import choices, to_depth
 from .outline import Outline
 from .survey import Survey
+from .wrapping import Rows
 
 if TYPE_CHECKING:
     import graphviz
+
+PICTURE_NODES, PAGE_NODES = 200, 1000
 
 
 @np.errstate(all="ignore")
@@ -23,10 +29,11 @@ def draw(
     path: str | os.PathLike[str] | None = None,
     *,
     rankdir: str = "LR",
-    depth: int | None = None,
+    depth: int | Literal["auto"] | None = "auto",
     gradients: bool = True,
     chain_rule: bool = True,
-    max_nodes: int = 200,
+    max_nodes: int | None = None,
+    interactive: bool = False,
 ) -> "graphviz.Digraph":
     """Draw the graph that computed `y`, with values, gradients and the chain rule on its edges.
 
@@ -35,13 +42,15 @@ def draw(
     True
 
     `path` ends in .svg, .png, .pdf, .dot, or .html for a page that steps through both passes. Without
-    one nothing is written, and Jupyter shows the result. The gradients are this graph's own, whether or
-    not `backward()` has run, and the origin of any NaN or infinity is marked.
+    one nothing is written. Jupyter shows the result: the page, if it was written or `interactive` is set.
+    The gradients are this graph's own, whether or not `backward()` has run, and the origin of any NaN or
+    infinity is marked.
 
     `rankdir` is the direction of the arrows: "LR" for left to right, "TB" for top to bottom.
-    `depth` folds modules into single boxes: 0 folds the model, 1 its layers. `gradients=False` shows the
-    forward pass alone, and `chain_rule=False` leaves the edges bare. A graph of more than `max_nodes`
-    is summarised: the nodes nearest to `y`, and the way to any fault.
+    `depth` folds modules into single boxes: 0 the model, 1 its layers, None nothing, and "auto" as little
+    as makes the picture fit a slide. `gradients=False` shows the forward pass alone, and `chain_rule=False`
+    leaves the edges bare. A graph of more than `max_nodes`, 200 for a picture and 1,000 for the page, is
+    summarised: the nodes nearest to `y`, and the way to any fault.
     """
     from .graph_picture import GraphPicture
     from .page import page
@@ -49,16 +58,47 @@ def draw(
 
     if rankdir not in ("LR", "TB", "RL", "BT"):
         raise ValueError(f'rankdir must be "LR" (left to right), "TB", "RL" or "BT", not {rankdir!r}.')
-    if not (depth is None or (isinstance(depth, Integral) and depth >= 0)):
-        raise ValueError(f"depth must be a whole number from 0, or None to open every module, not {depth!r}.")
-    if not (isinstance(max_nodes, Integral) and max_nodes >= 2):
+    if not (depth in (None, "auto") or (isinstance(depth, Integral) and int(depth) >= 0)):
+        raise ValueError(
+            f'depth must be a whole number from 0, "auto", or None to open every module, not {depth!r}.'
+        )
+    if not (max_nodes is None or (isinstance(max_nodes, Integral) and max_nodes >= 2)):
         raise ValueError(f"max_nodes must be a whole number from 2, not {max_nodes!r}.")
     file = checked_path(path, "svg", "png", "pdf", "dot", "html")
+    format = file.suffix.lower()[1:] if file else None
+    is_page = interactive or format == "html"
+    max_nodes = max_nodes or (PAGE_NODES if is_page else PICTURE_NODES)
+
     survey = Survey(y, "draw")
     found = faults(survey)
-    outline = Outline(survey, [fault.node for fault in found], depth, max_nodes)
-    picture = GraphPicture(outline, found, gradients, chain_rule, rankdir)
-    if file is not None:
-        format = file.suffix.lower()[1:]
-        write(file, page(picture, diagnose(y)) if format == "html" else picture.drawing.picture(format))
-    return picture.drawing
+    findings = diagnose(y)[:LISTED] if is_page else found[: max(1, max_nodes // 20)]
+    if depth == "auto":
+        outline = _least_folded(survey, max_nodes, for_a_slide=not is_page)
+    else:
+        outline = Outline(survey, to_depth(survey, depth, []))
+    if outline.exceeds(max_nodes):
+        vital = [finding.node for finding in findings if finding.node in survey.uses or finding.node is y]
+        outline.summarise(vital, max_nodes, at_a_glance=not is_page)
+    wrap = rankdir == "LR" and not is_page and not outline.summarised
+    picture = GraphPicture(outline, found, gradients, chain_rule, rankdir, wrap)
+    drawing = picture.drawing
+    if is_page:
+        drawing.page = functools.cache(lambda: page(picture, findings))
+    if file and format:
+        write(file, drawing.page().encode() if format == "html" else drawing.picture(format))
+    return drawing
+
+
+def _least_folded(survey: Survey, max_nodes: int, for_a_slide: bool) -> Outline:
+    """The first way to fold the graph that fits; failing that, the one that comes nearest."""
+    tried: list[tuple[float, Outline]] = []
+    for folds in choices(survey):
+        outline = Outline(survey, folds)
+        if outline.exceeds(max_nodes):
+            overflow = float(max_nodes + outline.total)
+        else:
+            overflow = Rows(outline).overflow if for_a_slide else 0
+        if overflow <= 1:
+            return outline
+        tried.append((overflow, outline))
+    return min(tried, key=lambda pair: pair[0])[1]
