@@ -12,6 +12,7 @@ from .problem import Problem, movement
 
 MOST_STEPS_REPLAYED = 50_000
 # The losses, the two numbers of `movement`, and how many rows a classifier got right.
+# For other models, a loop may leave out the last two.
 REPORT = ["loss", "val_loss", "change", "size", "right", "val_right"]
 
 

@@ -54,6 +54,7 @@ class NativeLoop(EagerLoop):
         self.measured_later = {
             n: t for n, t in self.measured.items() if t.rows > MEASURED_NATIVELY * problem.block
         }
+        self.columns = [name for name in REPORT if problem.hits or name not in RIGHT.values()]
         self.whole = problem.batch_size == problem.train.rows
         self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
         self.roots = problem.model, problem.loss, problem.optimizer
@@ -121,7 +122,7 @@ class NativeLoop(EagerLoop):
             stages[name] = Stage.of(self._trimmed(graph), list(examples), written[name], self.state.slot_of)
             if name != "end" and not self.whole:
                 stages[name].fed = [(field, name) for field in Table._fields if (field, name) in examples]
-        stages["end"].logged = list(REPORT)
+        stages["end"].logged = list(self.columns)
         self.machine = EpochMachine(stages, problem.train.rows, problem.batch_size, problem.last_batch)
         self.careful, self.seconds_per_epoch = careful, self.machine.seconds_per_epoch
         self.read, self.assigned = (
@@ -173,7 +174,7 @@ class NativeLoop(EagerLoop):
             report[name] = raw(self.problem.loss_of(prediction, table))
             report[RIGHT[name]] = self.problem.right_in(prediction, table)
         report["change"], report["size"] = movement([slots[name] for name in now], list(now.values()))
-        written: Slots = {name: report[name].astype(np.float64) for name in REPORT}
+        written: Slots = {name: report[name].astype(np.float64) for name in self.columns}
         return written | self._no_totals() | now
 
     def _at_the_start(self) -> Slots:
@@ -236,7 +237,9 @@ class NativeLoop(EagerLoop):
             numbers = np.array(self.machine.slots[slot], order="C")[()]
             assign_grad(state.value, numbers) if isinstance(state, Grad) else assign(state, numbers)
         for name, table in self.measured_later.items():
-            report[-1, [REPORT.index(name), REPORT.index(RIGHT[name])]] = self.problem.score(table)
+            report[-1, REPORT.index(name)], right = self.problem.score(table)
+            if self.problem.hits:
+                report[-1, REPORT.index(RIGHT[name])] = right
         return report
 
 
