@@ -8,6 +8,7 @@ import pytest
 import tinygrad_bp as bp
 from tests.exports.readers import from_c, from_onnx, from_python
 from tinygrad_bp import nn
+from tinygrad_bp.exports.columns import encoded
 
 pandas = pytest.importorskip("pandas")
 LABELS = ['"""\nraise SystemExit', "nan", 7]
@@ -38,6 +39,14 @@ def test_the_python_file_takes_the_raw_table_in_any_form(tmp_path):
         predict(FRAME[["size"]])
     with pytest.raises(ValueError, match="'size' must hold numbers"):
         predict(FRAME.assign(size="large"))
+
+
+def test_a_model_that_encodes_its_own_input_can_be_traced(tmp_path):
+    class Encoding(Doubled):
+        def forward(self, x):
+            return 2 * (x if isinstance(x, bp.Value) else encoded(x, self.columns, self.categories))
+
+    np.testing.assert_array_equal(from_python(Encoding(), tmp_path)(FRAME), 2 * NUMBERS)
 
 
 def test_the_onnx_file_lists_the_columns_and_categories(tmp_path):

@@ -29,12 +29,12 @@ def encoded(x: Any, columns: list[str], categories: dict[str, list[Any]]) -> Any
         if missing := [name for name in columns if name not in found]:
             raise ValueError(f"The input lacks the columns {missing}. It needs {columns}.")
         parts = [x[found[name]] for name in columns]
-    elif categories and np.asarray(x).dtype.kind in "OU":
+    elif categories and (x if isinstance(x, np.ndarray) else np.asarray(x)).dtype.kind in "OU":
         if np.shape(x)[-1:] != (len(columns),):
             raise ValueError(f"The input needs the columns {columns}, but has shape {np.shape(x)}.")
         parts = list(np.ma.asarray(x, object).T)
     else:
-        return x.astype(float).filled(np.nan) if np.ma.is_masked(x) else x
+        return x.astype(float).filled(np.nan) if isinstance(x, np.ma.MaskedArray) and x.mask.any() else x
     return np.stack([numbers(part, name, categories.get(name)) for part, name in zip(parts, columns)], -1)
 
 
