@@ -128,8 +128,9 @@ def test_the_output_may_overwrite_the_input(formula, tmp_path):
     np.testing.assert_allclose(state, model(Value(X)).data[0], rtol=1e-12)
 
 
-def test_a_deep_network_reuses_two_working_arrays(tmp_path):
-    assert working_arrays(source_of(nn.MLP([3, *[20] * 10, 1]), tmp_path)) == [20, 20]
+def test_layers_and_members_share_their_working_arrays(tmp_path):
+    model = nn.Ensemble(*(nn.MLP([3, *[100] * 3, 1]) for _ in range(5)))
+    assert 200 <= sum(working_arrays(source_of(model, tmp_path))) < 220
 
 
 def test_what_needs_only_the_weights_is_worked_out_beforehand(tmp_path):

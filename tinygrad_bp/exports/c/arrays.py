@@ -55,6 +55,8 @@ class Storage:
         """Room for a step's result, in the free array that is nearest in size if there is one."""
         size = math.prod(shape)
         free = [array for array in self.scratch if array.dtype == dtype and array.needed_until < now]
+        # An ensemble's members each leave a few numbers behind, which must not tie up a layer's room.
+        free = [array for array in free if array.size <= 8 * size]
         if not free:
             self.scratch.append(Array(f"h{len(self.scratch) + 1}", dtype, 1))
         array = min(free or self.scratch[-1:], key=lambda array: abs(array.size - size))
