@@ -141,10 +141,19 @@ def test_an_estimator_gets_its_columns_which_name_the_axes():
         pd.DataFrame(X, columns=["wing", "$_$"]),
         pd.Series(np.where(RIGHT, "b", "a"), dtype="category"),
     )
-    ax = bp.plot_decision_boundary(trees.DecisionTreeClassifier().fit(table, kinds), table, kinds)
+    tree = trees.DecisionTreeClassifier().fit(table, kinds)
+    ax = bp.plot_decision_boundary(tree, table, kinds)
     ax.figure.canvas.draw()
     assert (ax.get_xlabel(), ax.get_ylabel(), legend(ax)) == ("wing", "$_$", ["a", "b"])
     assert (class_at(ax, -1, 0), class_at(ax, 1.5, 0)) == ("a", "b")
+    assert class_at(bp.plot_decision_boundary(tree.predict_proba, table, kinds), 1.5, 0) == "b"
+
+
+def test_a_class_that_only_the_estimator_knows_keeps_its_region():
+    labels = RIGHT + 1.0 * (X[:, 0] > 1.2)
+    tree = pytest.importorskip("sklearn.tree").DecisionTreeClassifier().fit(X, labels)
+    ax = bp.plot_decision_boundary(tree, X[labels < 2], labels[labels < 2], plt.subplot(xlim=(-2, 2)))
+    assert class_at(ax, 1.9, 0) == "2"
 
 
 def test_the_plane_covers_what_the_axes_show_already():

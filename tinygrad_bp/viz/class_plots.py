@@ -140,15 +140,15 @@ def _limits(points: np.ndarray, ax: "Axes | None") -> np.ndarray:
 
 
 def _outputs(model: Any, rows: np.ndarray, like: Any) -> np.ndarray:
-    if hasattr(model, "predict") and not callable(model):
-        # An estimator that was fitted on a DataFrame looks for its columns' names.
-        output = model.predict(
-            type(like)(dict(zip(like.columns, rows.T))) if hasattr(like, "columns") else rows
-        )
-    else:
-        with no_grad(), evaluating(model):
-            output = model(rows)
+    answer = model if callable(model) else model.predict
+    owner = getattr(answer, "__self__", None)
+    # An estimator that was fitted on a DataFrame looks for its columns' names.
+    named = hasattr(owner, "feature_names_in_") and hasattr(like, "columns")
+    with no_grad(), evaluating(model):
+        output = answer(type(like)(dict(zip(like.columns, rows.T))) if named else rows)
     output = as_rows(output, "The model's output")
+    if hasattr(model, "classes_") and output.dtype.kind == "f" and np.array_equal(output, output.round()):
+        output = output.astype(int)  # A classifier's 2.0 is a label, not a score.
     if len(output) != len(rows):
         raise ValueError(
             f"The model gave shape {output.shape} for {len(rows):,} rows of input. It must answer each row: "
