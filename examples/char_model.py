@@ -101,8 +101,8 @@ def read(path, encoding):
         sys.exit(f"Cannot read the text ({error}).")
     except (UnicodeError, LookupError) as error:
         sys.exit(f"Cannot read {path} ({error}). Name its encoding: --encoding utf-16, or cp1252, say.")
-    if len(text) < (least := 10 * (CONTEXT + 1)):
-        sys.exit(f"{path} has {len(text)} characters. Give a text of at least {least}.")
+    if len(text) < (least := 10 * (CONTEXT + 1)) or len(set(text)) < 2:
+        sys.exit(f"{path} has too little to learn from. Give {least} characters or more, not all alike.")
     return text
 
 
@@ -111,7 +111,7 @@ def options():
     add = parser.add_argument
     add("text", nargs="?", type=Path, default=MANUAL, help="a text file (default: a page of the manual)")
     add("--model", choices=MIDDLES, help="train only this one (default: both)")
-    add("--steps", type=int, default=1500, help="the number of training steps (default: 1500)")
+    add("--steps", type=int, default=1000, help="the number of training steps (default: 1000)")
     add("--temperature", type=float, default=0.7, help="lower writes more cautiously (default: 0.7)")
     add("--encoding", default="utf-8-sig", help="the file's encoding (default: UTF-8)")
     add("--seed", type=int, default=0, help="picks the weights, passages and samples (default: 0)")

@@ -67,9 +67,12 @@ def test_another_encoding_is_asked_for_and_then_read(tmp_path, encoding):
     assert char_model.read(path, encoding) == "déjà vu " * 40
 
 
-@pytest.mark.parametrize(("name", "says"), [("none", "Cannot read"), (".", "Cannot read"), ("short", "250")])
+@pytest.mark.parametrize(
+    ("name", "says"), [("none", "Cannot read"), (".", "Cannot read"), ("short", "250"), ("dull", "alike")]
+)
 def test_a_text_that_cannot_serve_is_explained(run, tmp_path, name, says):
     (tmp_path / "short").write_text("too short")
+    (tmp_path / "dull").write_text("a" * 300)
     with pytest.raises(SystemExit, match=says):
         run(name)
 
