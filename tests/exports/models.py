@@ -46,6 +46,7 @@ FORMULAS = {
     "fold into rows": lambda m, x: np.tanh(m.square(x).reshape(-1, 1) * m.gain).reshape(-1, 3),
     "slice": lambda m, x: m.two(x[:, :2]) * x[..., -1, None] + x[:, [2, 2]] + x[:, ::-1][:, 1:],
     "concatenate": lambda m, x: m.four(np.concatenate([x, np.ones((len(x), 1))], axis=1)),
+    "no columns": lambda m, x: m.square(np.concatenate([np.tanh(x[..., []]), x], axis=1)),
     "stack": lambda m, x: m.two(np.stack([x[:, 0] * x[:, 1], np.sin(x[:, 2])], axis=1)),
     "columns first": lambda m, x: (m.square.weight @ x.T)[1:].T + m.square.bias[0],
     "own matrices": lambda m, x: np.tanh(x @ m.square.weight.T + m.square.bias) @ m.square.bias,

@@ -70,6 +70,8 @@ class _Builder:
             return self._loop(node, inputs)
         if op is output:
             return inputs[0][node.options["k"]] if type(inputs[0]) is list else self._once(node, inputs)
+        if 0 in node.shape:  # With no elements, it depends on nothing.
+            return self.constant(np.empty(node.shape, node.dtype))
         if (same := _unchanged_input(node, inputs)) is not None:
             return same
         if op is not array_ops.broadcast_to and all(x.data is not None for x in inputs):
