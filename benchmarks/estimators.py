@@ -20,6 +20,7 @@ TUNED = {
     "1,000 epochs": {"max_iter": 1000},
     "early stopping": {"early_stopping": True},
 }
+QUICK = {"hidden_layer_sizes": 20, "solver": "lm", "n_networks": 1, "max_iter": 40}
 
 
 def estimator(kind, **settings):
@@ -80,6 +81,17 @@ def classes():
         yield fit._replace(job=f"{name}, fit", target=2 if name == "digits" else None)
 
 
+def quick_network():
+    X, y = datasets.make_friedman1(3000, 5, noise=0.1, random_state=0)
+    table = X, y, [(slice(1000), slice(1000, None))] * 3
+    quick = ours(scores, "BPRegressor", QUICK, *table).result()
+    for row, figure in zip(contest("Regressor", ["L-BFGS, 30 tanh"], *table), quick):
+        job = f"1,000 smooth rows, {'fit' if row.unit else 'RMSE'}"
+        yield row._replace(job=job)
+        yield row._replace(job=f"{job}, one quick network", ours=figure)
+
+
 def rows():
+    yield from quick_network()
     yield from classes()
     yield from long_table()

@@ -27,8 +27,29 @@ SECTIONS = {
     "whole_programs": "Whole programs",
 }
 USUAL = [section for section in SECTIONS if section != "uci"]  # That one takes as long as the rest.
-PACKAGES = ("numpy", "llvmlite", "torch", "jax", "autograd", "micrograd", "scikit-learn", "scipy", "pyrenn")
-PEERS = ("PyTorch", "JAX", "HIPS autograd", "micrograd", "pyrenn", "SciPy", "NumPy by hand", "MLP")
+PACKAGES = (
+    "numpy",
+    "llvmlite",
+    "torch",
+    "jax",
+    "autograd",
+    "micrograd",
+    "scikit-learn",
+    "scipy",
+    "pyrenn",
+    "catboost",
+)
+PEERS = (
+    "PyTorch",
+    "JAX",
+    "HIPS autograd",
+    "micrograd",
+    "pyrenn",
+    "SciPy",
+    "NumPy by hand",
+    "MLP",
+    "CatBoost",
+)
 
 
 def figure(amount, unit=""):

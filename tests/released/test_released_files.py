@@ -79,6 +79,12 @@ def test_an_estimator_predicts_as_it_did_and_can_be_copied_and_refitted(name):
     assert estimator.fit(np.tile(X, (5, 1)), y).predict(X).shape == EXPECTED[name].shape
 
 
+@pytest.mark.parametrize("method", ["predict_interval", "extrapolates"])
+def test_an_estimator_asks_to_be_fitted_again_for_what_it_did_not_keep(method):
+    with pytest.raises(ValueError, match=f"for {method}, fit it again"):
+        getattr(opened("regressor_lm"), method)(X)
+
+
 def test_a_classifier_keeps_its_classes_and_probabilities():
     classifier = opened("classifier")
     assert classifier.classes_.tolist() == ["af", "apf", "other"]

@@ -34,7 +34,9 @@ def encoded(x: Any, columns: list[str], categories: dict[str, list[Any]]) -> Any
             raise ValueError(f"The input needs the columns {columns}, but has shape {np.shape(x)}.")
         parts = list(np.ma.asarray(x, object).T)
     else:
-        return x.astype(float).filled(np.nan) if isinstance(x, np.ma.MaskedArray) and x.mask.any() else x
+        return (
+            np.ma.filled(x.astype(float), np.nan) if isinstance(x, np.ma.MaskedArray) and x.mask.any() else x
+        )
     return np.stack([numbers(part, name, categories.get(name)) for part, name in zip(parts, columns)], -1)
 
 
@@ -43,6 +45,8 @@ def numbers(column: Any, name: str, labels: list[Any] | None) -> np.ndarray:
     cells = np.ma.asarray(column)
     if labels is None and cells.dtype.kind in "biuf" and not cells.mask.any():
         return cells.data
+    if labels is None and cells.dtype.kind in "mM":
+        raise ValueError(f"The column {name!r} must hold numbers, as it did in training, not dates or times.")
     index = {label: i for i, label in enumerate(labels or ())}
     convert = float if labels is None else lambda cell: index.get(cell, index.get(str(cell), -1))
     try:

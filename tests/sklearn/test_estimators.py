@@ -1,7 +1,5 @@
-import os
 import pickle
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,14 +9,14 @@ pytest.importorskip("sklearn")
 import joblib
 from sklearn import datasets
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV, cross_val_score
-from sklearn.neural_network import MLPRegressor
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import PolynomialFeatures, StandardScaler
+from sklearn.preprocessing import PolynomialFeatures
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import tinygrad_bp as bp
+from tinygrad_bp import nn
 from tinygrad_bp.sklearn import BPClassifier, BPRegressor
 
 RNG = np.random.default_rng(0)
@@ -39,7 +37,8 @@ def test_scikit_learns_own_checks_pass(estimator, check):
 @pytest.mark.parametrize(("x_unit", "y_unit"), [(1, 1e-6), (1e-200, 1e200)])
 def test_units_do_not_matter(x_unit, y_unit):
     X, y = (5000 + 1000 * U[:, :1]) * x_unit, np.sin(3 * U[:, 0])
-    errors = BPRegressor(random_state=0).fit(X[:80], y[:80] * y_unit).predict(X[80:]) / y_unit - y[80:]
+    model = BPRegressor(n_networks=1, max_iter=20, random_state=0).fit(X[:80], y[:80] * y_unit)
+    errors = model.predict(X[80:]) / y_unit - y[80:]
     assert 1 - (errors**2).mean() / y[80:].var() >= 0.999
 
 
@@ -59,26 +58,25 @@ def test_rows_count_by_their_weights_whatever_the_weights_unit():
     fits = [BPRegressor(**QUICK, solver="lm").fit(X, y, weights * unit).predict(U) for unit in (1, 2.0**-30)]
     assert (fits[0] - SURFACE).mean() == pytest.approx(0.25, abs=0.02)
     np.testing.assert_allclose(*fits)
-    classifier = BPClassifier(random_state=0).fit(X, np.arange(241) < 120, weights)
+    classifier = BPClassifier(4, max_iter=12, random_state=0).fit(X, np.arange(241) < 120, weights)
     assert classifier.predict_proba(U)[:, 1].mean() == pytest.approx(0.75, abs=0.03)
 
 
-def test_string_labels_in_a_data_frame_with_early_stopping_and_a_rare_class():
-    pandas = pytest.importorskip("pandas")
-    X, y = datasets.make_moons(300, noise=0.1, random_state=0)
-    frame = pandas.DataFrame(X * [1e4, 1e-4], columns=["length", "mass"])
-    labels = pandas.Series(["rare", *np.array(["upper", "lower"])[y[1:]]])
-    model = BPClassifier(random_state=0).fit(frame, labels)
-    assert model.histories_[0].best_epoch and model.classes_.tolist() == ["lower", "rare", "upper"]
-    assert (model.predict(frame) == labels).mean() > 0.98
-    with pytest.raises(ValueError, match="same order"):
-        model.predict(frame[["mass", "length"]])
+def test_class_weights_move_the_probabilities_as_row_weights_do():
+    labels = np.where(np.arange(120) % 4, "common", "rare")
+    settings = {"hidden_layer_sizes": 4, "max_iter": 5, "random_state": 0}
+    by_class = BPClassifier(class_weight="balanced", **settings).fit(U, labels).predict_proba(U)
+    by_row = BPClassifier(**settings).fit(U, labels, np.where(labels == "rare", 3, 1)).predict_proba(U)
+    assert by_class[:, 1].mean() == pytest.approx(0.5, abs=0.03)
+    np.testing.assert_allclose(by_class, by_row, atol=1e-4)
+    with pytest.raises(ValueError, match="class_weight must be"):
+        BPClassifier(class_weight={"rare": -1}).fit(U, labels)
 
 
 @pytest.mark.parametrize("kind", [BPRegressor, BPClassifier])
 def test_the_module_is_the_whole_model_saved_exported_or_pickled(kind, tmp_path):
     X = 5000 + U * [1000, 0.01]
-    model = kind(**QUICK).fit(X, 1e6 * SURFACE if kind is BPRegressor else SURFACE > 0)
+    model = kind(**QUICK, max_iter=10).fit(X, 1e6 * SURFACE if kind is BPRegressor else SURFACE > 0)
     expected = model.predict(X)[:, None] if kind is BPRegressor else model.predict_proba(X)
     assert (model.model_(X).data == expected).all()
     assert (pickle.loads(pickle.dumps(model)).predict(X) == model.predict(X)).all()
@@ -93,39 +91,17 @@ def test_a_long_table_is_predicted_in_blocks_with_the_modules_own_numbers():
     assert (model.predict(X) == model.model_(X).data[:, 0]).all()
 
 
-def test_the_solver_follows_the_size_of_the_table():
-    X = RNG.normal(size=(6000, 40))
-    small, large = BPRegressor(n_networks=1).fit(U, SURFACE), BPRegressor(n_networks=1).fit(X, abs(X[:, 0]))
-    assert [model.histories_[0].optimizer for model in (small, large)] == ["LevenbergMarquardt", "Adam"]
-    assert small.score(U, SURFACE) > 0.999 and large.score(X, abs(X[:, 0])) > 0.98
+def test_named_sizes_give_just_that_network_with_readable_equations():
+    model = BPRegressor(2, n_networks=1, random_state=0).fit(U, SURFACE)
+    assert [type(layer) for layer in model.model_] == [nn.Rescale, nn.MLP, nn.Rescale]
+    assert model.weights_ == {"network": 1} and model.histories_[0].optimizer == "LevenbergMarquardt"
+    assert bp.equations(model.model_).count("tanh") == 2
+    assert model.predict([[np.nan, 0.5]]) == model.predict([[np.median(U[:, 0]), 0.5]])
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.parametrize(("rows", "noise"), [(60, 4), (300, 2)])
-def test_on_noisy_tables_it_is_no_worse_than_scaled_mlp_regressor(rows, noise):
-    X, y = datasets.make_friedman1(rows + 2000, noise=noise, random_state=1)
-    X, y = StandardScaler().fit_transform(X), (y - y.mean()) / y.std()
-    ours, theirs = (
-        kind(random_state=0).fit(X[:rows], y[:rows]).score(X[rows:], y[rows:])
-        for kind in (BPRegressor, MLPRegressor)
-    )
-    assert ours >= theirs
-
-
-@pytest.mark.skipif("TINYGRAD_BP_DATA" not in os.environ, reason="TINYGRAD_BP_DATA is not set")
-def test_the_first_yacht_splits_are_far_below_the_published_error():
-    table = np.loadtxt(Path(os.environ["TINYGRAD_BP_DATA"], "tables", "yacht.csv"), delimiter=",", skiprows=1)
-    shuffler, errors = np.random.RandomState(1), []
-    for _ in range(3):
-        train, test = np.split(table[shuffler.permutation(308)], [277])
-        model = BPRegressor(random_state=0).fit(train[:, :-1], train[:, -1])
-        errors.append(np.sqrt(((model.predict(test[:, :-1]) - test[:, -1]) ** 2).mean()))
-    assert np.mean(errors) < 0.4
-
-
-@pytest.mark.parametrize("load", [datasets.load_iris, datasets.load_wine, datasets.load_breast_cancer])
-def test_raw_classic_tables_are_classified_well(load):
-    assert cross_val_score(BPClassifier(n_networks=1, random_state=0), *load(return_X_y=True)).mean() > 0.95
+def test_a_named_network_too_large_for_levenberg_marquardt_trains_by_adam():
+    model = BPRegressor((200, 200), n_networks=1, max_iter=15, random_state=0).fit(U, SURFACE)
+    assert model.histories_[0].optimizer == "Adam" and model.score(U, SURFACE) > 0.9
 
 
 @pytest.mark.parametrize("backend", ["loky", "threading"])

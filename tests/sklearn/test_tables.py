@@ -1,0 +1,165 @@
+"""Tables as people hold them: text, categories, gaps and mistakes."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+pytest.importorskip("sklearn")
+pytest.importorskip("pandas")
+
+import pandas
+
+import tinygrad_bp as bp
+from tests.exports.readers import from_onnx, from_python
+from tinygrad_bp.sklearn import BPClassifier, BPRegressor
+
+RNG = np.random.default_rng(0)
+ROWS = 300
+FRAME = pandas.DataFrame(
+    {
+        "size": RNG.uniform(1000, 2000, ROWS),
+        "colour": RNG.choice(["red", "green", "blue"], ROWS),
+        "doors": pandas.Categorical(RNG.choice([2, 4, 10], ROWS)),
+        "new": RNG.random(ROWS) < 0.5,
+        "owners": pandas.array(RNG.integers(1, 4, ROWS), "Int64"),
+        "id": [f"car {i}" for i in range(ROWS)],
+        "empty": np.nan,
+    }
+)
+FRAME.loc[::5, "owners"], FRAME.loc[::7, "colour"] = None, None
+PRICE = (
+    FRAME["size"] / 500
+    + FRAME["colour"].map({"red": 1, "green": -1, "blue": 0}).fillna(3)
+    + 2 * (FRAME["doors"] == 4)
+    + FRAME["new"]
+    + FRAME["owners"].fillna(-1).astype(float)
+).rename("price")
+TRAIN, TEST = FRAME[:200], FRAME[200:]
+QUICK = {"hidden_layer_sizes": 3, "n_networks": 1, "max_iter": 10, "random_state": 0}
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    return BPRegressor(n_networks=2, max_iter=15, random_state=0).fit(TRAIN, PRICE[:200])
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    labels = np.where(abs(PRICE[:200] - 6) < 1.5, "usual", "odd")
+    model = BPClassifier(n_networks=2, max_iter=30, random_state=0).fit(TRAIN, labels)
+    assert "ramps" in model.weights_
+    return model
+
+
+def test_text_categories_booleans_and_gaps_all_count_and_ids_do_not(regressor):
+    assert regressor.score(TEST, PRICE[200:]) > 0.999
+    assert regressor.model_.columns == list(FRAME)
+    assert regressor.model_.categories == {"colour": ["blue", "green", "red"], "doors": [2, 4, 10], "id": []}
+    assert regressor.extrapolates(TEST).mean() < 0.1
+
+
+def test_an_unknown_label_counts_as_the_average_one_and_is_an_extrapolation(regressor):
+    red, green, pink = (regressor.predict(TEST.assign(colour=name)) for name in ("red", "green", "pink"))
+    assert ((green < pink) & (pink < red)).all()
+    assert regressor.extrapolates(TEST.assign(colour="pink")).all()
+
+
+def test_a_gap_in_a_column_that_had_none_counts_as_the_median(regressor):
+    filled = regressor.predict(TEST.assign(size=TRAIN["size"].median()))
+    np.testing.assert_allclose(regressor.predict(TEST.assign(size=None)), filled)
+
+
+@pytest.mark.parametrize("name", ["regressor", "classifier"])
+def test_the_module_and_its_exports_reproduce_predict_from_columns_in_any_order(name, request, tmp_path):
+    estimator, table = request.getfixturevalue(name), TEST.replace({"colour": {"blue": "pink"}})
+    wanted = estimator.predict(table)[:, None] if name == "regressor" else estimator.predict_proba(table)
+    bp.save(estimator.model_, tmp_path / "net.npz")
+    model, backwards = bp.load(tmp_path / "net.npz"), table[table.columns[::-1]]
+    np.testing.assert_allclose(model(backwards).data, wanted, rtol=1e-12)
+    np.testing.assert_allclose(model(backwards.iloc[3]).data, wanted[3], rtol=1e-12)
+    np.testing.assert_allclose(from_python(model, tmp_path)(backwards), wanted, rtol=1e-9)
+    assert (pickle.loads(pickle.dumps(estimator)).predict(table) == estimator.predict(table)).all()
+
+    run = from_onnx(model, tmp_path)
+    entries = pytest.importorskip("onnx").load(tmp_path / "net.onnx").metadata_props
+    metadata = {entry.key: json.loads(entry.value) for entry in entries}
+    for column, labels in metadata["categories"].items():
+        indices = pandas.Index(labels).get_indexer(table[column])
+        table[column] = np.where(table[column].isna(), np.nan, indices)
+    np.testing.assert_allclose(run(table[metadata["columns"]].astype(float).to_numpy()), wanted, rtol=1e-9)
+
+
+def test_a_saved_module_loads_without_scikit_learn(classifier, tmp_path):
+    bp.save(classifier.model_, tmp_path / "net.npz")
+    code = (
+        "import sys; sys.modules.update(sklearn=None, scipy=None, pandas=None); import tinygrad_bp as bp\n"
+        "print(bp.load(sys.argv[1])([1500, 'red', 4, True, None, 'car', None]).data[0])"
+    )
+    shown = subprocess.run(
+        [sys.executable, "-c", code, tmp_path / "net.npz"], check=True, capture_output=True
+    )
+    row = pandas.DataFrame([[1500, "red", 4, True, None, "car", None]], columns=FRAME.columns)
+    assert float(shown.stdout) == pytest.approx(classifier.predict_proba(row)[0, 0])
+
+
+def test_lists_and_masked_arrays_give_what_a_data_frame_does():
+    frame = FRAME[["size", "colour", "owners"]]
+    wanted, rows = BPRegressor(**QUICK).fit(frame, PRICE).predict(frame), frame.to_numpy().tolist()
+    np.testing.assert_allclose(BPRegressor(**QUICK).fit(rows, PRICE).predict(rows), wanted)
+    gaps = FRAME[["size", "owners"]].astype(float).to_numpy()
+    masked, model = np.ma.masked_equal(np.nan_to_num(gaps, nan=-999), -999), BPRegressor(**QUICK)
+    wanted = model.fit(gaps, PRICE).predict(gaps)
+    np.testing.assert_allclose(model.fit(masked, PRICE).predict(masked), wanted)
+    np.testing.assert_allclose(model.model_(masked).data[:, 0], wanted)
+
+
+def test_only_the_commonest_of_very_many_labels_are_told_apart():
+    frame = pandas.DataFrame({"shop": [f"shop {i % 1000}" for i in range(3000)] + ["the big one"] * 50})
+    model = BPClassifier(**QUICK | {"max_iter": 1}).fit(frame, np.arange(3050) % 2)
+    assert len(model.model_.categories["shop"]) == 256 and "the big one" in model.model_.categories["shop"]
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        (np.r_[1, np.inf, np.ones(ROWS - 2)], "'odd' has inf in row 1"),
+        (pandas.date_range("2020", periods=ROWS), "'odd' holds dates"),
+        (pandas.date_range("2020", periods=ROWS, tz="UTC"), "'odd' holds dates"),
+        (pandas.date_range("2020", periods=ROWS).date, "'odd' holds dates"),
+        (["?", *map(str, range(ROWS - 1))], r"'odd' holds numbers and also the text \['\?'\]"),
+    ],
+)
+def test_a_bad_column_is_named_and_the_fitted_model_stays(regressor, column, message):
+    before = regressor.predict(TEST)
+    with pytest.raises(ValueError, match=message):
+        regressor.fit(FRAME.assign(odd=column), PRICE)
+    assert (regressor.predict(TEST) == before).all()
+
+
+def test_a_bad_column_at_prediction_is_named(regressor):
+    for predict in (regressor.predict, regressor.model_):
+        with pytest.raises(ValueError, match="colour"):
+            predict(TEST.drop(columns="colour"))
+        for wrong in ("large", pandas.Timestamp("2020").as_unit("ns")):
+            with pytest.raises(ValueError, match="'size' must hold numbers"):
+                predict(TEST.assign(size=wrong))
+    with pytest.raises(ValueError, match="'size' has -inf"):
+        regressor.predict(TEST.assign(size=-np.inf))
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "message"),
+    [
+        (BPRegressor, np.ma.masked_equal([1, 3, -999, 7], -999), "'y' is missing .* row 2"),
+        (BPRegressor, pandas.DataFrame({"a": 1, "b": [1, None, 2, 3]}), "'b' is missing .* row 1"),
+        (BPClassifier, pandas.Series(["a", "b", "a", None], name="kind"), "'kind' is missing .* row 3"),
+        (BPClassifier, pandas.Series(["a"] * 4, name="kind"), "'kind' has only one class"),
+    ],
+)
+def test_a_bad_target_is_named(kind, y, message):
+    with pytest.raises(ValueError, match=message):
+        kind().fit([[0], [1], [2], [3]], y)

@@ -1,0 +1,25 @@
+"""`BPRegressor` and `BPClassifier`: a good model from a table as it comes, in scikit-learn's form.
+
+They are imported on first use, so that a saved `model_` loads without scikit-learn.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ..extras import require
+
+if TYPE_CHECKING:
+    from .estimators import BPClassifier, BPRegressor
+
+__all__ = ["BPClassifier", "BPRegressor"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("sklearn", "sklearn", __name__)
+    return getattr(importlib.import_module(".estimators", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

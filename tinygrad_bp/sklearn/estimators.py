@@ -1,0 +1,315 @@
+"""`BPRegressor` and `BPClassifier`: the options, and the path from a user's table to the recipe and back."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from .. import nn
+from ..autograd import no_grad
+from ..train.data import Table
+from ..train.fit import checked_count
+from ..train.problem import ROWS_AT_ONCE
+from .kinds import LM_LIMIT, Job, Kind, lm_cost, plain_kind, usual_kinds
+from .modules import TableModel
+from .recipe import one_thread, trained, usual_networks
+from .tables import Layout, as_table, check_targets
+from .trust import Errors, Region
+
+
+class _Estimator(BaseEstimator):
+    hidden_layer_sizes: Any
+    activation: str | None
+    n_networks: int | None
+    max_iter: int | None
+    n_jobs: int | None
+    random_state: Any
+
+    def _fit(self, X: Any, y: np.ndarray, weights: Any, outputs: int, loss: Any, last: nn.Module) -> Table:
+        """Learn the rows of positive weight, and return the out-of-fold predictions beside their targets."""
+        table, kept = as_table(X, self), slice(None) if weights is None else np.flatnonzero(weights)
+        check_consistent_length(table, y)
+        if weights is not None:
+            table = table.iloc[kept] if hasattr(table, "iloc") else table[kept]
+            y, weights = y[kept], weights[kept] / weights[kept].mean()
+        layout = Layout.of(table)
+        x = layout.numbers(table)
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        networks = usual_networks(len(x)) if self.n_networks is None else self.n_networks
+        epochs = None if self.max_iter is None else checked_count("max_iter", self.max_iter)
+
+        with one_thread():  # Workers that are threads share this process's limit.
+            encode = layout.encoder(x)
+            is_plain = not (layout.categories or encode.flagged)
+            with no_grad():
+                features = x if is_plain else encode(x).data
+            features, scale = _scaled(features, weights, len(encode.numeric))
+            job = Job(
+                Table(features, y, weights), outputs, loss, checked_count("n_networks", networks), epochs
+            )
+            result = trained(job, self._kinds(job), seed, self.n_jobs)
+            region = Region(x, features, len(encode.numeric), np.random.default_rng(seed))
+
+        validate_data(self, X, skip_check_array=True)  # Only now, so that a failed fit changes nothing.
+        columns = layout.columns if hasattr(X, "columns") or layout.categories else []
+        # A named network on plain numbers has no layer for gaps, which would clutter its equations.
+        first = [scale] if is_plain and self._is_named() else [encode, scale]
+        self.model_ = TableModel(columns, layout.categories, *first, result.model, last)
+        self.weights_, self.histories_ = result.weights, result.histories
+        self.n_iter_ = max(history.epochs for history in result.histories)
+        self._layout, self._features, self._region = layout, nn.Sequential(encode, scale), region
+        return result.held_out
+
+    def _is_named(self) -> bool:
+        solver = getattr(self, "solver", "auto")
+        return self.hidden_layer_sizes is not None or self.activation is not None or solver != "auto"
+
+    def _kinds(self, job: Job) -> list[Kind]:
+        if not self._is_named():
+            return usual_kinds(job)
+        solver = getattr(self, "solver", "adam")
+        if self.hidden_layer_sizes is None:
+            affordable = [n for n in range(30, 9, -1) if solver != "adam" and lm_cost(job, (n,)) <= LM_LIMIT]
+            sizes = [*affordable, 10 if solver == "lm" else 100][:1]
+        else:
+            sizes = np.atleast_1d(self.hidden_layer_sizes).tolist()
+        hidden = tuple(checked_count("Each of hidden_layer_sizes", n) for n in sizes)
+        return [
+            plain_kind(job, hidden, "sigmoid" if self.activation == "logistic" else self.activation, solver)
+        ]
+
+    def _numbers(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "model_")
+        if not hasattr(self, "_layout"):  # pickled by version 0.1
+            return validate_data(self, X, reset=False, dtype=np.float64)
+        table = as_table(X, self)
+        validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
+        return self._layout.numbers(table)
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        x = self._numbers(X)
+        if isinstance(self.model_[0], nn.Rescale) and np.isnan(x).any():
+            x = self._features[0](x).data
+        return _in_blocks(self.model_, x)
+
+    def _check_fitted_for(self, method: str) -> None:
+        check_is_fitted(self, "model_")
+        if not hasattr(self, "_layout"):
+            raise NotFittedError(
+                f"This {type(self).__name__} was fitted by an earlier version, which did not keep what "
+                f"{method} needs. It still predicts; for {method}, fit it again."
+            )
+
+    def extrapolates(self, X: Any) -> np.ndarray:
+        """For each row, whether it is unlike the training rows, so that its prediction is a guess.
+
+        It is if a number is outside its column's range, a label is unknown, it has a gap where training had
+        none, or it is far from every training row.
+        """
+        self._check_fitted_for("extrapolates")
+        x = self._numbers(X)
+        return self._region.excludes(x, _in_blocks(self._features, x))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+
+def _in_blocks(model: nn.Module, x: np.ndarray) -> np.ndarray:
+    # The last block takes the odd rows too: alone, a single row would be rounded differently.
+    blocks = np.split(x, range(ROWS_AT_ONCE, len(x) - ROWS_AT_ONCE, ROWS_AT_ONCE))
+    with no_grad():
+        return np.concatenate([model(block).data for block in blocks])
+
+
+def _check_given(estimator: Any, y: Any) -> None:
+    if y is None:
+        raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    check_targets(y)
+
+
+def _row_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
+    if not weights.any():
+        raise ValueError("Every sample_weight is zero. At least one must be above zero.")
+    return weights
+
+
+def _standardised(columns: np.ndarray, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The columns with mean 0 and spread 1; their means; and their spreads, 0 for a constant column."""
+    low, high = columns.min(0), columns.max(0)
+    width = np.where(high - low > 4 * np.spacing(np.maximum(abs(low), abs(high))), high - low, np.inf)
+    scaled = columns - low
+    scaled /= width  # From 0 to 1, where squares cannot overflow or vanish.
+    weights = np.ones(len(columns)) if weights is None else weights / weights.mean()
+    mean = np.einsum("i,ij->j", weights, scaled) / len(columns)
+    scaled -= mean
+    spread = np.sqrt(np.einsum("i,ij,ij->j", weights, scaled, scaled) / len(columns))
+    scaled /= np.where(spread > 0, spread, 1)
+    width[spread == 0] = 0
+    return scaled, low + mean * width, spread * width
+
+
+def _scaled(features: np.ndarray, weights: Any, numeric: int) -> tuple[np.ndarray, nn.Rescale]:
+    """Standardised features, and the layer that gives them. Indicators, which come last, are only centred."""
+    scaled, mean, spread = _standardised(features, weights)
+    scaled[:, numeric:] *= spread[numeric:]  # Or a rare label would count as an outlier.
+    spread[numeric:] = spread[numeric:] > 0
+    # Nothing was learned about a constant column, so its other values must not move a prediction.
+    return scaled, nn.Rescale(mean, 1 / np.where(spread > 0, spread, np.inf))
+
+
+class BPRegressor(RegressorMixin, _Estimator):
+    """Fits numbers from a table as it comes, with text, gaps and raw units, and with no tuning.
+
+    >>> X = np.linspace(5000, 6000, 40)[:, None]
+    >>> round(BPRegressor(random_state=0).fit(X, np.sin(X[:, 0] / 300)).score(X, np.sin(X[:, 0] / 300)), 3)
+    1.0
+
+    By default it blends a few kinds of model. Name any of the first three options to get plain networks.
+
+    Args:
+        hidden_layer_sizes: Such as `20` or `(20, 20)`.
+        activation: "tanh", "sigmoid" (or "logistic") or "relu". By default tanh for "lm", relu for "adam".
+        solver: "lm" (Bayesian Levenberg-Marquardt), "adam", or "auto" for "lm" where that is affordable.
+        n_networks: How many networks of each kind to average. By default 5, falling to 1 above 30,000 rows.
+        max_iter: The most epochs for each network.
+        n_jobs: How many networks joblib trains at once. The result does not depend on it.
+        random_state: A seed, for the same result each time.
+
+    Attributes:
+        model_: A Module from raw inputs to raw outputs, which has the `columns` and `categories`.
+        weights_: The weight of each kind of model in it, by name.
+        histories_: The `History` of each network in it, in standardised units.
+    """
+
+    def __init__(
+        self,
+        hidden_layer_sizes: Any = None,
+        activation: str | None = None,
+        *,
+        solver: str = "auto",
+        n_networks: int | None = None,
+        max_iter: int | None = None,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden_layer_sizes, self.activation, self.solver = hidden_layer_sizes, activation, solver
+        self.n_networks, self.max_iter = n_networks, max_iter
+        self.n_jobs, self.random_state = n_jobs, random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on the rows of `X`. `y` has one number or one row of numbers for each."""
+        if self.solver not in ("auto", "lm", "adam"):
+            raise ValueError(f'solver must be "auto", "lm" or "adam", not {self.solver!r}.')
+        _check_given(self, y)
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
+        weights, targets = _row_weights(sample_weight, y), np.array(y.reshape(len(y), -1), order="C")
+        counted = slice(None) if weights is None else weights > 0
+        targets[counted], mean, spread = _standardised(
+            targets[counted], weights if weights is None else weights[counted]
+        )
+        # A constant target needs no network: a scale this small leaves nothing of its output.
+        spread = np.where(spread > 0, spread, np.maximum(abs(mean), 1e-200) * 2.0**-80)
+        to_raw = nn.Rescale(-mean / spread, spread)
+        held_out = self._fit(X, targets, weights, targets.shape[1], nn.mse_loss, to_raw)
+        pairs = zip(to_raw(held_out.x).data.T, to_raw(held_out.y).data.T)
+        self._errors = [Errors(Table(*pair, held_out.weights)) for pair in pairs]
+        self._gives_vector = y.ndim == 1
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """What `model_` gives for each row, shaped as `y` was."""
+        return self._shaped(self._outputs(X))
+
+    def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """The low and the high ends of intervals that hold the share `level` of new rows' targets.
+
+        They are sized by the errors on held-out rows, so they say nothing of a row that `extrapolates`.
+        """
+        self._check_fitted_for("predict_interval")
+        outputs = self._outputs(X)
+        half = np.stack([errors.half_width(y, level) for errors, y in zip(self._errors, outputs.T)], axis=1)
+        return self._shaped(outputs - half), self._shaped(outputs + half)
+
+    def _shaped(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs[:, 0] if self._gives_vector else outputs
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class BPClassifier(ClassifierMixin, _Estimator):
+    """Sorts the rows of a table as it comes into classes, with calibrated probabilities and no tuning.
+
+    >>> BPClassifier(random_state=0).fit([[1.1], [1.2], [1.8], [1.9]], list("aabb")).predict([[1.0]]).tolist()
+    ['a']
+
+    It has `BPRegressor`'s options and attributes, but always trains by Adam. `class_weight` is a dict from
+    class to weight, or "balanced". `model_` gives the probability of each of `classes_`.
+    """
+
+    class_weight: Any = None  # for those that version 0.1 pickled
+
+    def __init__(
+        self,
+        hidden_layer_sizes: Any = None,
+        activation: str | None = None,
+        *,
+        class_weight: Any = None,
+        n_networks: int | None = None,
+        max_iter: int | None = None,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden_layer_sizes, self.activation = hidden_layer_sizes, activation
+        self.class_weight, self.n_networks, self.max_iter = class_weight, n_networks, max_iter
+        self.n_jobs, self.random_state = n_jobs, random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on the rows of `X`. `y` has a label for each: numbers or strings."""
+        _check_given(self, y)
+        name = getattr(y, "name", None) or "y"
+        y = column_or_1d(
+            check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=self), warn=True
+        )
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(
+                f"The target {name!r} has only one class, {classes.tolist()[0]!r}. "
+                "Give examples of two or more."
+            )
+        weights = _row_weights(sample_weight, y)
+        if self.class_weight is not None:
+            by_class = compute_class_weight(self.class_weight, classes=classes, y=y)
+            if not (np.isfinite(by_class).all() and by_class.min() >= 0 and by_class.any()):
+                raise ValueError(
+                    f"class_weight must be finite, 0 or more and not all 0, not {self.class_weight}."
+                )
+            weights = _row_weights(by_class[labels] * (1 if weights is None else weights), y)
+        self._fit(X, labels, weights, len(classes), nn.cross_entropy, nn.Softmax())
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """What `model_` gives: for each row, the probability of each of `classes_`."""
+        return self._outputs(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row."""
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+
+BPRegressor.__module__ = BPClassifier.__module__ = __package__  # the name that pickles keep

@@ -1,0 +1,175 @@
+"""The kinds of model that an estimator trains on standardised features, and how `fit` trains each."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .. import nn, optim
+from ..compiler.machine import can_compile
+from ..train.data import Table
+from ..train.fit import fit
+from ..train.history import History
+from ..train.second_order import step_cost
+from .modules import Clip, Dense, Ramps, SoftClip
+
+LM_BUDGET = 1e8  # multiplications in a Levenberg-Marquardt step, for a network that nobody asked for
+LM_LIMIT = 5e8  # and for any
+ADAM_BUDGET = 1.2e10  # multiplications in the forward passes of all the networks of one kind
+STEPS_WORTH_COMPILING = 500
+RAMPS, CURVES, UNITS = 32, 4, 64
+
+
+@dataclass
+class Job:
+    """What all kinds share: the rows, the loss, and the user's settings."""
+
+    table: Table
+    outputs: int
+    loss: Callable[..., Any]
+    networks: int
+    max_iter: int | None
+
+    def fit(self, network: nn.Module, table: Table, optimizer: Any, epochs: int, **options: Any) -> History:
+        options |= {"sample_weight": table.weights, "progress": False}
+        return fit(network, table.x, table.y, optimizer, self.loss, epochs, **options)
+
+
+@dataclass
+class Kind:
+    """`build(rng)` makes one untrained network, which takes the features after the layers in `front`."""
+
+    name: str
+    job: Job
+    build: Callable[[Any], nn.Module]
+    front: list[nn.Module] = field(default_factory=list)
+    rows_to_trust: int = 0  # With fewer held-out rows, its winning is likelier luck than merit.
+
+    def train(self, table: Table, held_out: np.ndarray, rng: Any) -> tuple[nn.Module, History, np.ndarray]:
+        """A network, its history, and what it predicted for the held-out rows before it had seen them."""
+        raise NotImplementedError
+
+
+class ByLevenberg(Kind):
+    """The evidence rule sets the penalty. Once the held-out rows are predicted, it learns from them too."""
+
+    def train(self, table: Table, held_out: np.ndarray, rng: Any) -> tuple[nn.Module, History, np.ndarray]:
+        network, steps = self.build(rng), self.job.max_iter or 40
+        optimizer = optim.LevenbergMarquardt(network.parameters(), bayesian=True)
+        options = {"min_change": 1e-4, "rng": rng}
+        history = self.job.fit(network, table.take(_others(table, held_out)), optimizer, steps, **options)
+        predicted = network(table.x[held_out]).data
+        self.job.fit(network, table, optimizer, math.ceil(steps / 4), **options)
+        return network, history, predicted
+
+
+class ByAdam(Kind):
+    """In float32, at a rate that rises and then falls to 0. The best epoch on the held-out rows is kept."""
+
+    def optimizer(self, network: nn.Module) -> optim.Adam:
+        # The decay stands for a prior belief, which counts for less beside more rows.
+        return optim.Adam(network.parameters(), 0.02, (0.9, 0.95), weight_decay=1 / self.job.table.rows)
+
+    def train(self, table: Table, held_out: np.ndarray, rng: Any) -> tuple[nn.Module, History, np.ndarray]:
+        job, network = self.job, self.build(rng).astype(np.float32)
+        batch_size = int(np.clip(2 ** round(math.log2(table.rows / 6)), 8, 128))
+        weights = sum(p.size for p in network.parameters())
+        epochs = job.max_iter or int(np.clip(ADAM_BUDGET / (job.networks * table.rows * weights), 3, 100))
+
+        def filled(rows: np.ndarray, multiple: int) -> Table:
+            """With a few rows twice over, so that all batches and all folds share their compiled code."""
+            return table.take(np.resize(rng.permutation(rows), math.ceil(len(rows) / multiple) * multiple))
+
+        train, validation = filled(_others(table, held_out), batch_size), filled(held_out, batch_size)
+        optimizer, steps = self.optimizer(network), epochs * train.rows // batch_size
+        optimizer.lr = _rise_and_fall(optimizer.lr, steps)
+        compile = can_compile() and steps * job.networks >= STEPS_WORTH_COMPILING
+        options = {"batch_size": batch_size, "validation": tuple(validation), "compile": compile, "rng": rng}
+        history = job.fit(network, train, optimizer, epochs, patience=epochs, **options)
+        network.astype(np.float64)
+        return network, history, network(table.x[held_out]).data
+
+
+class ByAdamW(ByAdam):
+    """For layers whose weights are about 1."""
+
+    def optimizer(self, network: nn.Module) -> optim.Adam:
+        rate = 0.02 if self.job.loss is nn.cross_entropy else 0.05  # Logits run away sooner than numbers do.
+        return optim.AdamW(network.parameters(), rate, (0.9, 0.95), weight_decay=0.02)
+
+
+def _others(table: Table, held_out: np.ndarray) -> np.ndarray:
+    return np.delete(np.arange(table.rows), held_out) if len(held_out) < table.rows else held_out
+
+
+def _rise_and_fall(rate: float, steps: int) -> Callable[[Any], Any]:
+    return lambda step: rate * np.minimum(10 * (step + 1) / steps, (1 - step / steps) / 0.9)
+
+
+def usual_kinds(job: Job) -> list[Kind]:
+    """A linear model; tanh networks, for numbers and where affordable; and a network with ramps."""
+    x = job.table.x
+    low, high = x.min(0), x.max(0)
+    linear = plain_kind(job, (), None, "auto")
+    # A line goes on beyond the data, but not as far as a typing error.
+    linear.name, linear.front = "linear", [Clip(low - 2 * (high - low), high + 2 * (high - low))]
+    return [linear, *_tanh_kinds(job), _ramps_kind(job)]
+
+
+def plain_kind(job: Job, hidden: tuple[int, ...], activation: str | None, solver: str) -> Kind:
+    """An `nn.MLP`. The solver "auto" is Levenberg-Marquardt where that is possible and affordable."""
+    sizes = (job.table.x.shape[1], *hidden, job.outputs)
+    if solver == "lm" or (solver == "auto" and lm_cost(job, hidden) <= LM_LIMIT):
+        return ByLevenberg("network", job, lambda rng: nn.MLP(sizes, activation or "tanh", rng=rng))
+    return ByAdam(
+        "network", job, lambda rng: nn.MLP(sizes, activation or "relu", init=nn.init.glorot, rng=rng)
+    )
+
+
+def lm_cost(job: Job, hidden: tuple[int, ...]) -> float:
+    sizes = (job.table.x.shape[1], *hidden, job.outputs)
+    weights = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
+    return step_cost(job.table.y.size, weights) if job.loss is nn.mse_loss else np.inf
+
+
+def _tanh_kinds(job: Job) -> list[Kind]:
+    """A large network follows clean data to the last digits, but may learn noise. A small one cannot."""
+    per_unit = job.table.x.shape[1] + 1 + job.outputs
+    matched = job.table.y.size // per_unit  # the units that give a weight for each number to fit
+    affordable = [n for n in range(2, int(np.clip(matched, 4, 30)) + 1) if lm_cost(job, (n,)) <= LM_BUDGET]
+    large, small = max(affordable, default=0), int(np.clip(matched // 5, 2, 8))
+    sizes = {"small": small, "large": large} if large >= 2 * small else {"small": large}
+    return [
+        replace(plain_kind(job, (units,), "tanh", "lm"), name=f"{name} tanh")
+        for name, units in sizes.items()
+        if units
+    ]
+
+
+def _ramps_kind(job: Job) -> Kind:
+    x = job.table.x[:: job.table.rows // 10_000 + 1]
+    low, middle, high = np.quantile(x, [0.25, 0.5, 0.75], axis=0)
+    width = np.where(high - low > 1e-30, high - low, np.ptp(job.table.x, axis=0) / 2)
+    front: list[nn.Module] = [nn.Rescale(middle, 1 / np.where(width > 0, width, np.inf)), SoftClip()]
+    x = nn.Sequential(*front)(x).data
+    picked = [i for i, column in enumerate(x.T) if len(np.unique(column)) > 3]
+    knots = np.array([_knots(x[:, i]) for i in picked])
+
+    def build(rng: Any) -> nn.Module:
+        return nn.Sequential(
+            *([Ramps(picked, knots, CURVES, rng)] if picked else []),
+            *(Dense(x.shape[1] + CURVES * len(picked), UNITS, rng, gated=True), nn.SiLU()),
+            *(Dense(UNITS, UNITS, rng), nn.SiLU()),
+            Dense(UNITS, job.outputs, rng),
+        )
+
+    return ByAdamW("ramps", job, build, front, rows_to_trust=20)
+
+
+def _knots(column: np.ndarray) -> np.ndarray:
+    """The quantiles. Where rows tie, so that some coincide, the spare knots go between the others."""
+    distinct = np.unique(np.quantile(np.append(column, np.unique(column)), np.linspace(0, 1, RAMPS + 1)))
+    return np.interp(np.linspace(0, 1, RAMPS + 1), np.linspace(0, 1, len(distinct)), distinct)

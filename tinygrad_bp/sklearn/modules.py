@@ -1,0 +1,138 @@
+"""The Modules that an estimator's `model_` is made of. They need no scikit-learn."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import nn
+from ..autograd import Value
+from ..autograd.convert import StandIn
+from ..autograd.functional import as_value
+from ..exports.columns import Categories, encoded
+
+
+def _buffer(numbers: Any) -> Value:
+    return Value(np.asarray(numbers, float), requires_grad=False)
+
+
+class TableModel(nn.Sequential):
+    """Layers from a raw table to raw outputs. A DataFrame's columns are picked by name, and its text encoded.
+
+    In an array of numbers, a category is its index in `categories[column]`, an unknown one -1 and a gap NaN.
+    """
+
+    def __init__(self, columns: list[str], categories: Categories, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        self.columns, self.categories = columns, categories
+
+    def forward(self, x: Any) -> Any:
+        if isinstance(x, np.ma.MaskedArray) or (self.columns and not isinstance(x, Value | StandIn)):
+            x = encoded(x, self.columns, self.categories)
+        return super().forward(x)
+
+
+class Encode(nn.Module):
+    """Gives the numbers with their gaps filled, a flag for each `flagged` column's gaps, and indicators.
+
+    `shares` has, for each column of categories, the share of the rows that each label has. An unknown
+    label or a gap gets those shares for its indicators, and so counts as the average label.
+    """
+
+    def __init__(self, fill: Sequence[float], flagged: list[int], shares: dict[int, np.ndarray]) -> None:
+        self.fill, self.flagged = _buffer(fill), flagged
+        self.numeric = [i for i in range(len(fill)) if i not in shares]
+        self.sources = [i for i, labels in shares.items() for _ in labels]  # each indicator's column
+        self.indices = _buffer([index for labels in shares.values() for index in range(len(labels))])
+        self.shares = _buffer([share for labels in shares.values() for share in labels])
+
+    def forward(self, x: Any) -> Any:
+        x, width = as_value(x), self.fill.size
+        if x.shape[-1:] != (width,):
+            if width > 1 or x.ndim > 1:
+                raise ValueError(f"The model needs {width} columns, but the input has shape {x.shape}.")
+            x = x[..., None]
+        gaps = x != x
+        filled = np.where(gaps, self.fill, x)
+        parts = [filled[..., self.numeric] if self.sources or len(self.numeric) < width else filled]
+        if self.flagged:
+            parts.append(gaps[..., self.flagged].astype(filled.dtype))
+        if self.sources:
+            labels = filled[..., self.sources]
+            parts.append(np.where(labels < 0, self.shares, (labels == self.indices).astype(filled.dtype)))
+        return np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
+
+    def __repr__(self) -> str:
+        return f"Encode({self.fill.size}, {len(self.numeric) + len(self.flagged) + len(self.sources)})"
+
+
+class Clip(nn.Module):
+    """Holds each column between its own limits."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
+        self.low, self.high = _buffer(low), _buffer(high)
+
+    def forward(self, x: Any) -> Any:
+        return np.minimum(np.maximum(x, self.low), self.high)
+
+
+class SoftClip(nn.Module):
+    """Leaves numbers near 0 as they are, and bends the rest towards ±3, so that no outlier can dominate."""
+
+    def forward(self, x: Any) -> Any:
+        return x / np.sqrt(1 + x * x / 9)
+
+
+class Ramps(nn.Module):
+    """Adds learned curves of some columns to the inputs. Each is straight from one knot to the next.
+
+    A dense layer is slow to learn a threshold or a kink in one column, which is what trees are good at.
+    `knots` has a rising row for each of `columns`.
+    """
+
+    def __init__(self, columns: list[int], knots: np.ndarray, curves: int, rng: Any) -> None:
+        self.picked, low, high = columns, knots[:, :-1, None], knots[:, 1:, None]
+        self.centres, self.slopes = _buffer((low + high) / 2), _buffer(2 / np.maximum(high - low, 1e-6))
+        self.heights = Value(rng.uniform(-1, 1, (len(columns), curves, low.shape[1])))
+
+    def forward(self, x: Any) -> Any:
+        columns, curves, count = self.heights.shape
+        numbers = x.reshape(-1, x.shape[-1])[:, self.picked].T[:, None, :]  # Rows last, for vector code.
+        ramps = np.minimum(np.maximum((numbers - self.centres) * self.slopes, -1), 1)
+        added = (self.heights * count**-0.5 @ ramps).reshape(columns * curves, -1).T
+        return np.concatenate([x, added.reshape(*x.shape[:-1], columns * curves)], axis=-1)
+
+    def __repr__(self) -> str:
+        return "Ramps({} columns, {} curves, {} ramps)".format(*self.heights.shape)
+
+
+class Dense(nn.Module):
+    """A linear layer whose weights are about 1 whatever its size, so that one learning rate suits all tables.
+
+    If `gated`, it also learns a scale for each input, and learns it fast: that picks the inputs that matter.
+    """
+
+    def __init__(self, inputs: int, outputs: int, rng: Any, gated: bool = False) -> None:
+        self.weight, self.bias = Value(rng.normal(size=(outputs, inputs))), Value(np.zeros(outputs))
+        self.gate = Value(np.full(inputs, 1 / 6)) if gated else None
+
+    def forward(self, x: Any) -> Any:
+        scale = self.weight.shape[1] ** -0.5
+        weight = self.weight * (scale if self.gate is None else self.gate * (6 * scale))
+        return x @ weight.T + self.bias * 0.1
+
+    def __repr__(self) -> str:
+        return "Dense({1}, {0})".format(*self.weight.shape)
+
+
+class Blend(nn.Module):
+    """`offset` plus a weighted sum of the outputs of several kinds of model. `weights` has a row for each."""
+
+    def __init__(self, kinds: dict[str, nn.Module], weights: np.ndarray, offset: np.ndarray) -> None:
+        self.kinds, self.weights, self.offset = kinds, _buffer(weights), _buffer(offset)
+
+    def forward(self, x: Any) -> Any:
+        total = self.offset
+        for i, kind in enumerate(self.kinds.values()):
+            total = total + self.weights[i] * kind(x)
+        return total

@@ -1,0 +1,160 @@
+"""Reading a table as people hold it: which columns are categories, and how they all become features."""
+
+import datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.preprocessing import OrdinalEncoder
+from sklearn.utils import check_array
+
+from ..exports.columns import Categories, cells_of, is_gap, numbers
+from ..exports.notation import as_names, check_distinct
+from .modules import Encode
+
+MOST_LABELS = 256  # in a column
+MOST_INDICATORS = 20_000_000  # in the table, one for each row and label
+
+
+class Layout(NamedTuple):
+    """A table's column names, which are "0", "1"... if it has none, and the labels in its categories."""
+
+    columns: list[str]
+    categories: Categories
+
+    @classmethod
+    def of(cls, table: Any) -> "Layout":
+        names = as_names(getattr(table, "columns", range(table.shape[1])))
+        check_distinct(names)
+        found = {name: _labels_in(column, name) for name, column in zip(names, _columns(table))}
+        labelled = {name: labels for name, labels in found.items() if labels is not None}
+        most = int(np.clip(MOST_INDICATORS // (len(table) * max(len(labelled), 1)), 8, MOST_LABELS))
+        return cls(names, {name: _commonest(labels, most) for name, labels in labelled.items()})
+
+    def numbers(self, table: Any) -> np.ndarray:
+        """The table as `model_` takes it: a category as its index, a gap as NaN."""
+        if type(table) is np.ndarray and table.dtype.kind in "biuf" and not self.categories:
+            x = np.ascontiguousarray(table, np.float64)
+        else:
+            parts = zip(_columns(table), self.columns)
+            x = np.stack(
+                [numbers(part, name, self.categories.get(name)) for part, name in parts], 1, dtype=float
+            )
+        if (infinite := np.isinf(x)).any():
+            row, column = np.argwhere(infinite)[0]
+            raise ValueError(
+                f"The column {self.columns[column]!r} has {x[row, column]} in row {row}, counting from 0. "
+                "Replace it by a finite number, or by NaN if it stands for a gap."
+            )
+        return x
+
+    def encoder(self, x: np.ndarray) -> Encode:
+        """The layer that fills this table's gaps and spreads each category over indicators."""
+        gaps = np.isnan(x)
+        counts = {
+            i: len(self.categories[name]) for i, name in enumerate(self.columns) if name in self.categories
+        }
+        fill = [
+            -1 if i in counts else _middle(column[:: len(x) // 10_000 + 1]) for i, column in enumerate(x.T)
+        ]
+        shares = {}
+        for i, count in counts.items():
+            rows = np.bincount(x[x[:, i] >= 0, i].astype(int), minlength=count)
+            shares[i] = rows / max(rows.sum(), 1)
+        return Encode(fill, np.flatnonzero(gaps.any(0)).tolist(), shares)
+
+
+def as_table(X: Any, estimator: Any) -> Any:
+    """A DataFrame as it is, and anything else as a 2-D array. scikit-learn checks the shape."""
+    if hasattr(X, "columns") and 0 not in X.shape:
+        return X
+    if isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
+        X = np.array(X, object)  # or its numbers and gaps would become text too
+    table = check_array(X, dtype=None, ensure_all_finite=False, estimator=estimator, input_name="X")
+    return X if np.ma.is_masked(X) else table
+
+
+def check_targets(y: Any) -> None:
+    """Refuse a gap or an infinity among the targets, by name and row."""
+    cells = np.ma.asarray(y)
+    if y is None or cells.dtype.kind not in "biufOU":
+        return
+    bad = np.ma.getmaskarray(cells)
+    if cells.dtype.kind == "f":
+        bad = bad | ~np.isfinite(cells.data)
+    elif cells.dtype.kind in "OU":
+        bad = np.reshape([is_gap(cell) for cell in cells_of(y)], cells.shape)
+    if bad.any() and bad.ndim:
+        row, *column = np.argwhere(bad)[0]
+        name = y.columns[column[0]] if hasattr(y, "columns") else getattr(y, "name", None) or "y"
+        raise ValueError(
+            f"The target {name!r} is missing (NaN) or inf in row {row}, counting from 0. Drop such rows."
+        )
+
+
+def _columns(table: Any) -> list[Any]:
+    return [table[name] for name in table.columns] if hasattr(table, "columns") else list(table.T)
+
+
+def _labels_in(column: Any, name: str) -> list[Any] | None:
+    """The label of each row that has one, or None for a column of numbers."""
+    declared = str(column.dtype).lower().startswith(("categor", "enum"))
+    kind = np.asarray(column).dtype.kind
+    if kind in "biuf" and not declared:
+        return None
+    if kind == "c":
+        raise ValueError(f"The column {name!r} is complex. Give its real and imaginary parts a column each.")
+    cells = [cell for cell in cells_of(column) if not is_gap(cell)]
+    if not declared and (kind in "mM" or str(column.dtype).startswith("period") or any(map(_is_time, cells))):
+        raise ValueError(
+            f"The column {name!r} holds dates or times. Drop it, or turn it into the numbers that matter, "
+            "such as the days since a start or the hour of the day."
+        )
+    labels = [_plain(cell) for cell in cells]
+    if declared:
+        return labels
+    distinct = set(labels)
+    words = sorted(label for label in distinct if not _is_number(label))
+    if 0 < len(words) <= 3 and len(distinct) > 20:
+        raise ValueError(
+            f"The column {name!r} holds numbers and also the text {words}. If that marks a gap, replace "
+            'it by NaN. If the numbers are labels too, convert the column with .astype("category").'
+        )
+    return labels if words else None
+
+
+def _commonest(labels: list[Any], most: int) -> list[Any]:
+    """The labels to tell apart. In a column of ids, those that occur once teach nothing."""
+    if not labels:
+        return []
+    by_text = {str(label): label for label in labels}  # The encoder cannot sort text among numbers.
+    least = 2 if len(by_text) > max(len(labels) / 2, 10) else 1
+    encoder = OrdinalEncoder(min_frequency=least, max_categories=most + 1)
+    encoder.fit(np.array([str(label) for label in labels], object)[:, None])
+    (found,), (rare,) = encoder.categories_, encoder.infrequent_categories_
+    kept = [by_text[text] for text in set(found).difference(() if rare is None else rare)]
+    return sorted(kept, key=lambda label: (isinstance(label, str), label))
+
+
+def _plain(cell: Any) -> Any:
+    """A label as data that any file can hold."""
+    cell = cell.item() if isinstance(cell, np.generic) else cell
+    return (
+        cell if type(cell) in (str, int, bool) or (type(cell) is float and abs(cell) < np.inf) else str(cell)
+    )
+
+
+def _is_time(cell: Any) -> bool:
+    return isinstance(cell, (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64))
+
+
+def _is_number(label: Any) -> bool:
+    try:
+        float(label)
+    except ValueError:
+        return False
+    return True
+
+
+def _middle(column: np.ndarray) -> float:
+    known = column[~np.isnan(column)]
+    return float(np.median(known)) if known.size else 0.0
