@@ -137,3 +137,25 @@ def test_a_models_parameters_are_checked_in_place_and_left_as_they_were():
 def test_what_cannot_be_checked_does_not_pass(f, args, words):
     with pytest.raises(ValueError, match=words):
         bp.gradcheck(f, *args)
+
+
+@pytest.mark.parametrize("ids", [[0, 2], np.array([0, 2], np.uint8), np.array([0.0, 2.0])])
+def test_given_token_ids_the_parameters_are_checked(ids):
+    embedding = nn.Embedding(3, 1)
+    embedding.weight.data = X[:, None]
+    assert bp.gradcheck(nn.Sequential(embedding, good_cube), ids)
+    with pytest.raises(AssertionError, match=r"(?s)parameter 0.*bad_cube"):
+        bp.gradcheck(nn.Sequential(embedding, bad_cube), ids)
+
+
+def test_integers_that_index_a_table_are_passed_as_they_are():
+    table, ids = Value(X), np.array([0, 2])
+    assert bp.gradcheck(lambda i: good_cube(table[i]), ids)
+    with pytest.raises(AssertionError, match="bad_cube"):
+        bp.gradcheck(lambda i: bad_cube(table[i]), ids)
+
+
+def test_right_parameters_do_not_hide_an_argument_whose_gradient_is_lost():
+    weight = Value(2.0)
+    with pytest.raises(AssertionError, match="argument 0"):
+        bp.gradcheck(lambda x: weight * x.data, 3)

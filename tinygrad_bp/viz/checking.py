@@ -30,14 +30,15 @@ def gradcheck(f: Callable[..., Any], *args: Any) -> bool:
     True
 
     Arguments may be numbers, arrays, Values, or lists and dicts of them. Floats are checked, in
-    float64; integers beside them, such as labels, are passed as they are. With no arguments, the
-    trainable Values that `f` uses are checked: `gradcheck(lambda: loss(model(X), Y))`.
+    float64; integers beside them, such as labels, are passed as they are. With no arguments, or none
+    that a gradient reaches, such as token ids, the trainable Values that `f` uses are checked:
+    `gradcheck(lambda: loss(model(X), Y))`.
     For second derivatives, check `grad(f)`.
     """
-    given, structure = flatten(args)
-    checked = [_is_of_kind(x, "f") for x in given]
-    checked = checked if any(checked) else [_is_of_kind(x, "iu") for x in given]
-    given = [_as_leaf(x) if wanted else x for x, wanted in zip(given, checked)]
+    originals, structure = flatten(args)
+    floats = [_is_of_kind(x, "f") for x in originals]
+    checked = floats if any(floats) else [_is_of_kind(x, "iu") for x in originals]
+    given = [_as_leaf(x) if wanted else x for x, wanted in zip(originals, checked)]
     names = {
         x: f"argument {at[0]}" + _subscripts(at[1:])
         for x, at, c in zip(given, paths(structure), checked)
@@ -49,10 +50,17 @@ def gradcheck(f: Callable[..., Any], *args: Any) -> bool:
         return outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=None)
 
     with switched(recording=True), np.errstate(all="ignore"), _put_back(Reach(f).values):
-        if not names:
-            start = next_serial()
-            used = [x for x in ancestors(run()) if x.requires_grad and not x.inputs and x.serial < start]
-            names = {x: f"parameter {i}, of shape {x.shape}" for i, x in enumerate(used)}
+        start = next_serial()
+        try:
+            graph = ancestors(run())
+        except IndexError:
+            if checked == floats:
+                raise
+            given, names = originals, {}  # The integers are indices, which floats cannot be.
+            graph = ancestors(run())
+        if names.keys().isdisjoint(graph):  # The arguments stay, since their gradient may have been lost.
+            used = [x for x in graph if x.requires_grad and not x.inputs and x.serial < start]
+            names |= {x: f"parameter {i}, of shape {x.shape}" for i, x in enumerate(used)}
         if not names:
             raise ValueError("gradcheck has nothing to check. Pass the numbers to differentiate by.")
         with _put_back(list(names)):
