@@ -75,6 +75,8 @@ def test_a_negative_rate_is_refused_before_anything_moves():
     "build",
     [
         lambda: optim.cosine(0.1, 0),
+        lambda: optim.cosine(100, 0.1),
+        lambda: optim.step_decay(0.1, 0.5, 10),
         lambda: optim.warm_up(-1, 5),
         lambda: optim.SGD([Value(0.0)], max_grad_norm=0),
         lambda: optim.RMSprop([Value(0.0)], alpha=1),

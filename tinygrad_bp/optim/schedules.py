@@ -46,6 +46,9 @@ def _warm_up(lr: float | Schedule, steps: float, step: Any) -> Any:
 
 
 def _length(name: str, steps: Any) -> float:
-    if checked(name, steps) == 0:
-        raise ValueError(f"{name} must be a number of steps above 0.")
+    if checked(name, steps) < 1:
+        raise ValueError(
+            f"{name} must be a number of steps, 1 or more, not {steps!r}. "
+            "A schedule takes the rate first, and then the steps."
+        )
     return float(steps)
