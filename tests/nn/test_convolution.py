@@ -153,6 +153,10 @@ def test_whole_number_pixels_and_float32_weights():
             r"Conv1d.*larger than the image.*\(2, 1, 8\).*padding",
         ),
         (lambda: nn.MaxPool2d(2)(np.ones((2, 3, 1, 1))), r"MaxPool2d\(kernel_size=2\).*2×2"),
+        (lambda: nn.Conv2d(3, 4, 3)(np.ones((8, 8, 3))), r"np\.moveaxis\(x, -1, 0\)"),
+        (lambda: nn.Conv2d(3, 4, 3)(np.ones((6, 8, 8))), r"x\[:, None\].*in_channels=1"),
+        (lambda: nn.Linear(72, 2)(np.ones((5, 2, 6, 6))), r"nn\.Flatten\(\)"),
+        (lambda: nn.Linear(72, 2)(np.ones((5, 98))), "98 in all"),
         (lambda: nn.Conv2d(1, 4, 0), "kernel_size"),
         (lambda: nn.Conv2d(3, 4, 3, groups=2), "groups=2"),
         (lambda: nn.Conv2d(1, 4, 3, 2, "same"), "stride of 1"),
@@ -162,3 +166,10 @@ def test_whole_number_pixels_and_float32_weights():
 def test_bad_input_names_the_layer_the_shape_and_the_remedy(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_the_advice_for_pooling_signals_pools_along_their_length():
+    with pytest.raises(AttributeError, match=r"MaxPool2d\(\(1, kernel_size\)\)"):
+        _ = nn.MaxPool1d
+    signals = RNG.normal(size=(2, 3, 8))
+    assert_allclose(nn.MaxPool2d((1, 2))(signals).data, signals.reshape(2, 3, 4, 2).max(-1))

@@ -58,6 +58,11 @@ class _Sliding(Module):
             return "Give it a channel axis: pass x[:, None]."
         if len(shape) == count + 2:
             return f"Build the layer with in_channels={shape[1]}."
+        # A reshape would make these fit too, by mixing up their channels or their samples.
+        if len(shape) == count + 1 and shape[-1] == channels:
+            return "If it is one sample with its channels last, pass np.moveaxis(x, -1, 0)[None]."
+        if len(shape) == count + 1:
+            return "If each sample has one channel, pass x[:, None], and build the layer with in_channels=1."
         return f"Reshape it, as in x.reshape(-1, {channels or 1}, {', '.join(self.axes)})."
 
     def _windows(self, x: Any, size: tuple[int, ...]) -> Value:

@@ -36,11 +36,14 @@ def _as_column(layer: Module, width: int, x: Any) -> Any:
     """An input whose last axis is not `width` long: a vector stands for a column, and all else is refused."""
     if width == 1 and x.ndim < 2:
         return x.reshape((*x.shape, 1))
-    remedy = (
-        "pass x.T if yours are columns."
-        if x.shape[:1] == (width,)
-        else "give the layer one input for each column."
-    )
+    if x.ndim > 2 and math.prod(x.shape[1:]) == width:
+        remedy = "put nn.Flatten() before the layer, to make one row of each."
+    elif x.shape[:1] == (width,):
+        remedy = "pass x.T if yours are columns."
+    elif x.ndim == 2:
+        remedy = f"give the layer one input for each column, {x.shape[1]} in all."
+    else:
+        remedy = "give the layer one input for each column."
     raise ValueError(
         f"{layer!r} needs {width} column{'s' * (width > 1)}, but the input has shape {x.shape}. "
         f"Rows are samples: {remedy}"
