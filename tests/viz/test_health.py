@@ -136,3 +136,16 @@ def test_probabilities_are_not_taken_for_a_vanishing_gradient():
     report = bp.diagnose(nn.Sequential(nn.MLP([4, 8, 8, 8, 3]), nn.Softmax())(X))
     assert list(report) == []
     assert str(report).startswith("No problems found.")
+
+
+def test_the_dead_units_of_a_convolution_are_its_channels():
+    model = nn.Sequential(nn.Conv2d(1, 16, 3, rng=0), nn.ReLU(), nn.Flatten(), nn.Linear(144, 2, rng=0))
+    model[0].bias.data = np.where(np.arange(16) < 14, -99.0, 1.0)
+    images = np.random.default_rng(0).normal(size=(8, 1, 5, 5))
+    assert "14 of 16 units" in str(bp.diagnose(nn.cross_entropy(model(images), np.arange(8) % 2)))
+
+
+def test_raw_pixels_are_to_be_scaled_all_alike():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3, rng=0), nn.Flatten())
+    images = np.random.default_rng(0).integers(256, size=(8, 1, 3, 3))
+    assert "X.std()" in str(bp.diagnose(nn.cross_entropy(model(images), np.arange(8) % 2)))

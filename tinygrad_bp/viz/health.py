@@ -100,8 +100,12 @@ def _dead(survey: Anatomy, nodes: list[Any], is_output: bool) -> Finding | None:
     node = nodes[0]
     if is_output and _weights_before(node) is None and not node.scope:
         return None  # a hinge or a penalty, which is meant to reach zero
-    y = _joined([n.saved[0] for n in nodes])
-    units = node.shape[-1] if node.ndim and y.size and all(n.shape == node.shape for n in nodes) else y.size
+    outputs = [n.saved[0] for n in nodes]
+    alike = node.ndim and node.size and all(n.shape == node.shape for n in nodes)
+    if alike and node.ndim > 2 and (layer := survey.source_layer(node)) and layer.unit_axes:
+        outputs = [np.moveaxis(y, layer.unit_axes[1], -1) for y in outputs]  # a convolution's channels
+    y = _joined(outputs)
+    units = outputs[0].shape[-1] if alike else y.size
     if y.size < 12:  # So few may all be off by chance.
         return None
     dead = ~y.reshape(-1, units).any(axis=0)

@@ -20,6 +20,7 @@ STEPS = 4  # A layer at zero holds back those before it for one step.
 LARGE, TINY = 30, 1e-3  # the size of an input
 ROWS = 8  # Fewer may all be unlucky.
 SCALE_THEM = "Standardise each column, as in (X - X.mean(0)) / X.std(0), or start the model with nn.Rescale."
+SCALE_ALL = "Scale them all alike, as in (X - X.mean()) / X.std()."  # A border pixel may never vary.
 
 Reader = Callable[[Value], Any]
 
@@ -119,7 +120,7 @@ def unscaled_inputs(net: Anatomy) -> Iterator[Finding]:
             continue
         span = f"from {number(np.min(data))} to {number(np.max(data))}"
         summary = f"The inputs of {net.titled(node)} are far from unit scale: they run {span}"
-        yield Finding.at(net, node, "scale", summary, effect, SCALE_THEM)
+        yield Finding.at(net, node, "scale", summary, effect, SCALE_THEM if np.ndim(data) < 4 else SCALE_ALL)
         return
 
 
