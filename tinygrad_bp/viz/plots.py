@@ -62,6 +62,10 @@ def plot_history(history: Any, ax: "Axes | Sequence[Axes] | None" = None) -> "Ax
     losses = losses[np.isfinite(losses)]
     if (losses > 0).any() and not (losses < 0).any():  # A loss of the user's own may be negative.
         first.set_yscale("log")
+        low, high = first.get_ylim()
+        if high < 10 * low:  # Within a decade, "0.6" reads better than "6 × 10⁻¹".
+            first.yaxis.set_major_formatter("{x:g}")
+            first.yaxis.set_minor_formatter("{x:g}")
     unit = "epoch" if any(not isinstance(run, _Losses) for run in runs.values()) else "step"
     for panel, quantity in zip(panels, ("loss", "accuracy (%)")):
         panel.set(xlabel=unit, ylabel=quantity)
