@@ -189,6 +189,13 @@ def test_an_integer_example_gives_integer_inputs_to_a_model_that_needs_them(read
     np.testing.assert_allclose(read(model, tmp_path, example=x[:2])(x), model(x).data, rtol=1e-13)
 
 
+@pytest.mark.parametrize("read", EXPORTS)
+def test_a_float32_model_may_look_up_ids(read, tmp_path):
+    model = nn.Sequential(np.floor, nn.Embedding(2, 4), nn.Flatten(), nn.Linear(12, 2)).astype(np.float32)
+    x = (X % 2).astype(np.float32)
+    np.testing.assert_allclose(read(model, tmp_path, example=x)(x), model(x).data, atol=1e-6)
+
+
 def test_python_predict_does_not_round_floats_to_integer_inputs(tmp_path):
     with pytest.raises(TypeError, match="Cannot cast"):
         from_python(Net(lambda m, x: m.square.weight[x]), tmp_path, example=[0, 1])([0.5, 1])
@@ -311,6 +318,7 @@ def test_vector_example_is_one_row_or_one_column_as_the_model_reads_it(tmp_path)
         (lambda m, x: x if x.sum() > 0 else -x, "np.where"),
         (lambda m, x: (x, x), "one array"),
         (lambda m, x: x.sum(), "one array"),
+        (lambda m, x: x[:, :0], "no outputs"),
         (lambda m, x: bp.Op("odd", np.vectorize(round), None)(x) * 1.0, "op odd .* no form"),
     ],
 )

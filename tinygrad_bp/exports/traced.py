@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import Op, TraceError, Value, no_grad
+from ..autograd import Op, TraceError, Value, array_ops, no_grad
 from ..autograd.convert import as_floats, as_numbers
 from ..autograd.value import raw, stacked
 from ..graph.nodes import Graph, Node
@@ -44,7 +44,10 @@ class Program:
                 if node.op is None:
                     known.setdefault(node, node.data)
                 else:
-                    result = node.op.forward(*map(known.get, node.inputs), **resolved(node.options, len(x)))
+                    operands = [known[operand] for operand in node.inputs]
+                    if node.op is array_ops.gather:  # Rows that were made up to probe it may hold any id.
+                        operands[1] = operands[1] % len(operands[0])
+                    result = node.op.forward(*operands, **resolved(node.options, len(x)))
                     known[node] = then(node, result) if then else result
         return known[target]
 
@@ -88,6 +91,10 @@ def _program_of(model: Module, primitives: Collection[Op], example: Any, width: 
         why = re.sub(r"has no lowering.*", _NO_FORM, str(error))
         raise TraceError(f"This {type(model).__name__} cannot be written out. {why}") from error
     program = _with_weights(model, graph)
+    if 0 in program.output.shape:
+        raise ValueError(
+            f"This {type(model).__name__} gives no outputs: their shape is {program.output.shape}."
+        )
     # In a batch of one, rows cannot be told from an axis that broadcasts, so there the numbers must agree.
     for row in sample[:8, None]:
         if _takes(model, row) and not _agree(_predict(model, row), program.run(row)):
