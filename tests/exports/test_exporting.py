@@ -40,14 +40,20 @@ def test_network_trained_on_scaled_data_predicts_the_same_from_raw_inputs(read, 
     np.testing.assert_allclose(got, y, rtol=0, atol=2e-8)
 
 
-@pytest.mark.parametrize("read", READERS)
-def test_estimators_models_reproduce_predict_from_raw_inputs(read, tmp_path):
+@pytest.fixture(scope="module")
+def estimators():
     pytest.importorskip("sklearn")
     from tinygrad_bp.sklearn import BPClassifier, BPRegressor
 
     x = X * [1000, 1, 1e-3] + [5000, 0, 7]
     regressor = BPRegressor(random_state=0).fit(x, 1e-6 * np.sin(X[:, 0]))
     classifier = BPClassifier(random_state=0).fit(x, np.where(X[:, 1] > 0, "Af", "Apf"))
+    return x, regressor, classifier
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_estimators_models_reproduce_predict_from_raw_inputs(read, estimators, tmp_path):
+    x, regressor, classifier = estimators
     for estimator, wanted in ((regressor, regressor.predict(x)), (classifier, classifier.predict_proba(x))):
         bp.save(estimator.model_, tmp_path / "net.npz")
         model = bp.load(tmp_path / "net.npz")

@@ -14,7 +14,7 @@ pytest.importorskip("pandas")
 import pandas
 
 import tinygrad_bp as bp
-from tests.exports.readers import from_onnx, from_python
+from tests.exports.readers import from_c, from_onnx, from_python
 from tinygrad_bp.sklearn import BPClassifier, BPRegressor
 
 RNG = np.random.default_rng(0)
@@ -90,7 +90,9 @@ def test_the_module_and_its_exports_reproduce_predict_from_columns_in_any_order(
     for column, labels in metadata["categories"].items():
         indices = pandas.Index(labels).get_indexer(table[column])
         table[column] = np.where(table[column].isna(), np.nan, indices)
-    np.testing.assert_allclose(run(table[metadata["columns"]].astype(float).to_numpy()), wanted, rtol=1e-9)
+    numbers = table[metadata["columns"]].astype(float).to_numpy()
+    np.testing.assert_allclose(run(numbers), wanted, rtol=1e-9)
+    np.testing.assert_allclose(from_c(model, tmp_path)(numbers), wanted, rtol=1e-9)
 
 
 def test_a_saved_module_loads_without_scikit_learn(classifier, tmp_path):
