@@ -15,7 +15,7 @@ from harness import Contestant, Row, Task, compare, on_any_threads, ours, race, 
 from networks import Job
 
 ROOT = Path(__file__).parents[1]
-NIST = runpy.run_path(str(ROOT / "tests" / "train" / "nist.py"))
+NIST = runpy.run_path(str(ROOT / "tests" / "optim" / "nist.py"))
 TIGHT = {"jac": "cs", "max_nfev": 10_000, "ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
 SCIPY_SETTINGS = {
     "SciPy": {},

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from .exports import equations, export, load, save
     from .graph import hessian, jacobian, jvp, scan, vmap
     from .nn.randomness import manual_seed
+    from .optim.curves import least_squares
     from .train import DivergenceError, History
     from .train.fit import fit
-    from .train.least_squares import least_squares
     from .viz import (
         diagnose,
         draw,
@@ -77,7 +77,8 @@ _FLOORS = {
     "compiler": ("jit",),
     "graph": ("vmap", "scan", "jacobian", "hessian", "jvp"),
     "nn.randomness": ("manual_seed",),
-    "train": ("fit", "least_squares", "History", "DivergenceError"),
+    "optim.curves": ("least_squares",),
+    "train": ("fit", "History", "DivergenceError"),
     "exports": ("save", "load", "equations", "export"),
     "viz": (
         "draw",

@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tinygrad_bp import Value, nn, no_grad
+from tinygrad_bp import Value, grad, nn, no_grad
 from tinygrad_bp.optim import LevenbergMarquardt
 
 X, Y = np.array([0.0, 1, 2]), np.array([1.0, 3, 4])
@@ -104,6 +104,22 @@ def test_the_bayesian_penalty_maximises_the_evidence_of_a_linear_model(rows):
     inverse = np.linalg.inv(x.T @ x + penalty * np.eye(20))
     np.testing.assert_allclose(w.data, inverse @ x.T @ y, atol=1e-5)
     assert optimizer.effective_parameters == pytest.approx(np.trace(x @ inverse @ x.T), rel=1e-4)
+
+
+def test_a_winding_valley_is_followed_to_the_constant_of_a_differential_equation():
+    network, k = nn.MLP([1, 10, 1], rng=2), Value(1.0)
+    t, seen = np.linspace(0, 1, 20)[:, None], np.linspace(0.1, 0.9, 9)[:, None]
+    slope = grad(lambda t: network(t).sum())
+    bend = grad(lambda t: slope(t).sum())
+
+    def residuals():
+        misfit = network(seen) - np.cosh(3 - 3 * seen) / np.cosh(3)
+        return np.concatenate([bend(t) - k * network(t), network(t[:1]) - 1, slope(t[-1:]), misfit])
+
+    optimizer = LevenbergMarquardt([*network.parameters(), k])
+    for _ in range(100):
+        optimizer.step(residuals)
+    assert k.item() == pytest.approx(9, abs=5e-4)
 
 
 def test_misuse_names_its_remedy():

@@ -5,8 +5,9 @@ row of the data, the Jacobian of one row is mapped over many. A graph that mixes
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,7 @@ from .simplify import simplified
 from .trace import trace
 
 Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
+Runner = Callable[[Sequence[Any]], list[Any]]
 
 BLOCK = 2**17  # numbers in a block: it stays in the processor's cache
 BLOCK_ROWS = 512  # at the least, or adding its share to JᵀJ costs more than computing it
@@ -134,16 +136,16 @@ class _ByRows:
         arguments = [*whole.by, *chained, *shared, *sliced]
         steps = [node for node in nodes if node.op and node not in fixed and node not in chained]
         self.row = Graph(arguments, {}, steps, [row.output])
-        self.data = whole.ending_at(shared + [row.sliced[node][0] for node in sliced])
+        self.data = _on_arrays(whole.ending_at(shared + [row.sliced[node][0] for node in sliced]))
         self.places = [row.sliced[node][1] for node in sliced]
         self.shapes = [resolved(node.shape, 1) for node in arguments]
         self.of_one_row = {False: self._of_one_row(careful=False)}
-        self.mapped: dict[tuple[int, bool], Graph] = {}
+        self.mapped: dict[tuple[int, bool], tuple[Graph, Runner]] = {}
 
     def blocks(self, inputs: Sequence[Any], labels: np.ndarray) -> Blocks:
         width, count = self.whole.width, len(labels)
         chained = [self.whole.dense(node, inputs) for node in self.chained]
-        shared = [*inputs[: len(self.whole.by)], *(y for y, _ in chained), *run(self.data, inputs)]
+        shared = [*inputs[: len(self.whole.by)], *(y for y, _ in chained), *self.data(inputs)]
         tables = [
             place.table(shared.pop(), shape)
             for place, shape in zip(reversed(self.places), reversed(self.shapes))
@@ -168,9 +170,10 @@ class _ByRows:
             row = self.of_one_row[careful]
             flags = [i >= len(inputs) - len(self.places) for i in range(len(inputs))]
             graph = trace(lambda *xs: run_rows(row, [*xs, *current(row)], flags, rows), inputs)
-            self.mapped[rows, careful] = _with_fewer_reshapes(simplified(graph, lambda op: True))
-        graph = self.mapped[rows, careful]
-        (block,) = run(graph, [*inputs, *map(raw, current(graph))], _on_arrays)
+            graph = _with_fewer_reshapes(simplified(graph, lambda op: True))
+            self.mapped[rows, careful] = graph, _on_arrays(graph)
+        graph, runner = self.mapped[rows, careful]
+        (block,) = runner([*inputs, *map(raw, current(graph))])
         return np.asarray(block, float).reshape(-1, block.shape[-1])
 
     def _of_one_row(self, careful: bool) -> Graph:
@@ -191,8 +194,31 @@ class _ByRows:
         return simplified(graph.pruned(), lambda op: op is not array_ops.linear)  # `@` maps to one product.
 
 
-def _on_arrays(node: Any, operands: list[Any]) -> Any:
-    return node.op.forward(*operands, **node.options)
+def _on_arrays(graph: Graph) -> Runner:
+    """`run` for arrays alone, with its bookkeeping done once: on a small network that is most of the time."""
+    constants = graph.constants
+    place = {node: i for i, node in enumerate([*graph.inputs, *constants, *graph.steps])}
+    last_reader: dict[Node, Any] = {x: node for node in graph.steps for x in node.inputs}
+    last_reader.update(dict.fromkeys(graph.outputs))
+    calls = [
+        (
+            functools.partial(node.op.forward, **node.options),  # type: ignore[union-attr]
+            [place[x] for x in node.inputs],
+            [place[x] for x in node.inputs if last_reader[x] is node],
+        )
+        for node in graph.steps
+    ]
+    numbers, outputs = [node.data[()] for node in constants], [place[node] for node in graph.outputs]
+
+    def runner(inputs: Sequence[Any]) -> list[Any]:
+        known = [*inputs, *numbers]
+        for forward, sources, spent in calls:
+            known.append(forward(*map(known.__getitem__, sources)))
+            for i in spent:
+                known[i] = None
+        return [known[i] for i in outputs]
+
+    return runner
 
 
 def _with_fewer_reshapes(graph: Graph) -> Graph:

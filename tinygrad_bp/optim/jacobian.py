@@ -49,7 +49,7 @@ class Jacobian:
 
     def blocks(self, residuals: Value, labels: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Blocks of the Jacobian's rows, in any order, each with its residuals' elements of `labels`."""
-        recorded = _Recorded(residuals, list(self.columns))
+        recorded = Recording(residuals, list(self.columns))
         kept = _kept((structure(recorded.graph), len(self.columns))) if recorded.is_all_ours else []
         if not kept:
             kept.append(GraphJacobian(with_results(recorded.graph), len(self.columns)))
@@ -63,7 +63,7 @@ def _kept(structure: Hashable) -> list[GraphJacobian]:
     return []
 
 
-class _Recorded:
+class Recording:
     """The steps from the parameters to a Value, as a graph. All else that they read is a further input."""
 
     def __init__(self, result: Value, params: list[Value]) -> None:

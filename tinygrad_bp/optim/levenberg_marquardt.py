@@ -1,5 +1,6 @@
 """Levenberg-Marquardt: Gauss-Newton steps, damped until they lower the sum of squares."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,13 +10,13 @@ from ..autograd import Value, no_grad
 from ..autograd.graph import ancestors
 from ..autograd.mode import switched
 from ..autograd.value import assign, raw, stacked
+from .damping import EPS, TINY, Damping
 from .jacobian import Jacobian
 from .linearised import Linearised, linearise
 from .optimizer import Optimizer
 
 Closure = Callable[[], Any]
-EPS = float(np.finfo(np.float64).eps)
-TINY = 1e-200  # stands in for a zero that would be divided by
+DAMPING = Damping(first=1e-3, fastest_fall=1 / 3, rounding=8 * EPS, bend_below=0.0)
 FLAT = "the residuals do not change with the parameters here"
 
 
@@ -34,9 +35,6 @@ class LevenbergMarquardt(Optimizer):
     With `bayesian=True` it adds `penalty` × the sum of the squared parameters, and lets the data choose
     the penalty by MacKay's evidence rule, as `trainbr` does. That needs data within about ±1.
     """
-
-    _first_damping = 1e-3  # as a share of the largest curvature
-    _rounding = 8 * EPS  # of JᵀJ's elements: damping below that share of them would be lost
 
     def __init__(self, params: Iterable[Value], bayesian: bool = False) -> None:
         super().__init__(params)
@@ -76,18 +74,18 @@ class LevenbergMarquardt(Optimizer):
         if not moving:
             raise ValueError("Every parameter has requires_grad=False, so there is nothing to train.")
         self._jacobian = Jacobian(moving)
-        local = self._linearise(parts_of(closure))
-        if not np.isfinite(local.cost):
+        local = linearise(parts_of(closure), self._jacobian)
+        if not math.isfinite(local.cost):
             raise ValueError(
                 f"The sum of squared residuals is {local.cost} before the step. Check the data for NaN and "
                 "start from other values; bp.diagnose(residuals) says where it comes from."
             )
-        if not np.isfinite(local.curvature.sum()):
+        if not math.isfinite(curvature := local.curvature.sum()):
             raise FloatingPointError(
                 "The residuals have an infinite or NaN derivative at these parameters, as sqrt has at 0. "
                 "Start from other values; bp.diagnose((residuals**2).sum()) says where it comes from."
             )
-        if not local.curvature.any() and set(moving).isdisjoint(ancestors(*parts_of(closure))):
+        if not curvature and set(moving).isdisjoint(ancestors(*parts_of(closure))):
             raise ValueError(
                 "The residuals do not depend on this optimiser's parameters. Is it another model's?"
             )
@@ -106,54 +104,30 @@ class LevenbergMarquardt(Optimizer):
         finally:
             if cost is None:
                 self._place(weights)
-        why = "no step lowers the sum of squares" if local.curvature.any() else FLAT
+        why = "no step lowers the sum of squares" if curvature else FLAT
         self.state["stop_reason"] = (
             None if cost is not None else why if local.cost else "the residuals are zero"
         )
         return local.cost if cost is None else cost
 
     def _descend(self, closure: Closure, local: Linearised, weights: np.ndarray) -> float | None:
-        """Raise the damping until a step goes downhill. Returns its sum of squares; None if none does."""
+        """Move downhill. Returns the sum of squares there; None if there is no way down."""
+
+        def trial(step: np.ndarray) -> tuple[float, Any]:
+            self._place(weights + step)
+            parts = (np.asarray(raw(part), np.float64).reshape(-1) for part in parts_of(closure))
+            if not local.kept:
+                with no_grad():  # It saves memory, but on small arrays it takes longer than recording.
+                    return sum(float(part @ part) for part in parts), None
+            residuals = np.concatenate(list(parts))
+            return float(residuals @ residuals), residuals if len(residuals) == local.count else None
+
         penalty = self.penalty if self.bayesian else 0.0
-        pull = penalty * weights
-        objective = local.cost + pull @ weights
-        scale = self._scale(local, weights) ** 2
-        curvatures = (local.curvature + penalty) / scale
-        if not (curvatures.any() and (local.gradient + pull).any()):
+        descent = DAMPING.descend(local, weights, trial, self.state.get("damping"), penalty=penalty)
+        if descent is None:
             return None
-        least = max(EPS * curvatures[curvatures > 0].min(), TINY)
-        usual = max(self.state.get("damping", self._first_damping * curvatures.max()), least)
-        # Too much damping stalls too, in the flattest directions, so give up only after a sweep from none.
-        for damping, limit in ((usual, np.inf), (least, usual)):
-            growth = 2.0
-            while damping < limit:
-                ridge = damping * scale + self._rounding * local.curvature
-                step = local.solve(ridge + penalty, pull)
-                promised = step @ (ridge * step - local.gradient - pull)
-                if abs(promised) <= EPS * objective or (weights + step == weights).all():
-                    break
-                moved = self._follow(closure, local, weights, step, ridge)
-                if promised > 0 and moved is not None:
-                    cost = sum(float(part @ part) for part in self._residuals_at(closure, moved))
-                    if (gain := objective - cost - (penalty * moved) @ moved) > 0:
-                        # Nielsen's rule: the better the linear model foretold the gain, the less damping.
-                        self.state["damping"] = damping * max(1 / 3, 1 - (2 * gain / promised - 1) ** 3)
-                        return cost
-                damping, growth = damping * growth, min(2 * growth, 16)
-        return None
-
-    # `least_squares` replaces these three, to suit parameters of very different sizes.
-
-    def _linearise(self, parts: Iterator[Value]) -> Linearised:
-        return linearise(parts, self._jacobian)
-
-    def _scale(self, local: Any, weights: np.ndarray) -> Any:
-        """What a unit step in each parameter counts for. A network's weights all count alike."""
-        return 1.0
-
-    def _follow(self, closure: Closure, local: Any, weights: Any, step: Any, ridge: Any) -> Any:
-        """Where a step leads, or None if it is not worth trying."""
-        return weights + step
+        self.state["damping"] = descent.damping
+        return descent.cost
 
     def _place(self, weights: np.ndarray) -> None:
         for p, columns in self._jacobian.columns.items():
@@ -162,19 +136,13 @@ class LevenbergMarquardt(Optimizer):
     def _weights(self) -> np.ndarray:
         return np.concatenate([raw(p).reshape(-1) for p in self._jacobian.columns], dtype=np.float64)
 
-    def _residuals_at(self, closure: Closure, weights: np.ndarray) -> Iterator[np.ndarray]:
-        self._place(weights)
-        with no_grad():
-            for part in parts_of(closure):
-                yield np.asarray(raw(part), np.float64).reshape(-1)
-
     def _weigh_evidence(self, local: Linearised, weights: np.ndarray) -> None:
         """MacKay's rule: the penalty is the noise's variance over the weights' variance."""
         size, penalty = float(weights @ weights), self.penalty
         if not penalty:
             # Start high, to meet the smoothest fit first, but not so high as to flatten the starting weights.
             penalty = max(min(0.005 * local.curvature.mean(), 0.02 * local.cost / max(size, TINY)), TINY)
-        ridge = penalty + self._rounding * local.curvature
+        ridge = penalty + DAMPING.rounding * local.curvature
         effective = float(local.determined(ridge).clip(0, 1).sum())
         if self.penalty and size:
             noise = local.cost / max(local.count - effective, 1)

@@ -1,7 +1,7 @@
 """An optimiser's settings: attributes that read as numbers, and that compiled code follows."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,13 @@ def checked(name: str, number: Any, below: float = math.inf) -> float:
         limit = "" if below == math.inf else f" and below {below:g}"
         raise ValueError(f"{name} must be a finite number of 0 or more{limit}, not {number!r}.")
     return float(number)
+
+
+def checked_count(name: str, number: Any, least: int = 1) -> int:
+    whole = isinstance(number, Integral) or (isinstance(number, float) and number.is_integer())
+    if not whole or number < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {number!r}.")
+    return int(number)
 
 
 class Rate:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..autograd.mode import switched
 from ..nn.module import Modes, evaluating
 from ..nn.randomness import generator
 from ..optim.optimizer import Optimizer
-from ..optim.settings import checked
+from ..optim.settings import checked, checked_count
 from .batches import holds_a
 from .data import Table, check_same_columns, checked_table, input_forms, split
 from .eager import EagerLoop
@@ -23,7 +23,7 @@ from .native import first_order_loop
 from .problem import Problem
 from .progress import Progress
 from .run import Run
-from .second_order import SQUARED_ERRORS, SecondOrderLoop, is_small, is_steady_in_training
+from .second_order import SQUARED_ERRORS, SecondOrderLoop, check_steady, is_small, is_steady_in_training
 from .stopping import StopRules
 from .units import RawUnitsLoop, StandardUnits, why_nothing_was_learned
 
@@ -110,6 +110,8 @@ def fit(
         problem, rng = _first_that_works(set_up, input_forms(X, dtype, holds_a(nn.Embedding, model)))
         history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
         second_order = isinstance(problem.optimizer, optim.LevenbergMarquardt)
+        if second_order and optimizer is not None:  # The default was chosen for a steady model alone.
+            check_steady(problem)
         # The user's own SGD or Adam takes the very steps that its settings describe.
         units = StandardUnits(problem) if second_order or optimizer is None else None
         loop = _loop(problem, units, history, compile, epochs)
@@ -191,10 +193,3 @@ def _check_settings(model: Any, optimizer: Any, loss: Any, callback: Any, goal: 
     for name, setting in switches.items():
         if setting not in (True, False, "auto"):
             raise ValueError(f'{name} must be True, False or "auto", not {setting!r}.')
-
-
-def checked_count(name: str, number: Any, least: int = 1) -> int:
-    whole = isinstance(number, Integral) or (isinstance(number, float) and number.is_integer())
-    if not whole or number < least:
-        raise ValueError(f"{name} must be a whole number of {least} or more, not {number!r}.")
-    return int(number)

@@ -1,5 +1,6 @@
 """Levenberg-Marquardt inside `fit`: one step is one epoch."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value
+from ..autograd.mode import mode
+from ..autograd.storage import raw
 from ..graph.purity import is_steady
 from ..nn.losses import aligned
 from ..nn.module import Modes
@@ -37,22 +40,25 @@ def is_steady_in_training(model: Any, x: np.ndarray) -> bool:
         return is_steady(model, x)
 
 
+def check_steady(problem: Problem) -> None:
+    if not is_steady_in_training(problem.model, problem.train.x):
+        raise ValueError(
+            "Levenberg-Marquardt needs the same outputs from the same weights, but this model's differ "
+            "from call to call. Take out its dropout, noise or running statistics, or train with optim.Adam."
+        )
+
+
 class SecondOrderLoop(EagerLoop):
     def __init__(self, problem: Problem, history: History) -> None:
         super().__init__(problem)
         assert isinstance(problem.optimizer, LevenbergMarquardt)
         self.optimizer, self.history = problem.optimizer, history
         self.loss_per_square = _loss_per_square(problem)
-        if not is_steady_in_training(problem.model, problem.train.x):
-            raise ValueError(
-                "Levenberg-Marquardt needs the same outputs from the same weights, but this model's differ "
-                "from call to call. Take out its dropout, noise or running statistics, "
-                "or train with optim.Adam."
-            )
         parameters = sum(p.size for p in self.optimizer.params if p.requires_grad)
         check_size(min(problem.train.y.size, parameters), parameters)
         with problem.training():
             self.height = problem.rows_at_once(problem.train.x)
+        self.last: tuple[list[Any], Value] | None = None  # some weights, and their recorded residuals
         history.compile_reason = "Levenberg-Marquardt has nothing to gain from compiling"
 
     def epoch(self, order: np.ndarray | None) -> tuple[float, float]:
@@ -64,10 +70,19 @@ class SecondOrderLoop(EagerLoop):
 
     def _residuals(self) -> Iterator[Value]:
         train = self.problem.train
-        for start in range(0, train.rows, self.height):
-            part = train.take(slice(start, start + self.height))
-            prediction, target = aligned("Levenberg-Marquardt", self.problem.model(part.x), part.y)
-            yield _weighted(prediction - target, part)
+        if train.rows > self.height or self.problem.has_callback or not mode.recording:
+            for start in range(0, train.rows, self.height):
+                yield self._errors(train.take(slice(start, start + self.height)))
+            return
+        # The trial that ended one step is where the next begins, and the model is steady.
+        weights = list(map(raw, self.optimizer.params))
+        if not (self.last and all(map(operator.is_, weights, self.last[0]))):
+            self.last = weights, self._errors(train)
+        yield self.last[1]
+
+    def _errors(self, part: Table) -> Value:
+        prediction, target = aligned("Levenberg-Marquardt", self.problem.model(part.x), part.y)
+        return _weighted(prediction - target, part)
 
 
 def _weighted(errors: Any, table: Table) -> Any:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
-from tests.train import nist
+from tests.optim import nist
 
 T = np.linspace(0, 4, 30)
 NOISE = 0.05 * np.random.default_rng(0).normal(size=30)
@@ -121,7 +121,6 @@ def test_it_works_under_no_grad_and_leaves_the_start_alone():
         (lambda p: p * np.array([1, np.nan]), 1, "at row 1 is nan"),
         (lambda p: p * np.arange(4.0) - np.ones((4, 1)), 1, r"column \(4, 1\) and a vector"),
         (lambda p: np.sum((p[0] * np.arange(4.0) - p[1]) ** 2), [1, 1], "one total"),
-        (lambda p: p.data - 1, 0, "computed from the parameters"),
         (lambda p: None, 0, "computed from the parameters"),
         ([1, 2], decay, "needs a function"),
     ],

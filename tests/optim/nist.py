@@ -66,6 +66,21 @@ MODELS = {
     "Roszman1": lambda b, x: b[0] - b[1] * x - arctan(b[2] / (x - b[3])) / pi,
     "Thurber": _rational,
 }
+# The parameters that grow in proportion to y, where a model has such.
+AMPLITUDES = {
+    **{
+        name: [0]
+        for name in ("Bennett5", "BoxBOD", "DanWood", "Eckerle4", "MGH09", "MGH10", "Rat42", "Rat43")
+    },
+    **{name: [0] for name in MODELS if name.startswith("Misra")},
+    **{name: [0, 2, 5] for name in MODELS if name.startswith("Gauss")},
+    **{name: [0, 2, 4] for name in MODELS if name.startswith("Lanczos")},
+    "ENSO": [0, 1, 2, 4, 5, 7, 8],
+    "Hahn1": [0, 1, 2, 3],
+    "Kirby2": [0, 1, 2],
+    "MGH17": [0, 1, 2],
+    "Thurber": [0, 1, 2, 3],
+}
 FOLDER = Path(os.environ["TINYGRAD_BP_DATA"], "nist") if "TINYGRAD_BP_DATA" in os.environ else None
 
 
@@ -76,9 +91,9 @@ class Reference(NamedTuple):
     standard_errors: np.ndarray
 
 
-def load(name):
+def load(name, factor=1):
     lines = (FOLDER / f"{name}.dat").read_text().splitlines()
     table = np.array([line.split()[2:] for line in lines[40:60] if line.split()[1:2] == ["="]], float).T
     y, *predictors = np.loadtxt(lines[60:], unpack=True)
-    y = np.log(y) if name == "Nelson" else y
+    y = np.log(y) if name == "Nelson" else y * factor
     return Reference(lambda b: MODELS[name](b, *predictors) - y, table[:2], table[2], table[3])

@@ -1,0 +1,116 @@
+"""The user's function of the parameters, called on whatever stands for them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ...autograd import Value, no_grad
+from ...autograd.convert import as_floats, as_numbers, position, same_but_for_ones
+from ...autograd.graph import column_meets_vector
+from ...autograd.inputs import as_operand
+from ...autograd.value import leaf, raw
+from .parameters import Parameters
+
+
+class Function:
+    """From a vector of parameters to one array of results, each divided by its `sigma`."""
+
+    def __init__(self, f: Callable[[Any], Any], parameters: Parameters, sigma: Any = None) -> None:
+        self.f, self.parameters, self.given_sigma = f, parameters, sigma
+        self.sigma = None if sigma is None else _checked_sigma(sigma)
+        self.needs_values = False  # as code that calls x.tanh() or reads x.data does
+        self.shape: tuple[int, ...] | None = None
+        self.dtype = np.dtype(float)
+
+    def __call__(self, x: Any) -> Any:
+        """On a Value or a stand-in."""
+        return self._weighted(self.f(self.parameters.holding(x)))
+
+    def numbers(self, x: np.ndarray) -> np.ndarray:
+        """The flat results, computed as SciPy would: on plain arrays."""
+        if not self.needs_values:
+            try:
+                answer = _whole(self.f(self.parameters.holding(x.copy())))
+            except (TypeError, AttributeError, NotImplementedError) as error:
+                try:
+                    answer, self.needs_values = self._on_constants(x), True
+                except Exception:
+                    raise error from None
+        else:
+            answer = self._on_constants(x)
+        result = raw(self._weighted(answer))
+        if self.shape not in (None, result.shape):
+            raise ValueError(
+                f"The function's result changed from shape {self.shape} to {result.shape}. Keep it fixed."
+            )
+        self.shape, self.dtype = result.shape, result.dtype
+        return np.array(result, float).reshape(-1)  # A copy, as the function may fill one array each time.
+
+    def _on_constants(self, x: np.ndarray) -> Any:
+        with no_grad():
+            return _whole(self.f(self.parameters.holding(leaf(x, False))))
+
+    def _weighted(self, answer: Any) -> Any:
+        if answer is None:
+            raise TypeError("The function returned None. Return what is computed from the parameters.")
+        result = as_operand(_whole(answer), "The function's result")
+        if not result.size:
+            raise ValueError("There are no residuals. Pass at least one data point.")
+        if (sigma := self.sigma) is None:
+            return result
+        if hasattr(answer, "reindex") and type(answer) is type(self.given_sigma):  # pandas pairs by label
+            same = all(a.equals(b) for a, b in zip(answer.axes, self.given_sigma.axes))
+            sigma = sigma if same else _checked_sigma(self.given_sigma.reindex_like(answer))
+        if same_but_for_ones(sigma.shape, result.shape):
+            return result / sigma.reshape(result.shape)
+        if sigma.ndim > result.ndim or any(
+            n not in (1, m) for n, m in zip(sigma.shape[::-1], result.shape[::-1])
+        ):
+            raise ValueError(
+                f"sigma has shape {sigma.shape}, but the residuals have shape {result.shape}. "
+                "Give one standard deviation for each residual, or one number for all."
+            )
+        return result / sigma
+
+
+def _whole(answer: Any) -> Any:
+    """Parts of different shapes, as for several data sets, end to end."""
+    if isinstance(answer, Iterator):
+        answer = list(answer)
+    if isinstance(answer, list | tuple) and len({getattr(part, "shape", ()) for part in answer}) > 1:
+        return np.concatenate([as_operand(part, "The function's result").reshape(-1) for part in answer])
+    return answer
+
+
+def _checked_sigma(sigma: Any) -> np.ndarray:
+    numbers = np.asarray(as_floats(raw(sigma), np.float64, "sigma"))
+    if not (good := (numbers > 0) & (numbers < np.inf)).all():
+        where, number = first_failure(good, numbers)
+        raise ValueError(
+            f"sigma{where} is {number}, but a standard deviation must be positive and finite. "
+            "Drop such points, or give them one."
+        )
+    return numbers
+
+
+def first_failure(good: np.ndarray, numbers: Any) -> tuple[str, Any]:
+    index: Any = np.unravel_index(np.argmin(good), np.shape(good))
+    return f" at {position(index)}" if index else "", as_numbers(numbers)[index]
+
+
+def check_form(residuals: Any, parameters: int) -> None:
+    """Refuse the slips that would give a confident wrong answer."""
+    if not isinstance(residuals, Value):
+        return
+    crossed = column_meets_vector(residuals)
+    if crossed is not None and crossed.shape == residuals.shape:
+        n = len(crossed)
+        raise ValueError(
+            f"The residuals have shape {residuals.shape}, because one step met a column ({n}, 1) and a "
+            f"vector ({n},). Use .ravel() on the column; for all pairs, index the vector by [None, :]."
+        )
+    if parameters > 1 and residuals.size == 1 and getattr(residuals.op, "kind", "") in ("axis", "other"):
+        raise ValueError(
+            "The function returns one total. Return the residuals; least_squares sums their squares."
+        )

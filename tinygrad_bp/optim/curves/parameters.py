@@ -1,0 +1,82 @@
+"""The parameters as the user holds them, and laid end to end as the solver does."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...autograd.convert import as_floats
+from ...autograd.value import raw
+
+
+class Parameters:
+    """`start` and the `bounds` are vectors. A start is a number, a list, an array or a dict of those."""
+
+    def __init__(self, start: Any, bounds: Any) -> None:
+        start = _without_pandas(start)
+        self.is_named = isinstance(start, Mapping)
+        given = start if self.is_named else {"x": start}
+        numbers = {name: as_floats(raw(x), np.float64, "The start") for name, x in given.items()}
+        self.shapes = {name: x.shape for name, x in numbers.items()}
+        self.start = np.concatenate([np.zeros(0), *numbers.values()], axis=None)
+        if not (self.start.size and np.isfinite(self.start).all()):
+            raise ValueError(f"The start must hold a finite first guess for each parameter, not {start!r}.")
+        self.bounds = None if bounds is None else self._checked(bounds)
+
+    def holding(self, vector: Any) -> Any:
+        """A vector's elements in the form of the start. It may be an array, a Value or a stand-in."""
+        parts, at = {}, 0
+        for name, shape in self.shapes.items():
+            size = math.prod(shape)
+            part = vector[at] if not shape else vector if size == len(vector) else vector[at : at + size]
+            parts[name], at = part if part.shape == shape else part.reshape(shape), at + size
+        return parts if self.is_named else parts["x"]
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{name}{list(at) or ''}" for name, shape in self.shapes.items() for at in np.ndindex(shape)]
+
+    def _checked(self, bounds: Any) -> tuple[np.ndarray, np.ndarray] | None:
+        bounds = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds  # SciPy's Bounds
+        if not (isinstance(bounds, tuple | list | np.ndarray) and len(bounds) == 2):
+            raise ValueError(
+                f"bounds must be a pair (low, high), each a number or shaped like the start, not {bounds!r}."
+            )
+        low, high = self._side(bounds[0], -np.inf, "lower"), self._side(bounds[1], np.inf, "upper")
+        for i in np.flatnonzero(~(low <= high)):
+            raise ValueError(
+                f"The bounds of {self.names[i]} are {low[i]:g} and {high[i]:g}, but the lower must not "
+                "exceed the upper. Pass bounds=(low, high), with ±np.inf for no bound."
+            )
+        for i in np.flatnonzero((self.start < low) | (self.start > high)):
+            raise ValueError(
+                f"The start of {self.names[i]} is {self.start[i]:g}, outside its bounds, {low[i]:g} to "
+                f"{high[i]:g}. Start within them, or widen them."
+            )
+        return (low, high) if np.isfinite([low, high]).any() else None
+
+    def _side(self, side: Any, none: float, which: str) -> np.ndarray:
+        side, what = _without_pandas(side), f"The {which} bound"
+        if not isinstance(side, Mapping):
+            if self.is_named and np.ndim(side):
+                raise ValueError(f"{what} must be a number or, like the start, a dict.")
+            side = dict.fromkeys(self.shapes, side)
+        elif unknown := [name for name in side if not self.is_named or name not in self.shapes]:
+            raise ValueError(f"{what} names {unknown[0]!r}, but the start has no such parameter.")
+        parts = []
+        for name, shape in self.shapes.items():
+            given = np.array(raw(side.get(name)), object)
+            numbers = as_floats(np.where(np.equal(given, None), none, given), np.float64, what)  # type: ignore[call-overload]
+            if numbers.size != 1 and numbers.shape != shape:
+                raise ValueError(
+                    f"{what} of {name} has shape {numbers.shape}, but its start has shape {shape}. "
+                    "Give one bound for each parameter, or one number for all."
+                )
+            parts.append(np.full(shape, numbers.item()) if numbers.size == 1 else numbers)
+        return np.concatenate(parts, axis=None)
+
+
+def _without_pandas(item: Any) -> Any:
+    is_named_series = hasattr(item, "to_dict") and isinstance(next(iter(item.keys()), None), str)
+    return item.to_dict() if is_named_series else item

@@ -1,0 +1,103 @@
+"""What a fit found, and the error bars that follow from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...autograd.mode import switched
+from .function import Function
+from .local import Inverse
+from .objective import Objective
+from .parameters import Parameters
+from .residuals import ways_for
+
+STRONG = 0.9  # a correlation that is worth printing
+MOST_SHOWN = 6
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Solution:
+    """What `least_squares` found. Print it for a summary."""
+
+    x: Any
+    """The parameters, in the form of `start`."""
+    standard_errors: Any
+    """In the same form; inf for a parameter that the data do not determine, 0 for one at a bound."""
+    active: Any
+    """In the same form: -1 for a parameter that is fixed or at its lower bound, 1 at its upper, else 0."""
+    covariance: np.ndarray
+    """Of the parameters laid end to end."""
+    residuals: np.ndarray
+    """At the answer, each over its `sigma`."""
+    cost: float
+    """The sum of the squared residuals, or of their robust loss."""
+    degrees_of_freedom: int
+    reduced_chi_squared: float | None
+    """The cost per degree of freedom, if `sigma` was given. Near 1 if that and the model are right."""
+    steps: int
+    converged: bool
+    stop_reason: str
+    derivatives: str
+    """The word "exact", or "finite differences" and the reason for those."""
+    _parameters: Parameters
+    _vector: np.ndarray
+    _spread: Inverse  # scaled by the noise
+
+    @cached_property
+    def correlation(self) -> np.ndarray:
+        """Of the parameters laid end to end."""
+        errors = np.sqrt(self.covariance.diagonal())
+        with np.errstate(all="ignore"):
+            return self.covariance / errors / errors[:, None]
+
+    def derived(self, f: Callable[[Any], Any]) -> tuple[Any, Any]:
+        """`f(x)` and its standard error, to first order. `f` may give a number or a whole curve."""
+        if not callable(f):
+            raise TypeError("derived needs a function of the parameters, such as lambda p: p[0] / p[1].")
+        function, x = Function(f, self._parameters), self._vector
+        with switched(recording=True, fitting=True), np.errstate(all="ignore"):
+            for way in ways_for(function, x, passes=1):
+                local, values = Objective(way).near(x), function.numbers(x)
+                if not way.fault(x, values, np.nan_to_num(local.signal)):
+                    break
+            errors = np.concatenate([self._errors(block[:-1].T) for block in local.blocks()])
+        return values.reshape(function.shape)[()], errors.reshape(function.shape)[()]
+
+    def _errors(self, slopes: np.ndarray) -> np.ndarray:
+        root, idle = self._spread
+        is_open = (abs(slopes @ idle) > 1e-6 * (abs(slopes) @ abs(idle))).any(axis=1)
+        return np.where(is_open, np.inf, np.linalg.norm(slopes @ root, axis=1))
+
+    def __repr__(self) -> str:
+        state = "Converged" if self.converged else "Not converged: stopped"
+        lines = [f"{state} after {self.steps} step(s) because {self.stop_reason}. Cost {self.cost:.6g}."]
+        if self.reduced_chi_squared is not None:
+            lines.append(
+                f"Reduced χ² {self.reduced_chi_squared:.3g} on {self.degrees_of_freedom} degrees of freedom."
+            )
+        if self.derivatives != "exact":
+            lines.append(f"Derivatives by {self.derivatives}.")
+        if np.isinf(self.covariance).any():
+            lines.append("± inf marks a parameter that the data do not determine.")
+        names = self._parameters.names
+        lines += [f"{name} = {self._vector[i]:.8g} {self._doubt(i)}" for i, name in enumerate(names)]
+        strong = np.argwhere(np.triu(abs(self.correlation) >= STRONG, 1))
+        pairs = sorted(strong, key=lambda pair: -abs(self.correlation[*pair]))
+        if shown := [
+            f"{names[i]} and {names[j]} {self.correlation[i, j]:+.3f}" for i, j in pairs[:MOST_SHOWN]
+        ]:
+            more = f", and {len(pairs) - MOST_SHOWN} more" * (len(pairs) > MOST_SHOWN)
+            lines.append(f"Strong correlations: {', '.join(shown)}{more}.")
+        return "\n".join(lines)
+
+    def _doubt(self, i: int) -> str:
+        bounds = self._parameters.bounds
+        low, high = (bounds[0][i], bounds[1][i]) if bounds else (None, None)
+        if self._vector[i] not in (low, high):
+            return f"± {np.sqrt(self.covariance[i, i]):.3g}"
+        return (
+            "(fixed)" if low == high else f"(at its {'lower' if self._vector[i] == low else 'upper'} bound)"
+        )
