@@ -131,6 +131,9 @@ def test_many_long_edges_are_drawn_straight_as_curving_them_takes_minutes():
     for _ in range(150):
         powers.append(powers[-1] * powers[0])
     assert "splines=line" in bp.draw(powers[-1]).source
+    for _ in range(800):
+        powers.append(powers[-1] * powers[0])
+    assert "left out" in bp.draw(powers[-1], interactive=True).source
     assert "splines" not in bp.draw(powers[20]).source
 
 

@@ -149,7 +149,7 @@ def test_it_prints_under_any_code_page(encoding):
     x = Value([[0.5, 0.1]], name="翼")
     told = bp.explain(np.arcsin(np.clip(x, 0, 1)) @ Value(np.ones((2, 5)), name="w"), x)
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)) as out:
-        print(told, f"{told}")
+        print(told, f"{told}", bp.diagnose(np.arcsin(x * 2).sum()))
     printed = out.buffer.getvalue().decode(encoding)
     assert ("wᵀ" if encoding == "utf-8" else "w.T") in printed
     assert ("<=" in printed) == (encoding in ("cp1252", "ascii"))

@@ -92,3 +92,17 @@ def test_a_fault_in_a_folded_loop_is_marked_on_it():
             h = h * w + 1
     cards = [lines for _, lines in groups(bp.draw(h.sum()).picture("svg"), "node")]
     assert ["inf begins here", "99 more steps"] in [lines[:2] for lines in cards]
+
+
+def test_a_deep_network_of_plain_values_folds_with_its_weights():
+    h = np.ones((5, 5))
+    for w in [Value(np.eye(5)) for _ in range(40)]:
+        h = np.tanh(h @ w)
+    shown = titles(h.sum())
+    assert "39 more steps" in shown and len(shown) < 8
+
+
+def test_the_layers_inside_a_nested_module_are_shown_if_they_fit():
+    model = nn.Sequential(Recurrent(), nn.LayerNorm(5), nn.Linear(5, 5))
+    shown = titles(model(np.zeros((20, 3), int)).mean())
+    assert {"0.cell: Linear", "19 more steps", "1: LayerNorm"} <= set(shown)

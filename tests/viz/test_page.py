@@ -317,8 +317,15 @@ def test_jupyter_gets_a_page_that_works_beside_another(tab, tmp_path):
     y = square_plus()
     drawings = bp.draw(y, interactive=True), bp.draw(y, tmp_path / "graph.html")
     tab.set_viewport_size(DESKTOP)
-    tab.set_content("".join(drawing._repr_mimebundle_()["text/html"] for drawing in drawings))
+    frames = "".join(drawing._repr_mimebundle_()["text/html"] for drawing in drawings)
+    tab.set_content(f"<div hidden>{frames}</div>")  # as a cell that is not on screen yet
+    tab.evaluate("document.querySelector('div').hidden = false")
     first, second = (tab.frame_locator("iframe").nth(n) for n in range(2))
+    for frame in (first, second):
+        frame.locator("#step h2", has_text="Graph of y").wait_for()
     first.locator("#next").dblclick()
+    assert in_view(card(first, "x").locator("text").first) and in_view(
+        card(first, "mul").locator("text").first
+    )
     assert "step 1 of 2" in first.locator("#step").inner_text()
     assert "Graph of y" in second.locator("#step").inner_text()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..autograd import Value
+from . import text
 from .survey import Survey
 
 LISTED = 10
@@ -43,7 +44,7 @@ class Finding:
 
     def __str__(self) -> str:
         code = linecache.getline(self.file, self.line).strip()
-        return (
+        return text.printable(
             f"{self.summary}\n  at     {self.file}:{self.line}\n"
             + f"         {code}\n" * bool(code)
             + f"  cause  {self.cause}\n  fix    {self.remedy}"
@@ -72,7 +73,7 @@ class Report(list[Finding]):
             lines += ["Not checked:"] * bool(self.skipped)
             return "\n".join(lines + [f"  {what} ({why})" for what, why in self.skipped.items()])
         more = [f"… and {len(self) - LISTED:,} more findings."] * (len(self) > LISTED)
-        return "\n\n".join([*map(str, self[:LISTED]), *more])
+        return text.printable("\n\n".join([*map(str, self[:LISTED]), *more]))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))  # IPython would otherwise show it as a plain list.

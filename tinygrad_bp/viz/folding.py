@@ -1,11 +1,12 @@
 """The ways to draw many nodes as one box: a call of a module, or the later rounds of a loop."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..autograd import Value
+from ..autograd.graph import parents
 from . import text
 from .survey import Survey, calls
 
@@ -35,35 +36,41 @@ class _Part:
         return type(self.module), last.op, id(last.origin[0]), last.origin[1]
 
 
-def to_depth(survey: Survey, depth: int | None, loops: list[Fold]) -> list[Fold]:
-    """Fold the calls that lie `depth` calls deep, and those of the `loops` that are outside them."""
+def to_depth(
+    survey: Survey, depth: int | None, loops: Sequence[Fold] = (), layers: bool = False
+) -> list[Fold]:
+    """Fold the calls that lie `depth` calls deep, and those of the `loops` that are outside them.
+
+    With `layers`, also fold each call that calls no other module, at whatever depth.
+    """
     fold_of: dict[Value, Fold] = {}
     for loop in sorted(loops, key=lambda loop: -loop.level):  # An outer loop swallows an inner one.
-        if depth is None or loop.level <= depth:
+        if (depth is None or loop.level <= depth) and not (layers and _is_in_a_layer(survey, loop)):
             fold_of |= dict.fromkeys(loop.members, Fold(loop.title, loop.level))
     of_call: dict[int, Fold] = {}
-    for node in survey.nodes if depth is not None else ():
-        chain = calls(node.scope)
-        if node not in fold_of and depth is not None and len(chain) > depth and not survey.is_held(node):
-            if id(chain[depth]) not in of_call:
-                of_call[id(chain[depth])] = Fold(survey.title(chain[depth][0]), depth)
-            fold_of[node] = of_call[id(chain[depth])]
+    for node in survey.nodes:
+        for level, call in enumerate(() if node in fold_of or survey.is_held(node) else calls(node.scope)):
+            if level == depth or (layers and survey.is_layer(call)):
+                fold_of[node] = of_call.setdefault(id(call), Fold(survey.title(call[0]), level))
+                break
     for node in survey.nodes:
         if fold := fold_of.get(survey.anchor(node)):
             fold.members.append(node)
     return [fold for fold in dict.fromkeys(fold_of.values()) if fold.members]
 
 
+def _is_in_a_layer(survey: Survey, loop: Fold) -> bool:
+    return loop.level > 0 and survey.is_layer(calls(loop.members[0].scope)[loop.level - 1])
+
+
 def choices(survey: Survey) -> Iterator[list[Fold]]:
-    """Ways to fold a graph, from the one that shows the most to the one that hides whole models."""
+    """Ways to fold a graph, from none to the one that hides whole models."""
     deepest = max(len(calls(node.scope)) for node in survey.nodes)
-    depths = [None, *range(deepest - 1, 0, -1)]
-    yield from (to_depth(survey, depth, []) for depth in depths)
-    if loops := list(_loops(survey)):
-        yield from (to_depth(survey, depth, loops) for depth in depths)
-    if deepest:
-        yield to_depth(survey, 0, [])
-        yield to_depth(survey, 0, loops)
+    loops = list(_loops(survey))
+    for depth, layers in [(None, False), *((depth, True) for depth in reversed(range(deepest)))]:
+        yield to_depth(survey, depth, (), layers)
+        if loops:
+            yield to_depth(survey, depth, loops, layers)
 
 
 def _loops(survey: Survey) -> Iterator[Fold]:
@@ -82,7 +89,14 @@ def _loops(survey: Survey) -> Iterator[Fold]:
             later = listed[starts[1] : end]
             members = [node for part in later for node in part.nodes]
             if 2 * sum(bool(node.scope or node.ndim) for node in members) > len(members):
-                yield Fold(_title(later, len(starts) - 1), level, members)
+                yield Fold(_title(later, len(starts) - 1), level, members + _own_leaves(survey, members))
+
+
+def _own_leaves(survey: Survey, members: list[Value]) -> list[Value]:
+    """The leaves that only these nodes use, such as the later layers' weights in a list of the user's."""
+    inside = set(members)
+    leaves = dict.fromkeys(x for node in members for x in parents(node) if x.op is None)
+    return [x for x in leaves if all(user in inside for user, _ in survey.uses[x])]
 
 
 def _repeats(keys: list[Any]) -> Iterator[tuple[list[int], int]]:

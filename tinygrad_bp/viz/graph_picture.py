@@ -38,14 +38,6 @@ LINE_LENGTH = 46
 CROSSINGS = 1500  # With more, Graphviz takes minutes to curve the edges, so they are drawn straight.
 
 
-def _columns_crossed(edges: list[tuple[str, str, Any]]) -> int:
-    """Roughly how many columns the edges must pass through. A leaf sits beside its first use."""
-    column: dict[str, int] = {}
-    for tail, head, _ in edges:
-        column[head] = max(column.get(head, 0), column.get(tail, 0) + 1)
-    return sum(abs(column[head] - 1 - column.setdefault(tail, column[head] - 1)) for tail, head, _ in edges)
-
-
 class Arrow(NamedTuple):
     """An edge into a box, by the ids that it and the card that it comes from have in the drawing."""
 
@@ -107,7 +99,7 @@ class GraphPicture:
             self.drawing.edge(tail, head, **attributes)
         if len(self._rows.starts) > 1:  # Room for the arrows from row to row, and along bare rows.
             self.drawing.attr(nodesep="0.4", ranksep="0.4" if self._rows.bare else "0.2")
-        if _columns_crossed(edges) > CROSSINGS:
+        if self._rows.crossings > CROSSINGS:
             self.drawing.attr(splines="line", nslimit="1", mclimit="0.1")
         self.drawing.attr(label=f"<{self._legend()}>", labelloc="b", tooltip=" ")
 

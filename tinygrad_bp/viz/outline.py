@@ -77,7 +77,7 @@ class Outline:
 
         A picture that cannot be zoomed or searched keeps only what can be taken in `at_a_glance`.
         """
-        self.summarised = True
+        self.summarised, self.shown_inlets, self.jumps = True, self.inlets, {}
         on_path, skipped = self._paths(vital, max_nodes, at_a_glance)
         kept = {self.box(self.survey.root), *on_path}
         budget, fan_in = max_nodes, max_nodes
@@ -92,7 +92,7 @@ class Outline:
                     visited.add(source)
                     kept.add(source)
                     waiting.append(source)
-        self.boxes = [box for box in self.boxes if box in kept]
+        self.boxes = [box for box in self.inlets if box in kept]
         self.shown_inlets = {box: self._between(box, kept) for box in self.boxes}
 
     def _between(self, box: Value, kept: set[Value]) -> list[Inlet]:

@@ -38,6 +38,7 @@ function showDetails() {
   heading.textContent = nodes[opened].name;
   list.replaceChildren();
   for (const [label, fact, time] of nodes[opened].facts) {
+    if (!isKnown(time) && label.startsWith("Not finite")) continue; // The heading alone would give it away.
     add(list, "dt", label);
     if (!isKnown(time)) add(list, "dd", "not yet known", "pending");
     else add(list, "dd", fact, /^(Value|Gradient|\.grad)/.test(label) ? "numbers" : "");
@@ -182,7 +183,7 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   action();
 });
-addEventListener("resize", () => (opened ? reveal(opened) : frame()));
+addEventListener("resize", () => $("graph").clientWidth && (opened ? reveal(opened) : frame()));
 
 document.title = `Graph of ${title}`;
 $("left-out").textContent = leftOut;

@@ -200,4 +200,5 @@ def _numbers(label: str, x: Any, time: int) -> list[tuple[str, str, int]]:
             places = [str(place.tolist()) for place in np.argwhere(mask)[:MOST_PLACES]]
             places += ["…"] * int(mask.sum() > MOST_PLACES)
             odd.append(f"{mask.sum():,} of {x.size:,} {word}, at {', '.join(places)}")
-    return [(label, "\n".join([*odd, grid]), time)]
+    warning = (f"Not finite, in the {label.split()[0].lower()}", "\n".join(odd), time)
+    return [(label, grid, time), *[warning] * bool(odd)]

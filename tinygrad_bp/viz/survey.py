@@ -139,6 +139,14 @@ class Survey:
         """Whether a node is a module's parameter or buffer."""
         return node.op is None and id(node) in self.paths
 
+    @cached_property
+    def _callers(self) -> set[int]:
+        return {id(call[1]) for node in self.nodes for call in calls(node.scope)}
+
+    def is_layer(self, call: Any) -> bool:
+        """Whether a module call made no others."""
+        return id(call) not in self._callers
+
     def anchor(self, node: Value) -> Value:
         """The node whose modules this one is drawn in: what a module holds goes with its first use."""
         uses = self.uses.get(node, ()) if self.is_held(node) else ()

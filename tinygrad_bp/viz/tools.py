@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import graphviz
 
 PICTURE_NODES, PAGE_NODES = 200, 1000
+MOST_CROSSINGS = 20_000  # Graphviz takes seconds over these, and many minutes over ten times as many.
 
 
 @np.errstate(all="ignore")
@@ -67,18 +68,21 @@ def draw(
     file = checked_path(path, "svg", "png", "pdf", "dot", "html")
     format = file.suffix.lower()[1:] if file else None
     is_page = interactive or format == "html"
-    max_nodes = max_nodes or (PAGE_NODES if is_page else PICTURE_NODES)
+    most = max_nodes or (PAGE_NODES if is_page else PICTURE_NODES)
 
     survey = Survey(y, "draw")
     found = faults(survey)
-    findings = diagnose(y)[:LISTED] if is_page else found[: max(1, max_nodes // 20)]
+    findings = diagnose(y)[:LISTED] if is_page else found[: max(1, most // 20)]
     if depth == "auto":
-        outline = _least_folded(survey, max_nodes, for_a_slide=not is_page)
+        outline = _least_folded(survey, most, for_a_slide=not is_page)
     else:
-        outline = Outline(survey, to_depth(survey, depth, []))
-    if outline.exceeds(max_nodes):
-        vital = [finding.node for finding in findings if finding.node in survey.uses or finding.node is y]
-        outline.summarise(vital, max_nodes, at_a_glance=not is_page)
+        outline = Outline(survey, to_depth(survey, depth))
+    vital = [finding.node for finding in findings if finding.node in survey.uses or finding.node is y]
+    if outline.exceeds(most):
+        outline.summarise(vital, most, at_a_glance=not is_page)
+    while max_nodes is None and Rows(outline, False).crossings > MOST_CROSSINGS:
+        most = len(outline.boxes) * 3 // 4
+        outline.summarise(vital, most, at_a_glance=not is_page)
     wrap = rankdir == "LR" and not is_page and not outline.summarised
     picture = GraphPicture(outline, found, gradients, chain_rule, rankdir, wrap)
     drawing = picture.drawing
@@ -90,15 +94,15 @@ def draw(
 
 
 def _least_folded(survey: Survey, max_nodes: int, for_a_slide: bool) -> Outline:
-    """The first way to fold the graph that fits; failing that, the one that comes nearest."""
-    tried: list[tuple[float, Outline]] = []
+    """Of the ways to fold the graph that fit, the one that shows most; failing that, the nearest to fitting."""
+    tried = []
     for folds in choices(survey):
         outline = Outline(survey, folds)
         if outline.exceeds(max_nodes):
             overflow = float(max_nodes + outline.total)
         else:
-            overflow = Rows(outline).overflow if for_a_slide else 0
-        if overflow <= 1:
+            overflow = max(1, Rows(outline).overflow) if for_a_slide else 1
+        if overflow == 1 and not folds:
             return outline
-        tried.append((overflow, outline))
-    return min(tried, key=lambda pair: pair[0])[1]
+        tried.append((overflow, -outline.total, outline))
+    return min(tried, key=lambda attempt: attempt[:2])[2]

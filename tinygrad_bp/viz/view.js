@@ -1,4 +1,3 @@
-"use strict";
 // What part of the drawing is in view: panning, zooming, and framing a step.
 const $ = (id) => document.getElementById(id);
 const svg = document.querySelector("#graph svg");
@@ -89,7 +88,7 @@ function move(elements, from, to) {
   }
 }
 
-// The inputs in a column left of the node, with their edges' labels beside them or, for a narrow screen, below.
+// The inputs in a column left of the node, with their edges' labels above the arrows or, for a narrow screen, below.
 function column(node, edges, beside) {
   const inputs = new Map(edges.map((edge) => [edge.from, []]));
   for (const edge of edges) {
@@ -103,9 +102,9 @@ function column(node, edges, beside) {
   let y = 0;
   const places = [...inputs].map(([id, labels]) => {
     const home = homes.get(id);
-    const card = put(home, right - home.width, y);
     const tall = labels.reduce((sum, label) => sum + label.home.height + 4, 0);
-    y += beside ? Math.max(0, (home.height - tall) / 2) : home.height + 4;
+    const card = put(home, right - home.width, y + (beside ? Math.max(0, tall - home.height / 2) : 0));
+    y = beside ? centre(card)[1] - tall : y + home.height + 4;
     for (const label of labels) {
       label.at = put(label.home, beside ? right + 10 : right - label.home.width, y);
       y += label.home.height + 4;

@@ -11,7 +11,7 @@ from ..autograd import Value
 from .outline import Outline
 
 SLIDE_WIDTH, SLIDE_HEIGHT = 1750, 900  # Shrunk to a full HD screen, the text of this much is 12 pixels high.
-CARD_HEIGHT, BARE_WIDTH = 100, 180
+CARD_HEIGHT, BARE_WIDTH = 100, 200
 MOST_CUT = 4  # edges from one row to the next
 
 
@@ -27,8 +27,9 @@ class Rows:
         for box, column in self.column.items():
             self.widths[column] = max(self.widths[column], self._width(box))
             self.cards[column - 1] += sum(tail is None for tail in outline.sources(box))
-        # Frames cannot bend. One round the whole model can be done without, but not those round its layers.
-        can_bend = len({id(call) for box in outline.boxes for call in outline.calls(box)}) < 2
+        # Frames cannot bend, so rows go without. That will not do for the frames of several open layers.
+        frames = {id(call): call for box in outline.boxes for call in outline.calls(box)}
+        can_bend = len(frames) < 2 or not any(map(outline.survey.is_layer, frames.values()))
         too_long = sum(self.widths) > SLIDE_WIDTH
         self.bare = bool(wrap and can_bend and too_long and outline.folded)  # an overview, with no labels
         if self.bare:
@@ -52,6 +53,11 @@ class Rows:
         width = max(sum(self.widths[column] for column in row) for row in rows)
         height = sum(CARD_HEIGHT * max(self.cards[column] for column in row) for row in rows)
         return max(width / SLIDE_WIDTH, height / SLIDE_HEIGHT)
+
+    @property
+    def crossings(self) -> int:
+        """How many columns the edges pass through. The time that Graphviz takes grows fast with this."""
+        return sum(self.column[head] - self.column[tail] - 1 for tail, head in self.edges if tail is not None)
 
     def _columns(self) -> dict[Value, int]:
         """A box that starts a branch comes as late as it can, and any other straight after its inputs."""
@@ -81,7 +87,8 @@ class Rows:
                 change[self.column[head] + 1] -= 1
         crossing, before = list(accumulate(change)), [0, *accumulate(self.widths)]
         height = CARD_HEIGHT * max(self.cards.values())
-        count = max(2, round(math.sqrt(before[-1] / height * SLIDE_HEIGHT / SLIDE_WIDTH)))
+        count = round(math.sqrt(before[-1] / height * SLIDE_HEIGHT / SLIDE_WIDTH))
+        count = max(2, count, min(count + 1, math.ceil(before[-1] / SLIDE_WIDTH)))
         length = before[-1] / count
         cuts = []
         for n in range(1, count):
