@@ -44,7 +44,7 @@ def printable(words: str) -> str:
 
 def shortened(name: str) -> str:
     """A name that fits on a card. Its end is kept, where names tend to differ."""
-    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 13]}…{name[-12:]}"
+    return name if len(name) <= LONGEST_NAME else f"{name[:10]}…{name[-12:]}"
 
 
 def number(x: Any) -> str:

@@ -94,7 +94,7 @@ def draw(
 
 
 def _least_folded(survey: Survey, max_nodes: int, for_a_slide: bool) -> Outline:
-    """Of the ways to fold the graph that fit, the one that shows most; failing that, the nearest to fitting."""
+    """The way to fold the graph that shows most and fits; failing that, the one nearest to fitting."""
     tried = []
     for folds in choices(survey):
         outline = Outline(survey, folds)
