@@ -55,10 +55,11 @@ def least_squares(
     function = Function(residuals, parameters, sigma)
     with switched(recording=True, fitting=True), np.errstate(all="ignore"):
         for way in ways_for(function, parameters.start, USUAL_PASSES):
-            plain, objective = Objective(way), Objective(way, robust)
-            guide = Objective(Residuals(function), robust) if way.is_slow else None
-            first = rescaled(plain, _at_the_start(plain))
-            found = search(objective, objective.near(first.x) if robust else first, max_steps, guide)
+            lead = Residuals(function) if way.is_slow else way
+            first = rescaled(Objective(lead), _at_the_start(Objective(lead)))
+            guide = Objective(lead, robust)
+            first = guide.near(first.x) if robust else first
+            found = search(Objective(way, robust), first, max_steps, guide if way.is_slow else None)
             x = _last_step(found)
             if not way.fault(x, final := function.numbers(x), found.local.signal):
                 break

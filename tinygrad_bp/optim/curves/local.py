@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,16 +48,11 @@ class Local:
                 ((x <= bounds[0]) & (self.gradient >= 0)) | ((x >= bounds[1]) & (self.gradient <= 0))
             )
         self._triangle: Any = None
-
-    @cached_property
-    def inverse(self) -> Inverse:
-        return self.inverse_for(self.free)
-
-    @cached_property
-    def newton(self) -> tuple[np.ndarray, float]:
-        """The undamped step, and what it promises to take off the sum of squares."""
-        along = self.gradient.dot(self.inverse.root)
-        return self.inverse.root.dot(-along), float(along.dot(along))
+        if self.is_finite:
+            self.inverse = self.inverse_for(self.free)
+            along = self.gradient.dot(self.inverse.root)
+            # The undamped step, and what it promises to take off the sum of squares.
+            self.newton = self.inverse.root.dot(-along), float(along.dot(along))
 
     def inverse_for(self, free: np.ndarray | None, ridge: np.ndarray | None = None) -> Inverse:
         """For the free parameters alone, with a ridge on the diagonal."""
@@ -69,16 +63,17 @@ class Local:
         else:  # Rounding must not move what has no effect.
             used = (self.curvature > 0) & (True if free is None else free)
             matrix, lengths = matrix[used][:, used], lengths[used]
-        values, vectors = np.linalg.eigh(matrix / lengths / lengths[:, None])
+        column = lengths[:, None]
+        values, vectors = np.linalg.eigh(matrix / (lengths * column))
         if not len(values) or values[0] > max(WELL_CONDITIONED, self.precision**2):
-            root, idle = vectors / np.sqrt(values) / lengths[:, None], vectors[:, :0]
+            root, idle = vectors / (np.sqrt(values) * column), vectors[:, :0]
         else:  # JᵀJ has lost half of J's digits, so go back to J.
             rows = self.triangle() if ridge is None else np.vstack([self.triangle(), np.diag(np.sqrt(ridge))])
             _, values, vectors = np.linalg.svd(
                 rows[:, used] / lengths, full_matrices=len(rows) < len(lengths)
             )
             rank = (values > len(lengths) * self.precision * values[0]).sum()
-            vectors = vectors.T / lengths[:, None]
+            vectors = vectors.T / column
             root, idle = vectors[:, :rank] / values[:rank], vectors[:, rank:]
         if type(used) is slice:
             return Inverse(root, idle)
@@ -96,11 +91,11 @@ class Local:
     def solve(self, ridge: Any, pull: np.ndarray) -> np.ndarray:
         """The damped step. A parameter stops at its bound, and the others make up for that."""
         free, step = self.free, np.zeros(len(self.x))
-        if not np.isfinite(ridge.sum() + pull.sum()):
+        if not math.isfinite(sum((ridge + pull).tolist())):
             return step + np.nan
         while True:
             root = self.inverse_for(free, ridge).root
-            wanted = step - root @ ((self.gradient + pull + self.matrix @ step) @ root)
+            wanted = step - root.dot((self.gradient + pull + self.matrix.dot(step)).dot(root))
             if free is None:
                 return wanted
             allowed = np.clip(wanted, self.bounds[0] - self.x, self.bounds[1] - self.x)
@@ -110,7 +105,7 @@ class Local:
 
     def squared_change(self, step: np.ndarray) -> float:
         if self._triangle is None:
-            return step @ self.matrix @ step
+            return step.dot(self.matrix).dot(step)
         change = self._triangle @ step
         return change @ change
 

@@ -11,9 +11,9 @@ from .objective import Objective
 from .quadratic import Quadratic
 from .verdict import OUT_OF_STEPS, Verdict, examine, is_settled
 
-DAMPING = Damping(first=1.0, fastest_fall=0.03, rounding=0.0, bend_below=0.5)
+DAMPING = Damping(first=0.1, fastest_fall=0.03, rounding=0.0, bend_below=0.5)
 MEMORY = 0.7  # A parameter's size fades this slowly, so that it can pass through zero at speed.
-TRUST = 0.5  # the longest undamped step, as a share of each parameter's size
+TRUST = 1  # the longest undamped step, as a multiple of each parameter's size
 LONGEST = 10  # the longest damped step, likewise: a leap tends to land on a plateau
 FAR_OFF = 1e3  # times the size of the data, or that much smaller
 
@@ -27,9 +27,9 @@ class Found(NamedTuple):
 def search(objective: Objective, first: Local, max_steps: int, guide: Objective | None = None) -> Found:
     """From `first` to a verdict. A `guide`, with cheaper but rougher derivatives, leads most of the way."""
     local, steps = first, 0
-    if guide and (start := guide.near(first.x)).is_finite:
-        end, steps, _ = _downhill(guide, start, start, max_steps)
-        local = near if (near := objective.near(end.x)).is_finite else first
+    if guide:
+        local, steps, _ = _downhill(guide, first, first, max_steps)
+        local = exact if (exact := objective.near(local.x)).is_finite else local
     while True:
         local, taken, has_ended = _downhill(objective, local, first, max_steps - steps)
         steps += taken
@@ -88,7 +88,7 @@ def _undamped(objective: Objective, local: Local, units: np.ndarray) -> Local | 
         return None
     rounding = 4 * EPS * (local.cost + local.signal * local.cost**0.5)
     if promised > 100 * rounding:
-        return closer if local.cost - closer.cost > promised / 2 else None
+        return closer if local.cost - closer.cost > 0.75 * promised else None
     # Rounding hides the last gains from the cost, but not from the gradient.
     return (
         closer if closer.cost <= local.cost + 100 * rounding and closer.newton[1] < 0.9 * promised else None
