@@ -1,7 +1,4 @@
-"""Levenberg-Marquardt beside pyrenn, a step written by hand in NumPy, and SciPy's least_squares.
-
-The NIST rows need the folder of reference data in TINYGRAD_BP_DATA.
-"""
+"""Levenberg-Marquardt on networks, beside pyrenn and a step written by hand in NumPy."""
 
 import contextlib
 import io
@@ -15,14 +12,6 @@ from harness import Contestant, Row, Task, compare, on_any_threads, ours, race, 
 from networks import Job
 
 ROOT = Path(__file__).parents[1]
-NIST = runpy.run_path(str(ROOT / "tests" / "optim" / "nist.py"))
-TIGHT = {"jac": "cs", "max_nfev": 10_000, "ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
-SCIPY_SETTINGS = {
-    "SciPy": {},
-    "SciPy, tuned": TIGHT,
-    "SciPy, tuned, x_scale": TIGHT | {"x_scale": "jac"},
-    "SciPy, tuned, MINPACK": TIGHT | {"method": "lm", "x_scale": "jac"},
-}
 
 
 def our_curve(x, y, goal, seed):
@@ -108,40 +97,6 @@ def large_tables():
     yield Row("LM step, 1,000,000 rows, memory beyond the data", peak, "the limit", 500, "MB", target=1)
 
 
-def nist_fits(solver):
-    """How many of the 54 fits the solver misses at 6 digits, and its best seconds for them all."""
-    runs = [(problem, start) for problem in map(NIST["load"], NIST["MODELS"]) for start in problem.starts]
-
-    @np.errstate(all="ignore")
-    def missed():
-        answers = ((solver(problem.residuals, start).x, problem.certified) for problem, start in runs)
-        return sum(not np.allclose(found, certified, rtol=1e-6, atol=0) for found, certified in answers)
-
-    return missed(), min(seconds_for(missed) for _ in range(3))
-
-
-def our_nist_fits():
-    from tinygrad_bp import least_squares
-
-    return nist_fits(least_squares)
-
-
-def scipy_nist_fits(settings):
-    from scipy.optimize import least_squares
-
-    return nist_fits(partial(least_squares, **settings))
-
-
-def nist_rows():
-    missed, seconds = ours(our_nist_fits).result()
-    for name, settings in SCIPY_SETTINGS.items():  # A row each, since they trade digits for time.
-        they_missed, theirs = Contestant(name, scipy_nist_fits, settings).result()
-        job = f"54 NIST fits, {54 - missed} to 6 digits (the peer: {54 - they_missed})"
-        yield Row(job, seconds, name, theirs)
-
-
 def rows():
     yield textbook_curve()
     yield from large_tables()
-    if NIST["FOLDER"]:
-        yield from nist_rows()

@@ -80,7 +80,7 @@ def main():
     )
     with tempfile.TemporaryDirectory() as folder:
         screenshot(neuron(), Path(folder))
-        for name in ("sine_fit", "mosquito"):
+        for name in ("sine_fit", "mosquito", "fit_ode"):
             subprocess.run([sys.executable, EXAMPLES / f"{name}.py", "--out", folder], check=True)
             shutil.copyfile(Path(folder, f"{name}.png"), PICTURES / f"{name}.png")
     run_tutorial()

@@ -181,3 +181,13 @@ def test_fresh_noise_at_each_call_is_refused():
 def test_mismatched_lengths_are_named():
     with pytest.raises(ValueError, match=r"\(30,\).*\(29,\)"):
         bp.least_squares(lambda p: p * T - Y[1:], 1)
+
+
+def test_a_step_on_which_a_black_box_raises_is_turned_down():
+    assert bp.least_squares(lambda x: math.log(x) + 20, 5.0).x == pytest.approx(math.exp(-20), rel=1e-8)
+
+
+def test_a_branch_that_cannot_take_values_may_be_met_on_the_way():
+    result = bp.least_squares(lambda p: decay(p if p[1] > 0.9 else [float(x) for x in p]), [1, 1])
+    assert_is_the_decay_fit(result)
+    assert "cannot take Values" in result.derivatives

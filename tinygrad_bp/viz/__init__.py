@@ -4,6 +4,7 @@ from .chain_rule import explain
 from .checking import gradcheck
 from .class_plots import plot_confusion_matrix, plot_decision_boundary
 from .diagnosis import diagnose
+from .fit_plot import plot_fit
 from .histograms import plot_histograms
 from .network import draw_network
 from .plots import plot_history, plot_predictions
@@ -17,6 +18,7 @@ __all__ = [
     "gradcheck",
     "plot_confusion_matrix",
     "plot_decision_boundary",
+    "plot_fit",
     "plot_histograms",
     "plot_history",
     "plot_predictions",

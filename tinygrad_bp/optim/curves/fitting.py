@@ -10,6 +10,7 @@ import numpy as np
 
 from ...autograd.mode import switched
 from ...autograd.value import leaf
+from ..jacobian import check_size
 from ..settings import checked_count
 from .function import Function, check_form, first_failure
 from .local import Inverse, Local
@@ -21,7 +22,7 @@ from .search import Found, rescaled, search
 from .solution import Solution
 from .verdict import undetermined
 
-USUAL_PASSES = 20  # over the data in a fit, for judging whether compiling pays
+USUAL_PASSES = 10  # over the data in a fit, for judging whether compiling pays
 
 
 def least_squares(
@@ -52,6 +53,7 @@ def least_squares(
         raise TypeError("least_squares needs a function from the parameters to the residuals, then a start.")
     max_steps, robust = checked_count("max_steps", max_steps), loss_named(loss, f_scale)
     parameters = Parameters(start, bounds)
+    check_size(len(parameters.start), len(parameters.start))
     function = Function(residuals, parameters, sigma)
     with switched(recording=True, fitting=True), np.errstate(all="ignore"):
         for way in ways_for(function, parameters.start, USUAL_PASSES):

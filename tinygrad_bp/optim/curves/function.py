@@ -1,5 +1,6 @@
 """The user's function of the parameters, called on whatever stands for them."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,8 +21,9 @@ class Function:
         self.f, self.parameters, self.given_sigma = f, parameters, sigma
         self.sigma = None if sigma is None else _checked_sigma(sigma)
         self.needs_values = False  # as code that calls x.tanh() or reads x.data does
+        self.has_worked = False
         self.shape: tuple[int, ...] | None = None
-        self.dtype = np.dtype(float)
+        self.rounding = float(np.finfo(float).eps)  # of the results
 
     def __call__(self, x: Any) -> Any:
         """On a Value or a stand-in."""
@@ -29,23 +31,32 @@ class Function:
 
     def numbers(self, x: np.ndarray) -> np.ndarray:
         """The flat results, computed as SciPy would: on plain arrays."""
-        if not self.needs_values:
-            try:
-                answer = _whole(self.f(self.parameters.holding(x.copy())))
-            except (TypeError, AttributeError, NotImplementedError) as error:
-                try:
-                    answer, self.needs_values = self._on_constants(x), True
-                except Exception:
-                    raise error from None
-        else:
-            answer = self._on_constants(x)
+        try:
+            answer = self._on_constants(x) if self.needs_values else self._on_arrays(x)
+        except (ArithmeticError, ValueError):
+            if self.shape is None or not self.has_worked:
+                raise
+            return np.full(math.prod(self.shape), np.nan)  # `math.log(-1)` says what NumPy says by NaN.
+        self.has_worked = True
         result = raw(self._weighted(answer))
         if self.shape not in (None, result.shape):
             raise ValueError(
                 f"The function's result changed from shape {self.shape} to {result.shape}. Keep it fixed."
             )
-        self.shape, self.dtype = result.shape, result.dtype
+        self.shape = result.shape
+        if getattr(answer, "dtype", None) == np.float32:
+            self.rounding = float(np.finfo(np.float32).eps)
         return np.array(result, float).reshape(-1)  # A copy, as the function may fill one array each time.
+
+    def _on_arrays(self, x: np.ndarray) -> Any:
+        try:
+            return _whole(self.f(self.parameters.holding(x.copy())))
+        except (TypeError, AttributeError, NotImplementedError) as error:
+            try:
+                answer, self.needs_values = self._on_constants(x), True
+            except Exception:
+                raise error from None
+            return answer
 
     def _on_constants(self, x: np.ndarray) -> Any:
         with no_grad():

@@ -39,10 +39,8 @@ class Residuals:
         return [np.array([*(d.slopes for d in self.differences(x)), middle])]
 
     def differences(self, x: np.ndarray) -> list[Difference]:
-        middle, bounds = self.values(x), self.function.parameters.bounds
-        return differences(
-            self.values, x, middle, bounds, float(np.finfo(np.result_type(self.function.dtype, 1.0)).eps)
-        )
+        bounds = self.function.parameters.bounds
+        return differences(self.values, x, self.values(x), bounds, self.function.rounding)
 
     def take_care(self) -> bool:
         """Count 0 × ∞ as 0 from now on. False if that changes nothing."""
@@ -89,8 +87,15 @@ class Recorded(Residuals):
     """Recorded anew at each point, so that Python may branch on the parameters."""
 
     precision = 8 * EPS
+    last_fault: str | None = None
 
     def blocks(self, x: np.ndarray) -> Blocks:
+        try:
+            return [self._block(x)]
+        except Exception:  # A branch may not take Values. If the fit ends in it, `fault` says so.
+            return super().blocks(x)
+
+    def _block(self, x: np.ndarray) -> np.ndarray:
         variable = leaf(x, True)
         result = self.function(variable)
         check_size(result.size, len(x))
@@ -105,17 +110,22 @@ class Recorded(Residuals):
                 block[:-1] = slopes.reshape(len(x), -1)
             else:
                 block[:-1] = Jacobian([variable]).matrix(result).T
-        return [block]
+        return block
 
     def fault(self, x: np.ndarray, true: np.ndarray, signal: float) -> str | None:
-        (block,) = self.blocks(x)
+        try:
+            block = self._block(x)
+        except Exception as error:
+            self.last_fault = f"it cannot take Values ({type(error).__name__})"
+        else:
+            self.last_fault = self._disagreement(x, block, true, signal)
+        return self.last_fault
+
+    def _disagreement(self, x: np.ndarray, block: np.ndarray, true: np.ndarray, signal: float) -> str | None:
         signal = max(signal, np.nan_to_num(norm(block[:-1], axis=1)) @ abs(x))
         if not _agree(block[-1], true, signal):
             return "it gives other numbers on Values than on arrays, as when pandas pairs rows by label"
-        rounding, bounds = (
-            np.finfo(np.result_type(self.function.dtype, 1.0)).eps,
-            self.function.parameters.bounds,
-        )
+        rounding, bounds = self.function.rounding, self.function.parameters.bounds
         for i, (exact, d) in enumerate(zip(block, self.differences(x))):
             allowed = 1e-3 * norm(d.slopes) + d.bend + 100 * rounding * (signal + norm(true)) / d.step
             is_fixed = bounds and bounds[0][i] == bounds[1][i]
@@ -131,21 +141,17 @@ def ways_for(function: Function, x: np.ndarray, passes: int) -> Iterator[Residua
     `passes` is about how many Jacobians will be wanted.
     """
     try:
-        graph = trace(lambda x: [function(x).astype(float)], [x])
+        graph = trace(lambda x: [function(x).astype(float)], [x], careful=True)
         traced = None if graph.assigned else Traced(function, graph, passes)
     except Exception:  # A real fault in the function shows below, on real numbers.
         traced = None
     if traced:
         function.shape = graph.outputs[0].shape
         yield traced
-    true, recorded = function.numbers(x), Recorded(function)
-    try:
-        why = recorded.fault(x, true, 0.0)
-    except Exception as error:
-        why = f"it cannot take Values ({type(error).__name__}: {str(error).partition('. ')[0]})"
-    if why is None:
+    recorded = Recorded(function)
+    if not recorded.fault(x, function.numbers(x), 0.0):
         yield recorded
-    yield Residuals(function, why or "its derivative disagrees with differences, as after .data or .item()")
+    yield Residuals(function, recorded.last_fault)
 
 
 def _is_long_and_thin(graph: Graph) -> bool:

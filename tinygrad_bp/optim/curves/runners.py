@@ -1,5 +1,6 @@
 """Running a traced function and its derivatives, in the way that suits the size of the job."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...autograd import array_ops
+from ...autograd import TraceError, array_ops
 from ...autograd.value import raw
 from ...compiler.machine import Machine, can_compile
 from ...compiler.payoff import repays_compiling
@@ -115,13 +116,15 @@ def runner_for(graph: Graph, passes: int, careful: bool) -> Any:
     """Something with the `values` and `blocks` of a graph's output, for about this many passes."""
     graph = _closed(graph)
     width, count = graph.arguments[0].shape[0], math.prod(graph.outputs[0].shape)
-    if width * count > 2 * BLOCK:
-        is_wide = width > MANY_PARAMETERS and width * count <= LARGEST_MATRIX
-        if is_wide and not _has_loop(graph):
+    if width > MANY_PARAMETERS and width * count <= LARGEST_MATRIX and not _has_loop(graph):
+        tangent = width * max(math.prod(node.shape) for node in [*graph.steps, *graph.outputs])
+        if tangent > 2 * BLOCK:
             jacobian = GraphJacobian(simplified(graph, lambda op: True), 1)
-            if jacobian.dense_rows <= width:
+            if jacobian.dense_rows <= width or tangent > LARGEST_MATRIX // 4:
                 return Backwards(graph, jacobian)
-        if by_rows := _by_rows(graph, lambda part, parts: _quickest(part, passes * parts, careful)):
+    if width * count > 2 * BLOCK:
+        by_rows = _by_rows(graph, lambda part, parts: _quickest(part, passes * parts, careful))
+        if by_rows:
             return by_rows
     check_size(count, width)
     if _has_loop(graph):
@@ -137,10 +140,8 @@ def _quickest(graph: Graph, calls: int, careful: bool) -> Interpreted | Compiled
 
     whole = trace(both, graph.arguments, careful=True)
     if repays_compiling([whole], calls) and can_compile():
-        try:
+        with contextlib.suppress(TraceError):  # An op may have no lowering.
             return Compiled(whole)
-        except TypeError:  # An op has no lowering.
-            pass
     return Interpreted(_unrolled(graph), careful)
 
 
@@ -177,6 +178,7 @@ def _by_rows(graph: Graph, runner: Callable[[Graph, int], Any]) -> ByRows | None
     (x,), (y,) = graph.arguments, graph.outputs
     rows = y.shape[0]
     height = max(BLOCK // (x.shape[0] + 1), FEWEST_ROWS) * rows // math.prod(y.shape)
+    height = height // 16 * 16 or height  # whole vector registers, so that compiled blocks have no gaps
     if not 1 <= height < rows:
         return None
     row = one_row([node for node in graph.steps if node.op and is_followed(node.op)], y)

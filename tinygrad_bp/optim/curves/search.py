@@ -131,9 +131,10 @@ def _linear(objective: Objective, local: Local) -> np.ndarray:
     for i in np.flatnonzero(local.curvature):
         step = probe.copy()
         step[i] = np.copysign(np.sqrt(local.cost / (2 + i)) / local.norms[i], -local.gradient[i])
-        step = local.moved(step) - local.x
+        x = local.moved(step)
+        step = x - local.x
         change = local.squared_change(step)
         foretold = local.cost + 2 * local.gradient @ step + change
-        if abs(objective.trial(local.x + step)[0] - foretold) < 1e-6 * change:
+        if abs(objective.trial(x)[0] - foretold) < 1e-6 * change:
             probe = step
     return probe != 0

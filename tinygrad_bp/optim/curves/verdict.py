@@ -96,7 +96,10 @@ def _matters_elsewhere(objective: Objective, local: Local, first: Local) -> bool
     points = [np.where(free, first.x, local.x)]
     points += [np.where(some, factor * sizes, local.x) for some in changed for factor in ELSEWHERE]
     for point in points:
-        other = objective.near(np.clip(point, *local.bounds) if local.bounds else point)
+        try:
+            other = objective.near(np.clip(point, *local.bounds) if local.bounds else point)
+        except Exception:  # The function was never meant for such parameters.
+            continue
         other.precision *= 100  # A direction must matter beyond doubt.
         if other.is_finite and other.inverse_for(local.free).rank > local.inverse.rank:
             return True
