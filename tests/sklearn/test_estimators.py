@@ -27,7 +27,7 @@ NOT_REPEATED_ROWS = "Weights are relative: they do not add rows to the evidence 
 
 
 @parametrize_with_checks(
-    [BPRegressor(3, n_networks=1, max_iter=10), BPClassifier(20, n_networks=1, max_iter=40)],
+    [BPRegressor(3, n_networks=1, max_iter=8), BPClassifier(20, n_networks=1, max_iter=8)],
     expected_failed_checks=lambda _: {"check_sample_weight_equivalence_on_dense_data": NOT_REPEATED_ROWS},
 )
 def test_scikit_learns_own_checks_pass(estimator, check):
@@ -64,7 +64,7 @@ def test_rows_count_by_their_weights_whatever_the_weights_unit():
 
 def test_class_weights_move_the_probabilities_as_row_weights_do():
     labels = np.where(np.arange(120) % 4, "common", "rare")
-    settings = {"hidden_layer_sizes": 4, "max_iter": 5, "random_state": 0}
+    settings = {"hidden_layer_sizes": 4, "n_networks": 2, "max_iter": 5, "random_state": 0}
     by_class = BPClassifier(class_weight="balanced", **settings).fit(U, labels).predict_proba(U)
     by_row = BPClassifier(**settings).fit(U, labels, np.where(labels == "rare", 3, 1)).predict_proba(U)
     assert by_class[:, 1].mean() == pytest.approx(0.5, abs=0.03)

@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("sklearn")
 
 from sklearn import datasets
+from sklearn.model_selection import cross_val_score
 from sklearn.neural_network import MLPRegressor
 from sklearn.preprocessing import StandardScaler
 
@@ -49,6 +50,17 @@ def test_on_noisy_tables_it_is_no_worse_than_scaled_mlp_regressor(rows, noise):
         for kind in (BPRegressor, MLPRegressor)
     )
     assert ours >= theirs
+
+
+@pytest.mark.parametrize("load", [datasets.load_iris, datasets.load_wine, datasets.load_breast_cancer])
+def test_raw_classic_tables_are_classified_well(load):
+    assert cross_val_score(BPClassifier(n_networks=1, random_state=0), *load(return_X_y=True)).mean() > 0.95
+
+
+@pytest.mark.parametrize(("sizes", "y"), [(None, [0, 1, 1, 0]), (8, [0, 1, 1, 0]), (8, [0, 0, 0, 1])])
+def test_a_truth_table_is_learned_though_its_rows_cannot_be_told_from_each_other(sizes, y):
+    X = [[0, 0], [0, 1], [1, 0], [1, 1]]
+    assert BPClassifier(sizes, random_state=0).fit(X, y).predict(X).tolist() == y
 
 
 def test_a_threshold_is_found_despite_skew_and_a_wild_cell_and_a_useless_kind_is_left_out():

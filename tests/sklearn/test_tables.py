@@ -142,6 +142,11 @@ def test_a_bad_column_is_named_and_the_fitted_model_stays(regressor, column, mes
     assert (regressor.predict(TEST) == before).all()
 
 
+def test_a_table_of_nothing_but_ids_is_refused():
+    with pytest.raises(ValueError, match=r"nothing to learn from.*'id'"):
+        BPRegressor().fit(FRAME[["id"]], PRICE)
+
+
 def test_a_bad_column_at_prediction_is_named(regressor):
     for predict in (regressor.predict, regressor.model_):
         with pytest.raises(ValueError, match="colour"):

@@ -53,7 +53,7 @@ class _Estimator(BaseEstimator):
                 Table(features, y, weights), outputs, loss, checked_count("n_networks", networks), epochs
             )
             result = trained(job, self._kinds(job), seed, self.n_jobs)
-            region = Region(x, features, len(encode.numeric), np.random.default_rng(seed))
+            region = Region(x, features, encode.numeric, np.random.default_rng(seed))
 
         validate_data(self, X, skip_check_array=True)  # Only now, so that a failed fit changes nothing.
         columns = layout.columns if hasattr(X, "columns") or layout.categories else []
@@ -222,7 +222,7 @@ class BPRegressor(RegressorMixin, _Estimator):
         to_raw = nn.Rescale(-mean / spread, spread)
         held_out = self._fit(X, targets, weights, targets.shape[1], nn.mse_loss, to_raw)
         pairs = zip(to_raw(held_out.x).data.T, to_raw(held_out.y).data.T)
-        self._errors = [Errors(Table(*pair, held_out.weights)) for pair in pairs]
+        self._errors = [Errors(Table(*pair, held_out.weights), len(self.weights_) + 1) for pair in pairs]
         self._gives_vector = y.ndim == 1
         return self
 

@@ -19,8 +19,9 @@ from .modules import Clip, Dense, Ramps, SoftClip
 LM_BUDGET = 1e8  # multiplications in a Levenberg-Marquardt step, for a network that nobody asked for
 LM_LIMIT = 5e8  # and for any
 ADAM_BUDGET = 1.2e10  # multiplications in the forward passes of all the networks of one kind
+FEWEST_STEPS = 1000  # that the budget must leave each network
 STEPS_WORTH_COMPILING = 500
-RAMPS, CURVES, UNITS = 32, 4, 64
+UNITS = 64
 
 
 @dataclass
@@ -66,31 +67,43 @@ class ByLevenberg(Kind):
         return network, history, predicted
 
 
+@dataclass
 class ByAdam(Kind):
     """In float32, at a rate that rises and then falls to 0. The best epoch on the held-out rows is kept."""
 
+    settles: bool = False  # whether it then learns from those rows too
+
     def optimizer(self, network: nn.Module) -> optim.Adam:
         # The decay stands for a prior belief, which counts for less beside more rows.
-        return optim.Adam(network.parameters(), 0.02, (0.9, 0.95), weight_decay=1 / self.job.table.rows)
+        decay = 1 / (self.job.table.rows + 30)
+        return optim.Adam(network.parameters(), 0.02, (0.9, 0.95), weight_decay=decay)
 
     def train(self, table: Table, held_out: np.ndarray, rng: Any) -> tuple[nn.Module, History, np.ndarray]:
-        job, network = self.job, self.build(rng).astype(np.float32)
+        job, network = self.job, self.build(rng)
         batch_size = int(np.clip(2 ** round(math.log2(table.rows / 6)), 8, 128))
-        weights = sum(p.size for p in network.parameters())
-        epochs = job.max_iter or int(np.clip(ADAM_BUDGET / (job.networks * table.rows * weights), 3, 100))
+        steps_per_epoch = math.ceil(table.rows / batch_size)
+        affordable = ADAM_BUDGET / (job.networks * table.rows * sum(p.size for p in network.parameters()))
+        epochs = job.max_iter or int(np.clip(max(affordable, FEWEST_STEPS / steps_per_epoch), 2, 100))
+        compile = can_compile() and job.networks * epochs * steps_per_epoch >= STEPS_WORTH_COMPILING
 
-        def filled(rows: np.ndarray, multiple: int) -> Table:
+        def filled(rows: np.ndarray) -> Table:
             """With a few rows twice over, so that all batches and all folds share their compiled code."""
-            return table.take(np.resize(rng.permutation(rows), math.ceil(len(rows) / multiple) * multiple))
+            return table.take(np.resize(rng.permutation(rows), len(rows) + -len(rows) % batch_size))
 
-        train, validation = filled(_others(table, held_out), batch_size), filled(held_out, batch_size)
-        optimizer, steps = self.optimizer(network), epochs * train.rows // batch_size
-        optimizer.lr = _rise_and_fall(optimizer.lr, steps)
-        compile = can_compile() and steps * job.networks >= STEPS_WORTH_COMPILING
-        options = {"batch_size": batch_size, "validation": tuple(validation), "compile": compile, "rng": rng}
-        history = job.fit(network, train, optimizer, epochs, patience=epochs, **options)
-        network.astype(np.float64)
-        return network, history, network(table.x[held_out]).data
+        def run(rows: Table, epochs: int, pace: float, **options: Any) -> History:
+            optimizer = self.optimizer(network.astype(np.float32))
+            optimizer.lr = _rise_and_fall(pace * optimizer.lr, epochs * rows.rows // batch_size)
+            options |= {"batch_size": batch_size, "compile": compile, "patience": epochs, "rng": rng}
+            history = job.fit(network, rows, optimizer, epochs, **options)
+            network.astype(np.float64)
+            return history
+
+        history = run(filled(_others(table, held_out)), epochs, 1, validation=tuple(filled(held_out)))
+        predicted = network(table.x[held_out]).data
+        if self.settles:  # On a tiny table the best epoch is luck, so it gets enough steps to start afresh.
+            more = max((history.best_epoch or 1) // 4, min(epochs, math.ceil(100 / steps_per_epoch)))
+            run(filled(np.arange(table.rows)), more, max(0.1, 1 / steps_per_epoch))
+        return network, history, predicted
 
 
 class ByAdamW(ByAdam):
@@ -110,13 +123,14 @@ def _rise_and_fall(rate: float, steps: int) -> Callable[[Any], Any]:
 
 
 def usual_kinds(job: Job) -> list[Kind]:
-    """A linear model; tanh networks, for numbers and where affordable; and a network with ramps."""
-    x = job.table.x
-    low, high = x.min(0), x.max(0)
-    linear = plain_kind(job, (), None, "auto")
+    """A linear model; plain networks, of tanh units for numbers and relu units for classes; and ramps."""
+    low, high = job.table.x.min(0), job.table.x.max(0)
     # A line goes on beyond the data, but not as far as a typing error.
-    linear.name, linear.front = "linear", [Clip(low - 2 * (high - low), high + 2 * (high - low))]
-    return [linear, *_tanh_kinds(job), _ramps_kind(job)]
+    front: list[nn.Module] = [Clip(low - 2 * (high - low), high + 2 * (high - low))]
+    kinds = [replace(plain_kind(job, (), None, "auto"), name="linear", front=front)]
+    if job.loss is nn.cross_entropy:
+        kinds.append(ByAdam("relu", job, plain_kind(job, (UNITS,), "relu", "adam").build, front))
+    return [*kinds, *_tanh_kinds(job), _ramps_kind(job)]
 
 
 def plain_kind(job: Job, hidden: tuple[int, ...], activation: str | None, solver: str) -> Kind:
@@ -125,7 +139,10 @@ def plain_kind(job: Job, hidden: tuple[int, ...], activation: str | None, solver
     if solver == "lm" or (solver == "auto" and lm_cost(job, hidden) <= LM_LIMIT):
         return ByLevenberg("network", job, lambda rng: nn.MLP(sizes, activation or "tanh", rng=rng))
     return ByAdam(
-        "network", job, lambda rng: nn.MLP(sizes, activation or "relu", init=nn.init.glorot, rng=rng)
+        "network",
+        job,
+        lambda rng: nn.MLP(sizes, activation or "relu", init=nn.init.glorot, rng=rng),
+        settles=bool(hidden),
     )
 
 
@@ -156,12 +173,14 @@ def _ramps_kind(job: Job) -> Kind:
     front: list[nn.Module] = [nn.Rescale(middle, 1 / np.where(width > 0, width, np.inf)), SoftClip()]
     x = nn.Sequential(*front)(x).data
     picked = [i for i, column in enumerate(x.T) if len(np.unique(column)) > 3]
-    knots = np.array([_knots(x[:, i]) for i in picked])
+    # Many columns get fewer ramps and curves each, which bounds time and memory.
+    ramps, curves = np.clip(np.array([1024, 256]) // max(len(picked), 1), [4, 1], [32, 4]).tolist()
+    knots = np.array([_knots(x[:, i], ramps + 1) for i in picked])
 
     def build(rng: Any) -> nn.Module:
         return nn.Sequential(
-            *([Ramps(picked, knots, CURVES, rng)] if picked else []),
-            *(Dense(x.shape[1] + CURVES * len(picked), UNITS, rng, gated=True), nn.SiLU()),
+            *([Ramps(picked, knots, curves, rng)] if picked else []),
+            *(Dense(x.shape[1] + curves * len(picked), UNITS, rng, gated=True), nn.SiLU()),
             *(Dense(UNITS, UNITS, rng), nn.SiLU()),
             Dense(UNITS, job.outputs, rng),
         )
@@ -169,7 +188,7 @@ def _ramps_kind(job: Job) -> Kind:
     return ByAdamW("ramps", job, build, front, rows_to_trust=20)
 
 
-def _knots(column: np.ndarray) -> np.ndarray:
+def _knots(column: np.ndarray, count: int) -> np.ndarray:
     """The quantiles. Where rows tie, so that some coincide, the spare knots go between the others."""
-    distinct = np.unique(np.quantile(np.append(column, np.unique(column)), np.linspace(0, 1, RAMPS + 1)))
-    return np.interp(np.linspace(0, 1, RAMPS + 1), np.linspace(0, 1, len(distinct)), distinct)
+    distinct = np.unique(np.quantile(np.append(column, np.unique(column)), np.linspace(0, 1, count)))
+    return np.interp(np.linspace(0, 1, count), np.linspace(0, 1, len(distinct)), distinct)

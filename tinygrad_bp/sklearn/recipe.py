@@ -20,6 +20,7 @@ from .modules import Blend
 FOLDS = 5
 MOST_HELD_OUT = 4000  # rows in a fold
 LEAST_WEIGHT = 0.01
+LEAST_GAIN = 0.1  # in the log likelihood of all held-out rows together
 
 
 class Trained(NamedTuple):
@@ -57,12 +58,18 @@ def trained(job: Job, kinds: list[Kind], seed: int, n_jobs: int | None) -> Train
     networks, histories, predictions = zip(*by_kind)
     held_out = job.table._replace(x=np.empty((job.table.rows, 0))).take(np.concatenate(folds))
     held_out = held_out._replace(x=np.stack([np.concatenate(parts) for parts in predictions], axis=1))
+    seen, fair = np.transpose([_losses(each) for each in histories])
     if job.loss is nn.cross_entropy:
-        weights, offset = _for_classes(held_out, job)
+        weights, offset = _for_classes(held_out, job, fair - seen)
     else:
-        errors = (held_out.x - held_out.y[:, None]) * np.array([[_optimism(each)] for each in histories])
+        errors = (held_out.x - held_out.y[:, None]) * np.sqrt(fair / seen)[:, None]
         held_out = held_out._replace(x=held_out.y[:, None] + errors)
         weights, offset = _for_numbers(held_out, kinds), np.zeros(job.outputs)
+
+    if len(kinds) > 1 and weights.max() <= LEAST_WEIGHT:
+        # No row could be told from the others, as in XOR. The trace that stays may as well know them all.
+        network, history, _ = _train(kinds[-1], tables[-1], np.arange(job.table.rows), [seed])
+        networks, histories = (*networks[:-1], (network,)), (*histories[:-1], (history,))
 
     kept = np.flatnonzero(weights.any(axis=1))
     models = {kinds[i].name: _in_one(kinds[i].front, networks[i]) for i in kept}
@@ -99,11 +106,11 @@ def _folds(job: Job, seed: int) -> list[np.ndarray]:
     return [order[i % count :: count] for i in range(job.networks)]
 
 
-def _optimism(histories: tuple[History, ...]) -> float:
-    """A fold that picks its own best epoch looks too good. This is how much larger one epoch's errors are."""
+def _losses(histories: tuple[History, ...]) -> tuple[float, float]:
+    """The held-out loss at each fold's own best epoch, which flatters; and at the best one for all folds."""
     epochs = min(len(history.val_loss) for history in histories)
     losses = np.array([history.val_loss[:epochs] for history in histories])
-    return math.sqrt(losses.mean(0).min() / losses.min(1).mean()) if losses.size and losses.all() else 1.0
+    return (losses.min(1).mean(), losses.mean(0).min()) if losses.size and losses.all() else (1, 1)
 
 
 def _for_numbers(held_out: Table, candidates: list[Kind]) -> np.ndarray:
@@ -121,28 +128,27 @@ def _for_numbers(held_out: Table, candidates: list[Kind]) -> np.ndarray:
     return _pruned(weights)
 
 
-def _for_classes(held_out: Table, job: Job) -> tuple[np.ndarray, np.ndarray]:
+def _for_classes(held_out: Table, job: Job, flattery: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The weights of the logits with the least log loss. With none, the answer is the classes' shares."""
     rows, kinds, classes = held_out.x.shape
     counts = np.bincount(job.table.y, job.table.weights, classes) + 0.5
     prior = np.log(counts / counts.sum())
-    centres = np.average(held_out.x, 0, held_out.weights)
-    evidence = (held_out.x - centres).transpose(0, 2, 1)
-    evidence -= evidence.mean(axis=1, keepdims=True)
+    prior -= prior.mean()
+    base = prior * (kinds > 1)  # A network that the user named is only scaled, so its answers stay its own.
+    evidence = (held_out.x - held_out.x.mean(axis=2, keepdims=True) - base).transpose(0, 2, 1)
 
-    def objective(numbers: np.ndarray) -> tuple[float, np.ndarray]:
-        both = Value(numbers)
-        signal, shift = evidence @ both[:kinds], both[kinds:]
-        loss = nn.cross_entropy(prior + shift + signal, held_out.y, held_out.weights)
+    def objective(numbers: np.ndarray) -> tuple[float, Any]:
+        weights = Value(numbers)
+        logits = base + evidence @ weights
+        loss = nn.cross_entropy(logits, held_out.y, held_out.weights) + weights @ flattery
         # A heavy-tailed prior: it flattens a signal that luck could give, and spares a strong one.
-        doubt = 2 * np.log1p((signal**2).sum() / classes) + (shift**2).sum() / 8
-        (total := loss + doubt / rows).backward()
-        return total.item(), both.grad
+        (total := loss + 2 * np.log1p(((logits - prior) ** 2).sum() / classes) / rows).backward()
+        return total.item(), weights.grad
 
-    start, bounds = np.r_[np.full(kinds, 1 / kinds), np.zeros(classes)], [(0, None)] * kinds
-    found = minimize(objective, start, jac=True, bounds=bounds + [(None, None)] * classes).x
-    weights = _pruned(found[:kinds, None])
-    return weights, prior + found[kinds:] - (weights * centres).sum(axis=0)
+    best = minimize(objective, np.full(kinds, 1 / kinds), jac=True, bounds=[(0, None)] * kinds)
+    gain = rows * (objective(np.zeros(kinds))[0] - best.fun)
+    weights = _pruned(best.x[:, None] * (gain > LEAST_GAIN))
+    return weights, base * (1 - weights.sum())
 
 
 def _pruned(weights: np.ndarray) -> np.ndarray:

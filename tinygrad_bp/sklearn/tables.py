@@ -28,7 +28,10 @@ class Layout(NamedTuple):
         found = {name: _labels_in(column, name) for name, column in zip(names, _columns(table))}
         labelled = {name: labels for name, labels in found.items() if labels is not None}
         most = int(np.clip(MOST_INDICATORS // (len(table) * max(len(labelled), 1)), 8, MOST_LABELS))
-        return cls(names, {name: _commonest(labels, most) for name, labels in labelled.items()})
+        categories = {name: _commonest(labels, most) for name, labels in labelled.items()}
+        if len(categories) == len(names) and not any(categories.values()):
+            raise ValueError(f"There is nothing to learn from: no label in the columns {names} occurs twice.")
+        return cls(names, categories)
 
     def numbers(self, table: Any) -> np.ndarray:
         """The table as `model_` takes it: a category as its index, a gap as NaN."""

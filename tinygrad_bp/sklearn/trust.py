@@ -18,7 +18,9 @@ FAR = 1.5  # times the distance within which 99% of the training rows have a nei
 class Errors:
     """One output's out-of-fold errors, as multiples of the usual error at predictions of that size."""
 
-    def __init__(self, held_out: Table) -> None:
+    def __init__(self, held_out: Table, fitted: int) -> None:
+        """`fitted` numbers, the kinds' weights and the mean, were chosen on these rows, and flatter them."""
+        self.allowance = np.sqrt((held_out.rows + fitted) / max(held_out.rows - fitted, 1))
         sizes, predicted = abs(held_out.y - held_out.x), held_out.x
         count = int(np.clip(held_out.rows // ROWS_PER_GROUP, 1, MOST_GROUPS))
         groups = np.array_split(np.argsort(predicted), count)
@@ -38,32 +40,36 @@ class Errors:
         if share > 1:  # Too few rows to show so rare an error: take the errors to be normal.
             spread = np.sqrt(np.average(self.multiples**2, weights=self.weights))
             multiple = max(multiple, spread * student.ppf((1 + float(level)) / 2, count))
-        return multiple * self._usual_at(predicted)
+        return self.allowance * multiple * self._usual_at(predicted)
 
 
 class Region:
     """Where the training rows lie: the range of each column, and the neighbourhood of each row."""
 
-    def __init__(self, x: np.ndarray, features: np.ndarray, numeric: int, rng: Any) -> None:
-        """`x` is the table as `model_` takes it. The first `numeric` of its `features` are numbers."""
+    def __init__(self, x: np.ndarray, features: np.ndarray, numeric: list[int], rng: Any) -> None:
+        """`x` is the table as `model_` takes it. Its `numeric` columns come first among the `features`."""
         low, high = np.fmin.reduce(x), np.fmax.reduce(x)
-        margin = MARGIN * high - MARGIN * low
+        margin = np.isin(np.arange(len(low)), numeric) * (MARGIN * high - MARGIN * low)
         self.low, self.high = np.nan_to_num(low - margin, nan=np.inf), high + margin
         self.has_gaps = np.isnan(x).any(axis=0)
-        features = features[rng.permutation(len(features))[:MOST_KEPT]]
+
         # Distances are Mahalanobis's, so that a row which breaks a correlation is far.
-        variances, self.axes = _principal_axes(features[:, :numeric])
-        self.stretch = 1 / np.sqrt(variances + 1e-3) - 1 / np.sqrt(1e-3)
+        features = features[rng.permutation(len(features))[:MOST_KEPT]]
+        numbers = features[: 2 * PROBES, : len(numeric)]
+        _, lengths, self.axes = np.linalg.svd(numbers, full_matrices=False)
+        floor = 1e-3 + (len(numeric) / len(numbers)) ** 2  # Few rows show correlations that are not there.
+        self.stretch, self.stretch_elsewhere = (lengths**2 / len(numbers) + floor) ** -0.5, floor**-0.5
+
         rows = self._placed(features)
-        self.rows = rows[np.sort(np.unique(rows @ rng.normal(size=rows.shape[1]), return_index=True)[1])]
-        self.rows = self.rows.astype(np.float32)
+        distinct = np.unique(rows @ rng.normal(size=rows.shape[1]), return_index=True)[1]
+        self.rows = rows[np.sort(distinct)].astype(np.float32)
         nearest = self._distances(self.rows[:PROBES], rank=min(1, len(self.rows) - 1))
         self.reach = FAR * np.quantile(nearest, 0.99) + 1e-3
 
     def _placed(self, features: np.ndarray) -> np.ndarray:
         numbers, indicators = np.split(features, [self.axes.shape[1]], axis=1)
-        whitened = numbers / np.sqrt(1e-3) + (numbers @ self.axes.T * self.stretch) @ self.axes
-        return np.c_[whitened, indicators]
+        along_axes = (numbers @ self.axes.T * (self.stretch - self.stretch_elsewhere)) @ self.axes
+        return np.c_[numbers * self.stretch_elsewhere + along_axes, indicators]
 
     def _distances(self, rows: np.ndarray, rank: int = 0) -> np.ndarray:
         def nearest(block: np.ndarray, start: int) -> np.ndarray:
@@ -77,9 +83,3 @@ class Region:
         if not outside.all():
             outside[~outside] = self._distances(self._placed(features[~outside])) > self.reach
         return outside
-
-
-def _principal_axes(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The variances along the principal axes of centred numbers, and those axes as rows."""
-    _, lengths, axes = np.linalg.svd(numbers[:4000], full_matrices=False)
-    return lengths**2 / len(numbers[:4000]), axes
