@@ -3,7 +3,7 @@
 Both are known by their numbers and their slopes, so it does not matter which ops spell them.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -87,16 +87,18 @@ def _declared(loss: Any) -> Classification:
 def _alike(nodes: list[Value], gradients: dict[Value, Any]) -> list[list[Value]]:
     """Nodes in groups that a loop over rows or classes made, newest first."""
     depths: dict[Value, int] = {}
-    groups = defaultdict(list)
     for node in nodes:
         depth = 0
         for x in node.inputs:
             if isinstance(x, Value) and depths[x] >= depth:
                 depth = depths[x] + 1
         depths[node] = depth
-        if node in gradients:
+    widths, last = Counter(depths.values()), set(nodes[-NEAR_THE_LOSS:])
+    groups = defaultdict(list)
+    for node, depth in depths.items():
+        # The links of a long chain of scalars would each make a group, only to be dropped.
+        if (widths[depth] > 1 or node.shape or node in last) and node in gradients:
             groups[depth, node.op, id(node.origin[0]), node.origin[1], node.shape].append(node)
-    last = set(nodes[-NEAR_THE_LOSS:])
     return [g for g in reversed(groups.values()) if len(g) * g[0].size > 1 or (g[0].size and g[0] in last)]
 
 
