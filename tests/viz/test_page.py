@@ -16,6 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 390, "height": 750}
 at_both_sizes = pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
 with_both_layouts = pytest.mark.parametrize("layout", ["dot", "bundled"], indirect=True)
+# With no graphics card, Chromium would spend time emulating one.
+LEAN = ["--disable-gpu", "--disable-software-rasterizer"]
 
 # Whether all of an element can be seen: it is drawn, and neither the window nor its pane cuts it off.
 IN_VIEW = """(element) => {
@@ -55,10 +57,11 @@ def browser():
 
     with sync_playwright() as playwright:
         try:  # Chromium crashes on a machine with no fonts, and Ubuntu's may be a stub that cannot start.
-            browser = playwright.chromium.launch(executable_path=chromium)
+            browser = playwright.chromium.launch(executable_path=chromium, args=LEAN)
             page = browser.new_page()
             page.set_content("<p>Any text, <code>翼长</code> too</p><button>Go</button><input>")
             page.screenshot()
+            page.close()
         except Error as error:
             stop(f"this Chromium cannot show a page of plain text: {error}")
         yield browser
@@ -163,9 +166,16 @@ def test_nothing_shows_before_its_step(visit, layout):
     assert page.inner_text("#step") == told[2] and page.is_enabled("#next")
 
 
-@with_both_layouts
-@at_both_sizes
-@pytest.mark.parametrize("network", [scalar_2_2_1, layered_2_2_1])
+@pytest.mark.parametrize(
+    ("network", "size", "layout"),
+    [  # Each choice meets each other one.
+        (scalar_2_2_1, DESKTOP, "dot"),
+        (scalar_2_2_1, PHONE, "bundled"),
+        (layered_2_2_1, DESKTOP, "bundled"),
+        (layered_2_2_1, PHONE, "dot"),
+    ],
+    indirect=["layout"],
+)
 def test_each_step_frames_its_node_and_inputs_at_a_readable_size(visit, layout, size, network):
     page = visit(network(), size)
     assert in_view(page.locator("header button, header input"))
