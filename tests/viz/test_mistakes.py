@@ -124,6 +124,17 @@ def filled(model, number):
     return model
 
 
+@spelled(
+    built_in=lambda: nn.mse_loss(bp.softmax(mlp(1)(X)), YES),
+    by_hand=lambda: nn.mse_loss(softmax(X @ weights(4, 1)), YES),
+    logarithm=lambda: -(bp.log_softmax(mlp(1)(X))[:, 0] * YES).mean(),
+    one_row=lambda: nn.mse_loss(nn.Softmax()(mlp(1)(X[:1])), YES[:1]),
+)
+def test_a_softmax_over_a_single_output_is_found(loss):
+    (finding,) = bp.diagnose(loss())
+    assert finding.kind == "axis" and "single score" in finding.summary
+
+
 def trained(model):
     bp.fit(model, X, Y, optim.Adam(model.parameters(), lr=0.01), epochs=20, compile=False)
     return model

@@ -56,6 +56,12 @@ def attention_pooling():
 
 
 @healthy
+def a_mixture_of_one_expert():
+    gate, expert = model = nn.Sequential(nn.Linear(4, 1), nn.Linear(4, 1))
+    return model, lambda: nn.mse_loss(bp.softmax(gate(X)) * expert(X), Y)
+
+
+@healthy
 def ranking_a_list():
     return on_outputs(1, lambda z: -(bp.log_softmax(z, axis=0)[:, 0] * YES).mean())
 
@@ -302,6 +308,14 @@ def not_yet_cleared(model, loss):
 def test_gradients_that_differ_on_purpose_are_not_left_over(use):
     model = nn.MLP([4, 8, 1])
     assert not bp.diagnose(use(model, nn.mse_loss(model(X), Y)))
+
+
+def test_samples_added_up_on_purpose_can_be_diagnosed_before_each_backward_pass():
+    model = nn.MLP([4, 8, 1])
+    for x, y in zip(X[:4], Y):
+        loss = (model(x) - y) ** 2
+        assert not bp.diagnose(loss, model)
+        loss.backward()
 
 
 def test_the_gradient_of_data_may_pile_up():

@@ -108,11 +108,12 @@ class Anatomy(Survey):
     @cached_property
     def neurons(self) -> list[list[Value]]:
         """The hidden neurons of a network whose weights are scalars, each as its nodes, one for each row."""
+        scalars = {node for node in self.nodes if not node.inputs and node.size == 1}
         outgoing = defaultdict(list)
-        for node in self.nodes:
+        for node in self.nodes if len(scalars) > 2 else ():  # Fewer weights make no layer.
             if node.op is ops.multiply and len(node.live) == 2:
                 for x, weight in (node.inputs, node.inputs[::-1]):
-                    if x.inputs and not weight.inputs and weight.size == 1:
+                    if x.inputs and weight in scalars:
                         outgoing[x].append(weight)
         found = defaultdict(list)
         for x, weights in outgoing.items():

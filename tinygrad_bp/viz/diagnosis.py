@@ -50,6 +50,7 @@ def _check_the_computation(net: Anatomy, report: Report) -> None:
     report.check("probabilities given to a loss that wants logits", mistakes.probabilities_as_logits(net))
     report.check("a column broadcast against a vector", mistakes.column_meets_vector(net))
     report.check("a softmax or normalisation along the rows", mistakes.normalised_along_rows(net))
+    report.extend(mistakes.softmax_of_one(net))
     report.check("a prediction made in training mode", mistakes.prediction_in_training_mode(net))
 
 

@@ -32,7 +32,10 @@ def by_depth(survey: Anatomy, chosen: list[Value]) -> list[list[Value]]:
     depths: dict[Value, int] = {}
     layers = defaultdict(list)
     for node in survey.nodes if members else ():
-        depth = max([depths[parent] for parent in parents(node)], default=0)
+        depth = 0
+        for x in node.inputs:
+            if isinstance(x, Value) and depths[x] > depth:
+                depth = depths[x]
         if node in members:
             layers[depth].append(node)
             depth += 1
@@ -44,7 +47,7 @@ def _flat_layers(survey: Anatomy, layers: list[list[Value]]) -> Iterator[Finding
     groups: dict[tuple[Any, ...], list[Value]] = defaultdict(list)
     for depth, layer in enumerate(layers):
         for node in layer:
-            if node.size > 1 and len(layers) <= DEEPEST:
+            if len(layers) <= DEEPEST and node.size > 1:
                 groups[node.op, depth, node.origin[:2], id(node.scope and node.scope[0])].append(node)
             else:  # One number says little, as does one link of a long chain: judge them together.
                 groups[node.op, depth if len(layer) > 3 else len(layers) - 1].append(node)
@@ -56,7 +59,7 @@ def _flat_layers(survey: Anatomy, layers: list[list[Value]]) -> Iterator[Finding
 
 
 def _feeds_weights(survey: Anatomy, node: Value) -> bool:
-    return any(user.op and user.op.kind == "product" for user, _ in survey.uses.get(node, ()))
+    return any(x is node for product in survey.products for x in product.inputs)
 
 
 def _weights_before(node: Any) -> Any:

@@ -118,6 +118,31 @@ def normalised_along_rows(net: Anatomy) -> Iterator[Finding]:
             return
 
 
+def softmax_of_one(net: Anatomy) -> Iterator[Finding]:
+    for node in net.arrays:
+        # Attention over one token is such a softmax too, but it weighs something.
+        if _is_a_sure_class(node) and net.source_layer(node) and not _weighs_something(net, node):
+            yield Finding.at(
+                net,
+                node,
+                "axis",
+                f"{net.titled(node)} takes a softmax over a single score",
+                "A lone class has the probability 1 whatever its score, so the weights get no gradient.",
+                "Give the last layer an output for each class. For yes or no, keep the one output and use "
+                "binary_cross_entropy_with_logits, or a sigmoid.",
+            )
+            return
+
+
+def _is_a_sure_class(node: Any) -> bool:
+    """Whether a node is a column of shares that are all 1, or of their logarithms."""
+    if node.shape[-1] != 1 or not node.size:
+        return False
+    if node.op is array_ops.log_softmax:
+        return not node.saved[0].any()
+    return node.op in (array_ops.softmax, ops.divide) and bool((node.saved[0] == 1).all())
+
+
 def _class_axis(net: Anatomy, node: Value) -> int | None:
     """That of the last layer's units or, with no such layer, the one along which the loss picks a label."""
     if layer := net.source_layer(node):
@@ -170,7 +195,7 @@ def prediction_in_training_mode(net: Anatomy) -> Iterator[Finding]:
                 net,
                 node,
                 "training mode",
-                f"{net.name(root)} was computed in training mode, with {net.title(module)} switched on",
+                f"{net.name(root)} was computed in training mode (module {net.title(module)})",
                 "In that mode dropout zeroes units at random and batch normalisation uses the batch's own "
                 "statistics, so predictions are noisy or depend on the other rows.",
                 "Call model.eval() before you predict or validate, and model.train() to go on training.",

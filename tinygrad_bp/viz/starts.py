@@ -43,7 +43,7 @@ def equal_units(net: Anatomy) -> Iterator[Finding]:
                 yield _twins(
                     net, layer.node, f"of {net.name(layer.weights)}", len(twins), len(units), at_zero
                 )
-    neurons = net.neurons
+    neurons = net.neurons if len(net.neurons) > 1 else []
     sums = [_neuron(nodes, net.value) for nodes in neurons]
     groups = [
         g for g in _equal_rows(sums) if trained_leaves(neurons[g[0]][0]) != trained_leaves(neurons[g[1]][0])

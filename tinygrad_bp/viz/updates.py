@@ -64,8 +64,8 @@ def leftover_gradients(net: Anatomy, optimizer: Optimizer | None) -> Iterator[Fi
             + f" and {count(len(stale) - 1, 'other')}" * (len(stale) > 1),
             f"backward() adds to .grad. This pass sent a gradient of length {number(own)}, "
             f"on top of {number(extra)} that was already there, so a step follows old gradients too.",
-            "Call zero_grad() before each backward(). To add up batches on purpose, divide each loss by "
-            "their number.",
+            "Call zero_grad() before each backward(). If you add up gradients on purpose, with no step in "
+            "between, all is well: diagnose each loss before its backward().",
         )
 
 
