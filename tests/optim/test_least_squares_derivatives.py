@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
+from tests.autograd.op_nodes import nodes_by_op, skip_if_it_needs_scipy
 from tests.optim.test_levenberg_jacobian import INDEPENDENT, MIXED, draw
+from tinygrad_bp.autograd import ops
+from tinygrad_bp.autograd.op import op_table
+from tinygrad_bp.graph.loops import loop, output
 from tinygrad_bp.graph.trace import trace
 from tinygrad_bp.optim.curves import runners
 
@@ -49,6 +53,26 @@ def test_a_traced_jacobian_matches_central_differences(name, way, monkeypatch):
         monkeypatch.setattr(runners, "MANY_PARAMETERS", 99 if way == "in blocks" else 1)
     x, flat = draw(23)
     check_jacobian(lambda p: GRAPHS[name](x, p[:9].reshape(3, 3), p[9:]), flat)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "op",
+    [op for op in op_table() if op.with_rules and op not in (loop, output, ops.refilled)],
+    ids=lambda op: op.name,
+)
+def test_every_op_carries_tangents(op):
+    skip_if_it_needs_scipy(op)
+    for operands, options in nodes_by_op()[op][:3]:
+        varied = [i for i, x in enumerate(operands) if (op.variadic or op.rules[i]) and np.isfinite(x).all()]
+        rng = np.random.default_rng(1)
+        ways = {i: rng.uniform(0.01, 0.02, (*np.shape(operands[i]), 2)) for i in varied}
+
+        def f(p, operands=operands, options=options, ways=ways):
+            return op(*(x + ways[i] @ p if i in ways else x for i, x in enumerate(operands)), **options)
+
+        if varied and np.size(f(np.ones(2))):
+            check_jacobian(f, np.ones(2))
 
 
 def scanned(p):
@@ -191,3 +215,9 @@ def test_a_branch_that_cannot_take_values_may_be_met_on_the_way():
     result = bp.least_squares(lambda p: decay(p if p[1] > 0.9 else [float(x) for x in p]), [1, 1])
     assert_is_the_decay_fit(result)
     assert "cannot take Values" in result.derivatives
+
+
+def test_series_whose_labels_do_not_match_have_missing_rows():
+    series = pytest.importorskip("pandas").Series
+    with pytest.raises(ValueError, match="row 0 is nan"):
+        bp.least_squares(lambda p: p * series(T) - series(Y, index=range(1, 31)), 1)

@@ -86,6 +86,11 @@ def test_a_term_that_misses_the_data_is_a_plateau_though_the_others_fit(model, s
         assert not bp.least_squares(lambda p: curve(p) - curve(truth), start).converged
 
 
+def test_a_threshold_that_has_no_slope_is_not_called_converged():
+    with pytest.warns(RuntimeWarning, match=r"plateau.*x\[0\]"):
+        bp.least_squares(lambda p: np.where(p[0] < T, p[1], p[2]) - (T > 7), [2, 1, 1])
+
+
 @pytest.mark.parametrize("curve", [lambda p: p[0] * p[1] * T, lambda p: (p[0] + p[1]) * T])
 def test_parameters_that_are_redundant_everywhere_do_not_spoil_a_minimum(curve):
     result = bp.least_squares(lambda p: curve(p) - 2 * T - np.cos(T), [1, 3])

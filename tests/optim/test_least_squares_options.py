@@ -118,6 +118,10 @@ def test_a_combination_may_be_determined_where_its_parameters_are_not():
     assert result.derived(lambda p: p[0] - p[1])[1] == np.inf
 
 
+def test_the_printout_has_digits_down_to_the_error():
+    assert "x = 1700000002.74 ± 0.2" in repr(bp.least_squares(lambda p: p - 1.7e9 - Y / Y.mean() * 2.74, 1))
+
+
 def test_the_printout_shows_strong_correlations():
     printout = repr(bp.least_squares(lambda p: p["a"] * (T + 20) + p["b"] - Y, {"a": 1, "b": 1}))
     assert f"a and b {-(T + 20).mean() / np.sqrt(((T + 20) ** 2).mean()):.3f}" in printout

@@ -37,13 +37,12 @@ class Function:
             if self.shape is None or not self.has_worked:
                 raise
             return np.full(math.prod(self.shape), np.nan)  # `math.log(-1)` says what NumPy says by NaN.
-        self.has_worked = True
         result = raw(self._weighted(answer))
-        if self.shape not in (None, result.shape):
+        if self.has_worked and result.shape != self.shape:
             raise ValueError(
                 f"The function's result changed from shape {self.shape} to {result.shape}. Keep it fixed."
             )
-        self.shape = result.shape
+        self.shape, self.has_worked = result.shape, True
         if getattr(answer, "dtype", None) == np.float32:
             self.rounding = float(np.finfo(np.float32).eps)
         return np.array(result, float).reshape(-1)  # A copy, as the function may fill one array each time.

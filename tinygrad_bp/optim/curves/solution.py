@@ -83,7 +83,7 @@ class Solution:
         if np.isinf(self.covariance).any():
             lines.append("± inf marks a parameter that the data do not determine.")
         names = self._parameters.names
-        lines += [f"{name} = {self._vector[i]:.8g} {self._doubt(i)}" for i, name in enumerate(names)]
+        lines += [f"{name} = {self._line(i)}" for i, name in enumerate(names)]
         strong = np.argwhere(np.triu(abs(self.correlation) >= STRONG, 1))
         pairs = sorted(strong, key=lambda pair: -abs(self.correlation[*pair]))
         if shown := [
@@ -93,11 +93,12 @@ class Solution:
             lines.append(f"Strong correlations: {', '.join(shown)}{more}.")
         return "\n".join(lines)
 
-    def _doubt(self, i: int) -> str:
-        bounds = self._parameters.bounds
+    def _line(self, i: int) -> str:
+        x, error, bounds = self._vector[i], np.sqrt(self.covariance[i, i]), self._parameters.bounds
         low, high = (bounds[0][i], bounds[1][i]) if bounds else (None, None)
-        if self._vector[i] not in (low, high):
-            return f"± {np.sqrt(self.covariance[i, i]):.3g}"
-        return (
-            "(fixed)" if low == high else f"(at its {'lower' if self._vector[i] == low else 'upper'} bound)"
-        )
+        if x == low == high:
+            return f"{x:.8g} (fixed)"
+        if x in (low, high):
+            return f"{x:.8g} (at its {'lower' if x == low else 'upper'} bound)"
+        digits = 3 + int(np.log10(abs(x) / error)) if 0 < error < abs(x) / 1e5 else 8  # down to its error's
+        return f"{x:.{min(digits, 15)}g} ± {error:.3g}"

@@ -50,10 +50,16 @@ def _is_multiple_root(local: Local, first: Local) -> bool:
 
 def examine(objective: Objective, local: Local, first: Local) -> Verdict | Local:
     """The verdict on a point where the steps from `first` have ended, or a lower one to go on from."""
-    promised, precision = local.newton[1], max(local.precision, 1e-14)
-    if np.sqrt(local.cost) <= 16 * EPS * local.signal or _is_multiple_root(local, first):
+    (step, promised), doubt = local.newton, 100 * max(local.precision, 1e-14)
+    # Terms that have run away in opposite directions do not excuse a poor fit by their rounding.
+    signal = min(local.signal, 1e8 * (first.signal + first.cost**0.5))
+    if local.cost**0.5 <= 16 * EPS * signal or _is_multiple_root(local, first):
         return ZERO
-    is_level = promised <= 1e2 * precision * local.cost or np.sqrt(promised) <= 1e2 * precision * local.signal
+    is_level = (
+        promised <= doubt * local.cost
+        or promised**0.5 <= 16 * EPS * signal
+        or abs(step) @ local.norms <= doubt * signal
+    )
     is_determined = not local.inverse.idle.size
     # The slope is level at a saddle too. Steps lead there only if symmetry keeps a parameter where it was.
     has_moved = abs(local.x - first.x) * local.norms > 1e-8 * np.sqrt(local.cost)
@@ -89,13 +95,10 @@ def _matters_elsewhere(objective: Objective, local: Local, first: Local) -> bool
     """Whether the idle directions are a plateau's. Those of a + b or a·b are idle everywhere."""
     free = np.ones(len(local.x), bool) if local.free is None else local.free
     sizes = np.where(local.x != 0, local.x, 1) * (1 + np.cos(np.arange(len(free))) / 4)
-    changed = [
-        free,
-        *(np.arange(len(free)) == i for i in np.flatnonzero(undetermined(local, local.inverse))[:4]),
-    ]
-    points = [np.where(free, first.x, local.x)]
-    points += [np.where(some, factor * sizes, local.x) for some in changed for factor in ELSEWHERE]
-    for point in points:
+    trials = [(free, np.where(free, first.x, local.x))]
+    alone = [np.arange(len(free)) == i for i in np.flatnonzero(undetermined(local, local.inverse))[:4]]
+    trials += [(some, np.where(some, k * sizes, local.x)) for some in (free, *alone) for k in ELSEWHERE]
+    for moved, point in trials:
         try:
             other = objective.near(np.clip(point, *local.bounds) if local.bounds else point)
         except Exception:  # The function was never meant for such parameters.
@@ -103,4 +106,6 @@ def _matters_elsewhere(objective: Objective, local: Local, first: Local) -> bool
         other.precision *= 100  # A direction must matter beyond doubt.
         if other.is_finite and other.inverse_for(local.free).rank > local.inverse.rank:
             return True
+        if not local.curvature[moved].any() and abs(other.cost - local.cost) > 1e-6 * local.cost:
+            return True  # It matters by jumps, as a threshold does.
     return False
