@@ -54,8 +54,8 @@ def target(request):
     if request.param == "baseline":
         chosen = machine.Target("x86-64" if ON_X86 else "generic", "", 16, 12)
     elif request.param == "avx2":
-        if "+avx2" not in chosen.features:
-            pytest.skip("this processor has no AVX2")
+        if chosen.vector_bytes <= 32:
+            pytest.skip("this processor's own vectors are no wider than AVX2's")
         chosen = machine.Target("haswell", "", 32, 12)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "host", lambda: chosen)

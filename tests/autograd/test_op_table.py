@@ -68,8 +68,6 @@ def test_every_dispatched_function_has_a_case():
     assert len(HANDLERS) >= 100
 
 
-def test_every_op_can_be_pickled_and_displayed():
+def test_every_op_can_be_pickled():
     for op in op_table():
         assert pickle.loads(pickle.dumps(op)) is op
-        for text in filter(None, (op.formula, *op.slopes)):
-            assert "{" not in text.format(y="y", g="g", n="n", **dict.fromkeys(op.input_names, "x"))

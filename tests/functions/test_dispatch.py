@@ -187,8 +187,8 @@ def test_a_refusal_never_advises_what_would_change_the_answer(x):
 
 
 def test_too_many_arguments_name_the_users_function(x):
-    with pytest.raises(TypeError, match=r"x\.flatten got too many arguments. It takes \(order\)"):
-        x.flatten(0, 1)
+    with pytest.raises(TypeError, match=r"x\.ravel got too many arguments. It takes \(order\)"):
+        x.ravel(0, 1)
 
 
 def test_a_numpy_without_fix_works():

@@ -19,7 +19,7 @@ from ..autograd.storage import assign, raw
 from .arguments import Impure, are_alike, varies
 from .nodes import Graph
 from .reach import Reach
-from .surroundings import Surroundings, is_same
+from .surroundings import CONTAINERS, Surroundings, is_same
 from .trace import trace
 from .tracer import Leak
 
@@ -145,7 +145,11 @@ class Snapshot(Surroundings):
     def restore(self, is_unwanted: Callable[[Any], bool] = lambda now: True) -> None:
         """Undo the changes to the user's own objects and containers, and to random generators."""
         for holder, key, old, new in list(self._differences()):
-            if id(holder) not in self.foreign and is_unwanted(new):
+            if (
+                isinstance(holder, (*CONTAINERS, CellType))
+                and id(holder) not in self.foreign
+                and is_unwanted(new)
+            ):
                 _put_back(holder, key, old)
         for generator, position in zip(self.generators, self.positions) if is_unwanted(None) else ():
             if repr(_position(generator)) == repr(position):
@@ -176,7 +180,7 @@ def _put_back(holder: Any, key: Any, old: Any) -> None:
     elif isinstance(holder, list | set | deque):
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(old)
-    elif type(holder) is CellType and old:
+    elif old:
         holder.cell_contents = old[0]
 
 
