@@ -86,6 +86,12 @@ def test_a_term_that_misses_the_data_is_a_plateau_though_the_others_fit(model, s
         assert not bp.least_squares(lambda p: curve(p) - curve(truth), start).converged
 
 
+def test_a_term_that_a_bound_switches_off_in_the_wrong_place_is_a_plateau():
+    curve, truth = MODELS[7]
+    with pytest.warns(RuntimeWarning, match=r"plateau.*x\[1\]"):
+        bp.least_squares(lambda p: curve(p) - curve(truth), [0, 18, 3], bounds=(0, np.inf))
+
+
 def test_a_threshold_that_has_no_slope_is_not_called_converged():
     with pytest.warns(RuntimeWarning, match=r"plateau.*x\[0\]"):
         bp.least_squares(lambda p: np.where(p[0] < T, p[1], p[2]) - (T > 7), [2, 1, 1])
@@ -100,6 +106,15 @@ def test_parameters_that_are_redundant_everywhere_do_not_spoil_a_minimum(curve):
 def test_a_start_at_a_saddle_or_a_maximum_is_left():
     assert bp.least_squares(lambda p: p[0] * p[1] * T - 2 * T, [0, 0]).x.prod() == pytest.approx(2)
     assert abs(bp.least_squares(lambda p: [p, 3 - p * p], 0).x) == pytest.approx(2.5**0.5)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_saddle_in_a_corner_of_the_bounds_is_left(offset):
+    def rise(p):
+        return p[0] * (1 - np.exp(-p[1] * T)) + p[2]
+
+    result = bp.least_squares(lambda p: rise(p) - rise([2, 0.5, 1]), [0, 0, offset], bounds=(0, np.inf))
+    assert result.converged and result.x == pytest.approx([2, 0.5, 1])
 
 
 def test_a_start_at_the_answer_is_converged():

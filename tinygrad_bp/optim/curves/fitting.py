@@ -99,7 +99,7 @@ def _last_step(found: Found) -> np.ndarray:
     """A step too short to be checked still adds digits."""
     local = found.local
     step, promised = local.newton
-    is_short = promised <= 1e-13 * local.cost and max(abs(step / local.x).tolist()) < 1e-3
+    is_short = promised <= 1e-13 * local.cost and (abs(step) <= 1e-3 * local.sizes).all()
     return local.moved(step) if is_short and not found.verdict.remedy else local.x
 
 

@@ -44,9 +44,8 @@ class Local:
         self.signal = float(self.norms.dot(self.sizes))  # the size of the terms, which decides their rounding
         self.free = None  # or, with bounds, which parameters none of them holds
         if bounds:
-            self.free = ~(
-                ((x <= bounds[0]) & (self.gradient >= 0)) | ((x >= bounds[1]) & (self.gradient <= 0))
-            )
+            (low, high), slope = bounds, self.gradient
+            self.free = ~((low == high) | ((x <= low) & (slope > 0)) | ((x >= high) & (slope < 0)))
         self._triangle: Any = None
         if self.is_finite:
             self.inverse = self.inverse_for(self.free)

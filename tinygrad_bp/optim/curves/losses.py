@@ -30,6 +30,10 @@ class Robust:
         shrunk = np.where(z > 0, np.sqrt(loss / z), 1)
         return residuals * shrunk, slope / shrunk
 
+    def softened_block(self, block: np.ndarray) -> np.ndarray:
+        values, slopes = self.softened(block[-1])
+        return np.concatenate([block[:-1] * slopes, values[None]])
+
     def variance(self, residuals: np.ndarray, spare: int) -> float:
         """What takes the place of the noise's variance in the covariance, by Huber's formula."""
         z = (residuals / self.scale) ** 2

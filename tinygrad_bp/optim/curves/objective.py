@@ -1,11 +1,11 @@
 """What a fit minimises: the residuals under their loss, within the bounds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .local import Local
+from .local import Blocks, Local
 from .losses import Robust
 from .residuals import Residuals
 
@@ -28,14 +28,14 @@ class Objective:
             return self.near(x) if self.residuals.take_care() else self._local(x, self._mended)
         return local
 
-    def _local(self, x: np.ndarray, blocks: Any) -> Local:
-        def softened() -> Iterator[np.ndarray]:
-            assert self.loss
-            for block in blocks(x):
-                values, slopes = self.loss.softened(block[-1])
-                yield np.concatenate([block[:-1] * slopes, values[None]])
+    def gradient(self, x: np.ndarray) -> Any:
+        return sum(block[:-1] @ block[-1] for block in self._softened(self.residuals.blocks(x)))
 
-        return Local(x, softened if self.loss else lambda: blocks(x), self.residuals.precision, self.bounds)
+    def _local(self, x: np.ndarray, blocks: Callable[[np.ndarray], Blocks]) -> Local:
+        return Local(x, lambda: self._softened(blocks(x)), self.residuals.precision, self.bounds)
+
+    def _softened(self, blocks: Blocks) -> Any:
+        return map(self.loss.softened_block, blocks) if self.loss else blocks
 
     def _mended(self, x: np.ndarray) -> list[np.ndarray]:
         """With differences in place of infinite slopes, such as that of sqrt(p) at 0."""

@@ -25,8 +25,9 @@ class Quadratic:
         self.slopes = self.directions @ local.gradient / local.cost
 
     def _gradient_change(self, axis: np.ndarray) -> np.ndarray:
-        after, before = (self.objective.near(self.local.moved(side * STEP * axis)) for side in (1, -1))
-        return self.axes @ (after.gradient - before.gradient) * axis.sum() / (after.x - before.x).sum()
+        after, before = (self.local.moved(side * STEP * axis) for side in (1, -1))
+        change = self.objective.gradient(after) - self.objective.gradient(before)
+        return self.axes @ change * axis.sum() / (after - before).sum()
 
     def is_bowl(self) -> bool:
         """Whether it curves up in every direction, with the bottom here. A kink counts as a sharp curve."""

@@ -63,10 +63,8 @@ def examine(objective: Objective, local: Local, first: Local) -> Verdict | Local
     is_determined = not local.inverse.idle.size
     # The slope is level at a saddle too. Steps lead there only if symmetry keeps a parameter where it was.
     has_moved = abs(local.x - first.x) * local.norms > 1e-8 * np.sqrt(local.cost)
-    if is_level and is_determined and has_moved[local.free].all():
+    if is_level and is_determined and (has_moved if local.free is None else has_moved[local.free]).all():
         return MINIMUM
-    if local.free is not None and not local.free.any():
-        return MINIMUM if local.curvature.any() or (local.bounds[0] == local.bounds[1]).all() else FLAT
     curve = Quadratic(objective, local, first)
     if lower := curve.way_down(curve.newton_step(), *curve.other_steps()):
         return lower
@@ -106,6 +104,9 @@ def _matters_elsewhere(objective: Objective, local: Local, first: Local) -> bool
         other.precision *= 100  # A direction must matter beyond doubt.
         if other.is_finite and other.inverse_for(local.free).rank > local.inverse.rank:
             return True
-        if not local.curvature[moved].any() and abs(other.cost - local.cost) > 1e-6 * local.cost:
-            return True  # It matters by jumps, as a threshold does.
+        if not local.curvature[moved].any():
+            acts_by_jumps = abs(other.cost - local.cost) > 1e-6 * local.cost  # as a threshold does
+            frees_another = other.is_finite and other.free is not None and (other.newton[0][~free] != 0).any()
+            if acts_by_jumps or (frees_another and other.newton[1] > 1e-6 * local.cost):
+                return True
     return False
