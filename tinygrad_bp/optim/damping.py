@@ -50,7 +50,7 @@ class Damping(NamedTuple):
 
         def gain_by(step: np.ndarray) -> tuple[float, float, Any]:
             cost, residuals = trial(step)
-            return objective - cost - (penalty and penalty * (x + step) @ (x + step)), cost, residuals
+            return objective - cost - (penalty and penalty * _squared(x + step)), cost, residuals
 
         # Too much damping stalls too, in the flattest directions, so give up only after a sweep from none.
         for damping, limit in ((usual, np.inf), (least, usual)):
@@ -58,7 +58,7 @@ class Damping(NamedTuple):
             while damping < limit:
                 ridge = damping * scale + floor
                 step = local.solve(ridge, pull)
-                promised = -2 * step.dot(slope) - penalty * step.dot(step) - local.squared_change(step)
+                promised = -2 * step.dot(slope) - penalty * _squared(step) - local.squared_change(step)
                 if abs(promised) <= EPS * objective or (x + step).tobytes() == x.tobytes():
                     break
                 if promised > 0:
@@ -75,6 +75,10 @@ class Damping(NamedTuple):
         return None
 
 
+def _squared(vector: np.ndarray) -> float:
+    return vector.dot(vector)
+
+
 def _bent(local: Damped, step: Any, residuals: Any, ridge: Any, pull: Any, scale: Any) -> Any:
     """The step again, allowing for the curve that its trial showed, so that it follows a winding valley.
 
@@ -84,4 +88,4 @@ def _bent(local: Damped, step: Any, residuals: Any, ridge: Any, pull: Any, scale
         pull = pull + (residuals[rows] - before - block @ step) @ block
     bent = local.solve(ridge, pull)
     change = bent - step
-    return bent if change @ (scale * change) <= 0.25 * step @ (scale * step) else None
+    return bent if change.dot(scale * change) <= 0.25 * step.dot(scale * step) else None

@@ -73,7 +73,8 @@ class LevenbergMarquardt(Optimizer):
         moving = [p for p in self.params if p.requires_grad]
         if not moving:
             raise ValueError("Every parameter has requires_grad=False, so there is nothing to train.")
-        self._jacobian = Jacobian(moving)
+        if self._jacobian.columns.keys() != set(moving):
+            self._jacobian = Jacobian(moving)
         local = linearise(parts_of(closure), self._jacobian)
         if not math.isfinite(local.cost):
             raise ValueError(
@@ -120,7 +121,7 @@ class LevenbergMarquardt(Optimizer):
                 with no_grad():  # It saves memory, but on small arrays it takes longer than recording.
                     return sum(float(part @ part) for part in parts), None
             residuals = np.concatenate(list(parts))
-            return float(residuals @ residuals), residuals if len(residuals) == local.count else None
+            return float(residuals.dot(residuals)), residuals if len(residuals) == local.count else None
 
         penalty = self.penalty if self.bayesian else 0.0
         descent = DAMPING.descend(local, weights, trial, self.state.get("damping"), penalty=penalty)
@@ -131,7 +132,7 @@ class LevenbergMarquardt(Optimizer):
 
     def _place(self, weights: np.ndarray) -> None:
         for p, columns in self._jacobian.columns.items():
-            assign(p, weights[columns].reshape(p.shape).astype(p.dtype)[()])
+            assign(p, weights[columns].reshape(p.shape).astype(p.dtype, copy=False)[()])
 
     def _weights(self) -> np.ndarray:
         return np.concatenate([raw(p).reshape(-1) for p in self._jacobian.columns], dtype=np.float64)
@@ -147,7 +148,7 @@ class LevenbergMarquardt(Optimizer):
         if self.penalty and size:
             noise = local.cost / max(local.count - effective, 1)
             # Errors that are not yet fitted look like noise, and a fast rise would feed on itself.
-            penalty = max(np.clip(noise * effective / size, penalty / 8, penalty * 2), TINY)
+            penalty = max(min(noise * effective / size, penalty * 2), penalty / 8, TINY)
         self.state |= {"penalty": float(penalty), "effective_parameters": effective}
 
 

@@ -65,23 +65,23 @@ class ByRows:
     """Keeps J and solves with JJᵀ, which is the smaller when parameters outnumber residuals."""
 
     def __init__(self, blocks: list[Kept]) -> None:
-        self.jacobian, self.residuals, rows = (np.concatenate(parts) for parts in zip(*blocks))
+        self.jacobian, self.residuals, rows = map(np.concatenate, zip(*blocks)) if blocks[1:] else blocks[0]
         self.kept = [(self.jacobian, self.residuals, rows)]
-        self.cost, self.count = float(self.residuals @ self.residuals), len(self.residuals)
-        self.gradient = self.residuals @ self.jacobian
+        self.cost, self.count = float(self.residuals.dot(self.residuals)), len(self.residuals)
+        self.gradient = self.residuals.dot(self.jacobian)
         self.curvature = np.einsum("ij,ij->j", self.jacobian, self.jacobian)
 
     def squared_change(self, step: np.ndarray) -> float:
-        change = self.jacobian @ step
-        return change @ change
+        change = self.jacobian.dot(step)
+        return change.dot(change)
 
     def _through_rows(self, ridge: np.ndarray, right: np.ndarray) -> np.ndarray:
         scaled = self.jacobian / np.sqrt(ridge)
-        return _solved(_plus_diagonal(scaled @ scaled.T, 1), right)
+        return _solved(_plus_diagonal(scaled.dot(scaled.T), 1.0), right)
 
     def solve(self, ridge: np.ndarray, pull: np.ndarray) -> np.ndarray:
-        left = self._through_rows(ridge, self.residuals - self.jacobian @ (pull / ridge))
-        return -(left @ self.jacobian + pull) / ridge
+        left = self._through_rows(ridge, self.residuals - self.jacobian.dot(pull / ridge))
+        return -(left.dot(self.jacobian) + pull) / ridge
 
     def determined(self, ridge: np.ndarray) -> np.ndarray:
         return np.einsum("ij,ij->j", self.jacobian, self._through_rows(ridge, self.jacobian)) / ridge
