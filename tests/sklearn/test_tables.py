@@ -119,6 +119,17 @@ def test_lists_and_masked_arrays_give_what_a_data_frame_does():
     np.testing.assert_allclose(model.model_(masked).data[:, 0], wanted)
 
 
+def test_columns_whose_names_are_numbers_are_picked_by_name_too():
+    frame = FRAME[["size", "new"]].set_axis([10, 20], axis=1)
+    model = BPRegressor(**QUICK).fit(frame, PRICE)
+    assert (model.predict(frame[[20, 10]]) == model.predict(frame)).all()
+
+
+def test_a_lone_column_of_text_may_come_as_a_vector():
+    model = BPRegressor(**QUICK).fit(FRAME[["colour"]], PRICE)
+    np.testing.assert_allclose(model.model_(FRAME["colour"]).data[:, 0], model.predict(FRAME[["colour"]]))
+
+
 def test_only_the_commonest_of_very_many_labels_are_told_apart():
     frame = pandas.DataFrame({"shop": [f"shop {i % 1000}" for i in range(3000)] + ["the big one"] * 50})
     model = BPClassifier(**QUICK | {"max_iter": 1}).fit(frame, np.arange(3050) % 2)

@@ -30,6 +30,8 @@ def encoded(x: Any, columns: list[str], categories: dict[str, list[Any]]) -> Any
             raise ValueError(f"The input lacks the columns {missing}. It needs {columns}.")
         parts = [x[found[name]] for name in columns]
     elif categories and (x if isinstance(x, np.ndarray) else np.asarray(x)).dtype.kind in "OU":
+        if len(columns) == 1 and np.ndim(x) == 1 and len(x) > 1:
+            x = np.ma.asarray(x, object)[:, None]  # A vector is the one column.
         if np.shape(x)[-1:] != (len(columns),):
             raise ValueError(f"The input needs the columns {columns}, but has shape {np.shape(x)}.")
         parts = list(np.ma.asarray(x, object).T)

@@ -89,6 +89,10 @@ class _Estimator(BaseEstimator):
             return validate_data(self, X, reset=False, dtype=np.float64)
         table = as_table(X, self)
         validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
+        names = {str(name): name for name in getattr(X, "columns", ())}
+        if names and names.keys() == set(self.model_.columns):
+            # scikit-learn checks the order of the names only if they are text.
+            table = X[[names[name] for name in self.model_.columns]]
         return self._layout.numbers(table)
 
     def _outputs(self, X: Any) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -41,11 +42,11 @@ class Job:
 
 @dataclass
 class Kind:
-    """`build(rng)` makes one untrained network, which takes the features after the layers in `front`."""
+    """`build(rng=...)` makes one untrained network, which takes the features after the layers in `front`."""
 
     name: str
     job: Job
-    build: Callable[[Any], nn.Module]
+    build: Callable[..., nn.Module]
     front: list[nn.Module] = field(default_factory=list)
     rows_to_trust: int = 0  # With fewer held-out rows, its winning is likelier luck than merit.
 
@@ -58,7 +59,7 @@ class ByLevenberg(Kind):
     """The evidence rule sets the penalty. Once the held-out rows are predicted, it learns from them too."""
 
     def train(self, table: Table, held_out: np.ndarray, rng: Any) -> tuple[nn.Module, History, np.ndarray]:
-        network, steps = self.build(rng), self.job.max_iter or 40
+        network, steps = self.build(rng=rng), self.job.max_iter or 40
         optimizer = optim.LevenbergMarquardt(network.parameters(), bayesian=True)
         options = {"min_change": 1e-4, "rng": rng}
         history = self.job.fit(network, table.take(_others(table, held_out)), optimizer, steps, **options)
@@ -79,7 +80,7 @@ class ByAdam(Kind):
         return optim.Adam(network.parameters(), 0.02, (0.9, 0.95), weight_decay=decay)
 
     def train(self, table: Table, held_out: np.ndarray, rng: Any) -> tuple[nn.Module, History, np.ndarray]:
-        job, network = self.job, self.build(rng)
+        job, network = self.job, self.build(rng=rng)
         batch_size = int(np.clip(2 ** round(math.log2(table.rows / 6)), 8, 128))
         steps_per_epoch = math.ceil(table.rows / batch_size)
         affordable = ADAM_BUDGET / (job.networks * table.rows * sum(p.size for p in network.parameters()))
@@ -137,13 +138,9 @@ def plain_kind(job: Job, hidden: tuple[int, ...], activation: str | None, solver
     """An `nn.MLP`. The solver "auto" is Levenberg-Marquardt where that is possible and affordable."""
     sizes = (job.table.x.shape[1], *hidden, job.outputs)
     if solver == "lm" or (solver == "auto" and lm_cost(job, hidden) <= LM_LIMIT):
-        return ByLevenberg("network", job, lambda rng: nn.MLP(sizes, activation or "tanh", rng=rng))
-    return ByAdam(
-        "network",
-        job,
-        lambda rng: nn.MLP(sizes, activation or "relu", init=nn.init.glorot, rng=rng),
-        settles=bool(hidden),
-    )
+        return ByLevenberg("network", job, partial(nn.MLP, sizes, activation or "tanh"))
+    build = partial(nn.MLP, sizes, activation or "relu", init=nn.init.glorot)
+    return ByAdam("network", job, build, settles=bool(hidden))
 
 
 def lm_cost(job: Job, hidden: tuple[int, ...]) -> float:
@@ -176,16 +173,19 @@ def _ramps_kind(job: Job) -> Kind:
     # Many columns get fewer ramps and curves each, which bounds time and memory.
     ramps, curves = np.clip(np.array([1024, 256]) // max(len(picked), 1), [4, 1], [32, 4]).tolist()
     knots = np.array([_knots(x[:, i], ramps + 1) for i in picked])
-
-    def build(rng: Any) -> nn.Module:
-        return nn.Sequential(
-            *([Ramps(picked, knots, curves, rng)] if picked else []),
-            *(Dense(x.shape[1] + curves * len(picked), UNITS, rng, gated=True), nn.SiLU()),
-            *(Dense(UNITS, UNITS, rng), nn.SiLU()),
-            Dense(UNITS, job.outputs, rng),
-        )
-
+    build = partial(_ramps_network, x.shape[1], job.outputs, picked, knots, curves)
     return ByAdamW("ramps", job, build, front, rows_to_trust=20)
+
+
+def _ramps_network(
+    inputs: int, outputs: int, picked: list[int], knots: Any, curves: int, rng: Any
+) -> nn.Module:
+    return nn.Sequential(
+        *([Ramps(picked, knots, curves, rng)] if picked else []),
+        *(Dense(inputs + curves * len(picked), UNITS, rng, gated=True), nn.SiLU()),
+        *(Dense(UNITS, UNITS, rng), nn.SiLU()),
+        Dense(UNITS, outputs, rng),
+    )
 
 
 def _knots(column: np.ndarray, count: int) -> np.ndarray:
