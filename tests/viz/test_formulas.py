@@ -95,6 +95,8 @@ def test_printed_formulas_give_what_the_op_and_its_rules_do(op):
             assert np.size(found) <= np.size(share), f"{formula} does not say that it is summed"
             assert_agrees(found.reshape(share.shape) if found.size == share.size else found, share, formula)
             checked += 1
+    if op not in nodes_by_op():
+        pytest.importorskip("scipy")  # The cases of its special functions need it.
     assert checked or not any(op.slopes), "No case in tests/autograd records this op."
 
 
