@@ -86,6 +86,11 @@ def test_the_module_is_the_whole_model_saved_exported_or_pickled(kind, tmp_path)
     np.testing.assert_allclose(runpy.run_path(str(tmp_path / "net.py"))["predict"](X), expected, rtol=1e-9)
 
 
+def test_fitting_works_where_gradients_are_switched_off():
+    with bp.no_grad():
+        assert BPClassifier(**QUICK, max_iter=5).fit(U, U[:, 0] > 0).score(U, U[:, 0] > 0) > 0.9
+
+
 def test_a_long_table_is_predicted_in_blocks_with_the_modules_own_numbers():
     model, X = BPRegressor(**QUICK).fit(U, SURFACE), np.random.default_rng(1).normal(size=(3 * 4096 + 1, 2))
     assert (model.predict(X) == model.model_(X).data[:, 0]).all()

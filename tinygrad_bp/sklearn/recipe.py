@@ -12,6 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from .. import nn
 from ..autograd import Value, no_grad
+from ..autograd.mode import switched
 from ..train.data import Table
 from ..train.history import History
 from .kinds import Job, Kind
@@ -19,6 +20,7 @@ from .modules import Blend
 
 FOLDS = 5
 MOST_HELD_OUT = 4000  # rows in a fold
+TRUTH_TABLE = 64  # rows
 LEAST_WEIGHT = 0.01
 LEAST_GAIN = 0.1  # in the log likelihood of all held-out rows together
 
@@ -66,7 +68,7 @@ def trained(job: Job, kinds: list[Kind], seed: int, n_jobs: int | None) -> Train
         held_out = held_out._replace(x=held_out.y[:, None] + errors)
         weights, offset = _for_numbers(held_out, kinds), np.zeros(job.outputs)
 
-    if len(kinds) > 1 and weights.max() <= LEAST_WEIGHT:
+    if len(kinds) > 1 and weights.max() <= LEAST_WEIGHT and job.table.rows <= TRUTH_TABLE:
         # No row could be told from the others, as in XOR. The trace that stays may as well know them all.
         network, history, _ = _train(kinds[-1], tables[-1], np.arange(job.table.rows), [seed])
         networks, histories = (*networks[:-1], (network,)), (*histories[:-1], (history,))
@@ -128,6 +130,7 @@ def _for_numbers(held_out: Table, candidates: list[Kind]) -> np.ndarray:
     return _pruned(weights)
 
 
+@switched(recording=True)
 def _for_classes(held_out: Table, job: Job, flattery: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The weights of the logits with the least log loss. With none, the answer is the classes' shares."""
     rows, kinds, classes = held_out.x.shape
