@@ -221,3 +221,18 @@ def test_series_whose_labels_do_not_match_have_missing_rows():
     series = pytest.importorskip("pandas").Series
     with pytest.raises(ValueError, match="row 0 is nan"):
         bp.least_squares(lambda p: p * series(T) - series(Y, index=range(1, 31)), 1)
+
+
+@pytest.mark.parametrize(("centre", "width"), [(0, 1e-20), (1.7e9, 10), (4.7e14, 1e6)])
+def test_differences_do_not_step_over_a_narrow_peak(centre, width):
+    u = np.linspace(-5, 5, 40)
+    y = 3 * np.exp(-((u - 0.3) ** 2)) + np.random.default_rng(0).normal(0, 0.05, 40)
+
+    def misfit(p, x):
+        return p[0] * np.exp(-(((x - p[1]) / p[2]) ** 2)) - y
+
+    plain = bp.least_squares(lambda p: misfit(p, u), [2, 0, 2])
+    boxed = bp.least_squares(lambda p: misfit([*map(float, p)], centre + width * u), [2, centre, 2 * width])
+    assert boxed.converged and boxed.derivatives != "exact"
+    assert (boxed.x - [0, centre, 0]) / [1, width, width] == pytest.approx(plain.x, abs=1e-4)
+    assert boxed.standard_errors / [1, width, width] == pytest.approx(plain.standard_errors, rel=3e-3)

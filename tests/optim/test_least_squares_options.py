@@ -148,3 +148,25 @@ def test_the_printout_shows_strong_correlations():
 def test_bad_options_name_their_cause(options, message):
     with pytest.raises(ValueError, match=message):
         bp.least_squares(named, {"size": 1, "rest": [1, 1]}, **options)
+
+
+@pytest.mark.parametrize("loss", ["huber", "soft_l1"])
+def test_robust_errors_hold_when_f_scale_is_far_below_the_noise(loss):
+    y = np.random.default_rng(0).normal(0, 1e4, 2001)
+    result = bp.least_squares(lambda p: p - y, 100, loss=loss)
+    error_of_a_median = 1e4 * np.sqrt(np.pi / 2 / len(y))
+    assert result.standard_errors == pytest.approx(error_of_a_median, rel=0.2)
+
+
+def test_data_sets_of_different_lengths_each_have_their_sigma():
+    sigmas = [np.array([1.0, 2, 3]), np.array([4.0, 5])]
+    result = bp.least_squares(lambda p: [p - Y[:3], p - Y[3:5]], 1, sigmas)
+    assert result.x == pytest.approx(np.average(Y[:5], weights=np.arange(1, 6) ** -2.0))
+
+
+def test_the_printout_says_why_an_error_is_nan():
+    assert "Pass sigma" in repr(bp.least_squares(lambda p: p[0] + p[1] * T[:2] - Y[:2], [1, 1]))
+    noisy = np.random.default_rng(0).normal(0, 1e4, (8, 15))
+    printouts = [repr(bp.least_squares(lambda p, y=y: p - y, 1, loss="cauchy")) for y in noisy]
+    unknown = [text for text in printouts if "nan" in text]
+    assert unknown and all("Raise f_scale" in text for text in unknown)

@@ -36,7 +36,14 @@ def differences(
         before, after = (np.where(np.isfinite(own), own, other) for own, other in (sides, sides[::-1]))
         return Difference((before + after) / 2, step, float(norm(after - before)))
 
-    found = [difference(i, share * (abs(x[i]) or 1)) for i in range(len(x))]
+    def first(i: int) -> Difference:
+        """A step may pass right over a narrow peak, and the sides then disagree until it is short enough."""
+        usual = d = difference(i, share * (abs(x[i]) or 1))
+        while d.bend > norm(d.slopes) / 10 and d.step > max(1e3 * rounding * abs(x[i]), usual.step / 1e30):
+            d = difference(i, d.step / 30)
+        return d if d.bend < norm(d.slopes) / 10 else usual  # At a kink or a jump, they never agree.
+
+    found = [first(i) for i in range(len(x))]
     signal = max(norm(middle), *(norm(d.slopes) * abs(size) for d, size in zip(found, x)))
     for i, d in enumerate(found):
         # Too short a step is lost in rounding, as for a parameter near zero. Too long a one meets the curve.

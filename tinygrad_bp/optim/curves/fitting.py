@@ -88,7 +88,8 @@ def _at_the_start(objective: Objective) -> Local:
         where, number = first_failure(finite, values)
         raise ValueError(
             f"The residual{where} is {number} at the start. Drop or fill missing data, "
-            "or start from other values; bp.diagnose(residuals) says where it comes from."
+            "or start from other values. To see where it comes from, call the function on bp.Value "
+            "parameters and pass its result to bp.diagnose."
         )
     raise ValueError(
         "The residuals or their slopes are too large to square at the start. Start from other values."

@@ -94,7 +94,7 @@ def _whole(answer: Any) -> Any:
 
 
 def _checked_sigma(sigma: Any) -> np.ndarray:
-    numbers = np.asarray(as_floats(raw(sigma), np.float64, "sigma"))
+    numbers = np.asarray(as_floats(raw(_whole(sigma)), np.float64, "sigma"))
     if not (good := (numbers > 0) & (numbers < np.inf)).all():
         where, number = first_failure(good, numbers)
         raise ValueError(

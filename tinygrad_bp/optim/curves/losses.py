@@ -36,10 +36,23 @@ class Robust:
 
     def variance(self, residuals: np.ndarray, spare: int) -> float:
         """What takes the place of the noise's variance in the covariance, by Huber's formula."""
+        stiffness = self._stiffness(residuals, spare)
+        return float((self._pull(residuals) ** 2).sum() / spare / stiffness**2) if stiffness > 0 else np.nan
+
+    def _pull(self, residuals: np.ndarray) -> np.ndarray:
+        """Huber's ψ: half of the loss's slope."""
+        return residuals * self.terms((residuals / self.scale) ** 2)[1]
+
+    def _stiffness(self, residuals: np.ndarray, spare: int) -> float:
+        """The mean slope of ψ."""
+        # With a scale far below the noise, the curve passes through one point for each parameter, and those
+        # alone have a slope. So leave them out, and take secants wide enough to span several of the others.
+        others = np.sort(abs(residuals))[-spare:]
+        if (width := others[int(spare ** (2 / 3)) - 1]) > self.scale:
+            return float(np.mean(self._pull(others + width) - self._pull(others - width)) / (2 * width))
         z = (residuals / self.scale) ** 2
         _, slope, bend = self.terms(z)
-        stiffness = np.mean(slope + 2 * z * bend)
-        return float(((slope * residuals) ** 2).sum() / spare / stiffness**2) if stiffness > 0 else np.nan
+        return float(np.mean(slope + 2 * z * bend))
 
 
 def loss_named(name: Any, scale: Any) -> Robust | None:

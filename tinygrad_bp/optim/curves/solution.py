@@ -82,6 +82,12 @@ class Solution:
             lines.append(f"Derivatives by {self.derivatives}.")
         if np.isinf(self.covariance).any():
             lines.append("± inf marks a parameter that the data do not determine.")
+        if np.isnan(self.covariance.diagonal()).any():
+            lines.append(
+                "± nan: the loss takes most points for outliers. Raise f_scale to the size of the noise."
+                if self.degrees_of_freedom
+                else "± nan: no points are left over to show the noise. Pass sigma, or add points."
+            )
         names = self._parameters.names
         lines += [f"{name} = {self._line(i)}" for i, name in enumerate(names)]
         strong = np.argwhere(np.triu(abs(self.correlation) >= STRONG, 1))
