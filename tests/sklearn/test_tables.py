@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import runpy
 import subprocess
 import sys
 
@@ -143,7 +144,10 @@ def test_only_the_commonest_of_very_many_labels_are_told_apart():
         (pandas.date_range("2020", periods=ROWS), "'odd' holds dates"),
         (pandas.date_range("2020", periods=ROWS, tz="UTC"), "'odd' holds dates"),
         (pandas.date_range("2020", periods=ROWS).date, "'odd' holds dates"),
-        (["?", *map(str, range(ROWS - 1))], r"'odd' holds numbers and also the text \['\?'\]"),
+        (
+            ["?", *map(str, range(ROWS - 1))],
+            r"'odd' seems to hold numbers or dates, but has text such as \['\?'\]",
+        ),
     ],
 )
 def test_a_bad_column_is_named_and_the_fitted_model_stays(regressor, column, message):
@@ -181,3 +185,49 @@ def test_a_bad_column_at_prediction_is_named(regressor):
 def test_a_bad_target_is_named(kind, y, message):
     with pytest.raises(ValueError, match=message):
         kind().fit([[0], [1], [2], [3]], y)
+
+
+def small(kind=BPRegressor):
+    return kind(2, max_iter=3, n_networks=1, random_state=0)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [f"{1000 + 37.5 * i:,.1f}" for i in range(60)],
+        ["?", "n/a", "-", "none", *map(str, range(56))],
+        [str(np.datetime64("2020-01-01") + i) for i in range(60)],
+    ],
+)
+def test_quantities_held_as_text_are_refused_and_not_dropped_as_ids(cells):
+    with pytest.raises(ValueError, match="'reading' seems to hold numbers or dates"):
+        small().fit(pandas.DataFrame({"reading": cells, "x": range(60)}), np.arange(60))
+
+
+def test_a_label_is_the_same_whichever_dtype_a_csv_reader_gave_it():
+    regressor = small().fit(pandas.DataFrame({"rooms": ["1", "2", "3+"] * 10}), [1, 5, 9] * 10)
+    text, whole, real = (regressor.predict(pandas.DataFrame({"rooms": [x]})) for x in ("1", 1, 1.0))
+    assert text == whole == real != regressor.predict(pandas.DataFrame({"rooms": ["other"]}))
+    with pytest.raises(ValueError, match="'rooms' needs labels"), pytest.warns(UserWarning):
+        regressor.predict(np.array([[0.0]]))
+
+
+def test_what_lies_under_a_mask_is_not_read(tmp_path):
+    regressor = BPRegressor(max_iter=3, n_networks=1, random_state=0).fit(RNG.random((30, 2)), RNG.random(30))
+    rows, expected = np.ma.array([[-999.0, 0]], mask=[[1, 0]]), regressor.predict([[np.nan, 0]])
+    bp.export(regressor.model_, tmp_path / "net.py")
+    np.testing.assert_allclose(runpy.run_path(str(tmp_path / "net.py"))["predict"](rows).ravel(), expected)
+    assert regressor.predict(list(rows)) == expected
+
+
+def test_a_target_of_durations_is_refused():
+    with pytest.raises(ValueError, match="'wait' holds dates or times"):
+        small().fit([[1], [2], [3]], pandas.Series(pandas.to_timedelta([np.nan, 1, 2], "D"), name="wait"))
+
+
+@pytest.mark.parametrize("dtype", ["boolean", object])
+def test_boolean_classes_come_back_as_booleans(dtype):
+    classifier = small(BPClassifier).fit(
+        [[1], [2], [8], [9]], pandas.Series([False, False, True, True], dtype=dtype)
+    )
+    assert classifier.predict([[1]]).dtype == bool

@@ -49,8 +49,10 @@ def numbers(column: Any, name: str, labels: list[Any] | None) -> np.ndarray:
         return cells.data
     if labels is None and cells.dtype.kind in "mM":
         raise ValueError(f"The column {name!r} must hold numbers, as it did in training, not dates or times.")
-    index = {label: i for i, label in enumerate(labels or ())}
-    convert = float if labels is None else lambda cell: index.get(cell, index.get(str(cell), -1))
+    # A CSV reader gives the same label as "1", 1 or 1.0, depending on the other rows.
+    texts = {str(label).removesuffix(".0"): i for i, label in enumerate(labels or ())}
+    index = texts | {label: i for i, label in enumerate(labels or ())}
+    convert = float if labels is None else lambda c: index.get(c, texts.get(str(c).removesuffix(".0"), -1))
     try:
         found = [np.nan if is_gap(cell) else convert(cell) for cell in cells_of(column)]
     except (TypeError, ValueError) as error:

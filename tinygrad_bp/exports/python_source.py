@@ -75,7 +75,10 @@ def predict(x):
 {body}
 '''
 
-_AS_ARRAY = {"f": "np.asarray(x, dtype=np.{})", "i": 'np.asarray(x).astype(np.{}, casting="same_kind")'}
+_AS_ARRAY = {
+    "f": "np.ma.asarray(x, dtype=np.{}).filled(np.nan)",
+    "i": 'np.asarray(x).astype(np.{}, casting="same_kind")',
+}
 
 
 def python_source(program: Program, columns: list[str], categories: Categories) -> bytes:

@@ -93,7 +93,13 @@ class _Estimator(BaseEstimator):
         if names and names.keys() == set(self.model_.columns):
             # scikit-learn checks the order of the names only if they are text.
             table = X[[names[name] for name in self.model_.columns]]
-        return self._layout.numbers(table)
+        x = self._layout.numbers(table)
+        if isinstance(table, np.ndarray) and table.dtype.kind in "iuf":
+            for name, labels in self._layout.categories.items():
+                is_text = labels and all(isinstance(label, str) for label in labels)
+                if is_text and (x[:, self._layout.columns.index(name)] == -1).any():
+                    raise ValueError(f"The column {name!r} needs labels. Only model_ takes their indices.")
+        return x
 
     def _outputs(self, X: Any) -> np.ndarray:
         x = self._numbers(X)
@@ -215,6 +221,9 @@ class BPRegressor(RegressorMixin, _Estimator):
         if self.solver not in ("auto", "lm", "adam"):
             raise ValueError(f'solver must be "auto", "lm" or "adam", not {self.solver!r}.')
         _check_given(self, y)
+        name = getattr(y, "name", None) or "y"
+        if np.asarray(y).dtype.kind in "mM":
+            raise ValueError(f"The target {name!r} holds dates or times. Turn it into numbers, such as days.")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
         weights, targets = _row_weights(sample_weight, y), np.array(y.reshape(len(y), -1), order="C")
         counted = slice(None) if weights is None else weights > 0
@@ -284,6 +293,9 @@ class BPClassifier(ClassifierMixin, _Estimator):
         """Train on the rows of `X`. `y` has a label for each: numbers or strings."""
         _check_given(self, y)
         name = getattr(y, "name", None) or "y"
+        y = np.asarray(y)  # or scikit-learn would turn nullable integers and booleans into floats
+        if y.dtype == object and not any(isinstance(label, str) for label in y.flat):
+            y = np.array(y.tolist())
         y = column_or_1d(
             check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=self), warn=True
         )

@@ -1,6 +1,7 @@
 """Reading a table as people hold it: which columns are categories, and how they all become features."""
 
 import datetime
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from .modules import Encode
 
 MOST_LABELS = 256  # in a column
 MOST_INDICATORS = 20_000_000  # in the table, one for each row and label
+QUANTITY = re.compile(r"[<>$€£]? ?-?\d[\d.,]* ?%?|\d{4}-\d\d-\d\d([ T]\d\d:.*)?")  # as in "$1,200" or a date
 
 
 class Layout(NamedTuple):
@@ -72,6 +74,8 @@ def as_table(X: Any, estimator: Any) -> Any:
         return X
     if isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
         X = np.array(X, object)  # or its numbers and gaps would become text too
+    if isinstance(X, list | tuple) and any(map(np.ma.is_masked, X)):
+        X = np.ma.array(X)
     table = check_array(X, dtype=None, ensure_all_finite=False, estimator=estimator, input_name="X")
     return X if np.ma.is_masked(X) else table
 
@@ -117,10 +121,12 @@ def _labels_in(column: Any, name: str) -> list[Any] | None:
         return labels
     distinct = set(labels)
     words = sorted(label for label in distinct if not _is_number(label))
-    if 0 < len(words) <= 3 and len(distinct) > 20:
+    # As labels, so many quantities would each occur about once, and the column would be lost in silence.
+    others = [word for word in words if not QUANTITY.fullmatch(word)]
+    if words and len(distinct) > 20 and len(others) <= max(3, len(distinct) // 10):
         raise ValueError(
-            f"The column {name!r} holds numbers and also the text {words}. If that marks a gap, replace "
-            'it by NaN. If the numbers are labels too, convert the column with .astype("category").'
+            f"The column {name!r} seems to hold numbers or dates, but has text such as {words[:5]}. Convert "
+            'it to numbers, with NaN for a gap. If they are labels, convert it with .astype("category").'
         )
     return labels if words else None
 
