@@ -67,8 +67,9 @@ class KernelWriter:
         )
         if kernel.reduction and kernel.reduction.node.op is contract:
             # Loops that read the same part of the larger operand go innermost, while that is in the cache.
+            # Next come the lanes, whose vectors share cache lines.
             larger = max(kernel.reduction.arguments or (), key=lambda term: math.prod(term.node.shape))
-            loops.sort(key=lambda loop: loop not in larger.loops)
+            loops.sort(key=lambda loop: (loop not in larger.loops, loop == kernel.lane_loop))
         self._nest(loops, self._block if kernel.transposes else self._tile, ())
 
     def _nest(self, loops: list[int], body: Callable[..., Any], carried: Sequence[Vec]) -> Sequence[Vec]:
