@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-FLOATS = FLOAT64, FLOAT32 = np.dtype(np.float64), np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+FLOATS = FLOAT64, np.dtype(np.float32)
 Array, Scalar = np.ndarray, np.float64  # Looking a name up in NumPy takes as long as a scalar product.
 
 

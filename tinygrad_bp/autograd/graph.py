@@ -58,13 +58,13 @@ def cut_from(op: Op, inputs: tuple[Any, ...]) -> Cut | None:
         return None
     behind: tuple[int, ...] = ()
     for node in unvisited:
-        if node.cut:
-            if node.cut.behind is None:
+        if cut := node.cut:
+            if cut.behind is None:
                 return Cut(reason, None)
-            behind += node.cut.behind
+            behind += cut.behind
         elif node.serial in behind:
             continue
-        else:
+        elif node.inputs:
             unvisited += [x for x in node.inputs[: REMEMBERED_BEHIND_A_CUT + 1] if isinstance(x, Storage)]
         behind += (node.serial,)
         if len(behind) > REMEMBERED_BEHIND_A_CUT:
