@@ -15,8 +15,10 @@ from tinygrad_bp import Value, nn
 from tinygrad_bp.autograd import array_ops, ops
 from tinygrad_bp.autograd.dispatch import SCIPY_SPECIAL
 from tinygrad_bp.autograd.mode import mode
+from tinygrad_bp.autograd.op import op_table
 from tinygrad_bp.functions import decompositions, gamma, special, waves
 from tinygrad_bp.functions.randomness import uniform
+from tinygrad_bp.graph.loops import loop, output
 
 for _module in pkgutil.walk_packages(nn.__path__, "tinygrad_bp.nn."):
     importlib.import_module(_module.name)
@@ -90,3 +92,9 @@ def nodes_by_op():
         for f, arrays in calls():
             f(*map(Value, arrays))
     return {op: sorted(uses, key=lambda use: -np.size(use[0][0])) for op, uses in found.items()}
+
+
+def differentiable_ops():
+    # Loops exist only under a trace, so tests/graph/test_scan.py checks their rules. `refilled` passes a
+    # gradient to an input that its numbers do not depend on, as it is meant to.
+    return [op for op in op_table() if op.with_rules and op not in (loop, output, ops.refilled)]

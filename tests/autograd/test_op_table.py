@@ -7,12 +7,11 @@ import pytest
 
 import tinygrad_bp as bp
 from tests.autograd.cases import CASES, HAS_SCIPY
-from tests.autograd.op_nodes import nodes_by_op, skip_if_it_needs_scipy
+from tests.autograd.op_nodes import differentiable_ops, nodes_by_op, skip_if_it_needs_scipy
 from tests.autograd.reference import assert_two_derivatives
 from tinygrad_bp.autograd import ops
 from tinygrad_bp.autograd.dispatch import HANDLERS, SCIPY_SPECIAL
 from tinygrad_bp.autograd.op import op_table
-from tinygrad_bp.graph.loops import loop, output
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
@@ -35,13 +34,7 @@ def check_every_rule(op):
         )
 
 
-# Loops exist only under a trace, so tests/graph/test_scan.py checks their rules. `refilled` passes a
-# gradient to an input that its numbers do not depend on, as it is meant to.
-@pytest.mark.parametrize(
-    "op",
-    [op for op in op_table() if op.with_rules and op not in (loop, output, ops.refilled)],
-    ids=lambda op: op.name,
-)
+@pytest.mark.parametrize("op", differentiable_ops(), ids=lambda op: op.name)
 def test_rules_match_finite_differences(op):
     check_every_rule(op)
 

@@ -6,11 +6,8 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
-from tests.autograd.op_nodes import nodes_by_op, skip_if_it_needs_scipy
+from tests.autograd.op_nodes import differentiable_ops, nodes_by_op, skip_if_it_needs_scipy
 from tests.optim.test_levenberg_jacobian import INDEPENDENT, MIXED, draw
-from tinygrad_bp.autograd import ops
-from tinygrad_bp.autograd.op import op_table
-from tinygrad_bp.graph.loops import loop, output
 from tinygrad_bp.graph.trace import trace
 from tinygrad_bp.optim.curves import runners
 
@@ -56,11 +53,7 @@ def test_a_traced_jacobian_matches_central_differences(name, way, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    "op",
-    [op for op in op_table() if op.with_rules and op not in (loop, output, ops.refilled)],
-    ids=lambda op: op.name,
-)
+@pytest.mark.parametrize("op", differentiable_ops(), ids=lambda op: op.name)
 def test_every_op_carries_tangents(op):
     skip_if_it_needs_scipy(op)
     for operands, options in nodes_by_op()[op][:3]:

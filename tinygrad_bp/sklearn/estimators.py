@@ -12,13 +12,13 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from .. import nn
 from ..autograd import no_grad
+from ..optim.settings import checked_count
 from ..train.data import Table
-from ..train.fit import checked_count
 from ..train.problem import ROWS_AT_ONCE
 from .kinds import LM_LIMIT, Job, Kind, lm_cost, plain_kind, usual_kinds
 from .modules import TableModel
 from .recipe import one_thread, trained, usual_networks
-from .tables import Layout, as_table, check_targets
+from .tables import Layout, as_table, check_targets, target_name
 from .trust import Errors, Region
 
 
@@ -221,7 +221,7 @@ class BPRegressor(RegressorMixin, _Estimator):
         if self.solver not in ("auto", "lm", "adam"):
             raise ValueError(f'solver must be "auto", "lm" or "adam", not {self.solver!r}.')
         _check_given(self, y)
-        name = getattr(y, "name", None) or "y"
+        name = target_name(y)
         if np.asarray(y).dtype.kind in "mM":
             raise ValueError(f"The target {name!r} holds dates or times. Turn it into numbers, such as days.")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y", estimator=self)
@@ -292,7 +292,7 @@ class BPClassifier(ClassifierMixin, _Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on the rows of `X`. `y` has a label for each: numbers or strings."""
         _check_given(self, y)
-        name = getattr(y, "name", None) or "y"
+        name = target_name(y)
         y = np.asarray(y)  # or scikit-learn would turn nullable integers and booleans into floats
         if y.dtype == object and not any(isinstance(label, str) for label in y.flat):
             y = np.array(y.tolist())

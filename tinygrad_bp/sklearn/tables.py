@@ -80,6 +80,10 @@ def as_table(X: Any, estimator: Any) -> Any:
     return X if np.ma.is_masked(X) else table
 
 
+def target_name(y: Any) -> Any:
+    return getattr(y, "name", None) or "y"
+
+
 def check_targets(y: Any) -> None:
     """Refuse a gap or an infinity among the targets, by name and row."""
     cells = np.ma.asarray(y)
@@ -92,7 +96,7 @@ def check_targets(y: Any) -> None:
         bad = np.reshape([is_gap(cell) for cell in cells_of(y)], cells.shape)
     if bad.any() and bad.ndim:
         row, *column = np.argwhere(bad)[0]
-        name = y.columns[column[0]] if hasattr(y, "columns") else getattr(y, "name", None) or "y"
+        name = y.columns[column[0]] if hasattr(y, "columns") else target_name(y)
         raise ValueError(
             f"The target {name!r} is missing (NaN) or inf in row {row}, counting from 0. Drop such rows."
         )
