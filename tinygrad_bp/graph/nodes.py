@@ -39,6 +39,9 @@ class Grad:
 
     value: Value
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Grad) and self.value is other.value  # `==` would compare their numbers.
+
 
 @dataclass
 class Graph:

@@ -96,8 +96,9 @@ class Reach:
         more = []
         if type(item).__dictoffset__ and not isinstance(item, type):
             # Asking for the attributes makes their dict, which would otherwise appear later as a change.
-            more.append(attributes := object.__getattribute__(item, "__dict__"))
-            self.attributes.add(id(attributes))
+            with contextlib.suppress(AttributeError):  # A TypeVar has attributes, but does not show them.
+                more.append(attributes := object.__getattribute__(item, "__dict__"))
+                self.attributes.add(id(attributes))
         if isinstance(item, np.ndarray):
             self.arrays.append(item)
             return [*more, *item.flat] if item.dtype == object else more
