@@ -197,8 +197,8 @@ CODE = [
         np.float32,
         np.float64,
     ),
-    *(scaled(2), scaled(3), lambda x: x + 1, lambda x: x - 1, lambda x, k=1: x * k, lambda x, k=2: x * k),
-    *(lambda x: (x if x else 1) + 2, lambda x: x if x else 1 + x, lambda x: (x if x else 1) + x),
+    *(scaled(2), scaled(3), lambda x: x + 1, lambda x, k=1: x * k, lambda x, k=2: x * k),
+    *(lambda x, *, k=1: x * k, lambda x, *, k=2: x * k),
     *(bp.jit(double), bp.jit(np.cos), types.MappingProxyType({"a": 1}), types.MappingProxyType({"a": 2})),
 ]
 
@@ -223,6 +223,19 @@ def test_a_function_is_recognised_when_made_again(path):
     exec("import numpy as np\nf = lambda x: np.tanh(x) if x else 0", in_script)
     exec("f = lambda x: np.tanh(x) if x else 0", in_notebook)
     assert reloaded(in_script["f"], in_notebook["f"], path) is in_notebook["f"]
+
+
+def test_a_function_is_matched_by_its_name_whatever_its_code(path):
+    assert reloaded(lambda x: x + 1, lambda row: row - 1, path)(3) == 2
+    elsewhere = {"__name__": "elsewhere"}
+    exec("def double(row): return row + row", elsewhere)
+    assert reloaded(double, elsewhere["double"], path) is elsewhere["double"]
+
+
+def test_renamed_closure_variables_do_not_swap_their_weights(path):
+    a, b, y, z = (nn.Linear(3, 3) for _ in range(4))
+    with pytest.raises(ValueError, match="'thing' is the function <lambda>"):
+        reloaded(lambda x: b(a(x)), lambda x: y(z(x)), path)
 
 
 def test_weights_that_only_a_function_holds_are_restored(path):
@@ -286,26 +299,45 @@ def test_a_layer_without_a_bias_does_not_gain_one(path):
         bp.load(path, nn.Linear(3, 1, bias=False))
 
 
-def test_going_back_to_a_file_removes_later_attributes_that_would_change_predictions(path):
-    class Gained(Holder):
-        offset = 0
+class Gained(Holder):
+    offset = 0
 
-        def forward(self, x):
-            return self.layer(x) * getattr(self, "gain", 1) + self.offset
+    @functools.cached_property
+    def norm(self):
+        return np.linalg.norm(self.layer.weight.data)
 
+    def forward(self, x):
+        return self.layer(x) * getattr(self, "gain", 1) / self.norm + self.offset
+
+
+def test_an_attribute_that_only_the_instance_has_stays_with_a_warning(path):
+    bp.save(Gained(None), path)
     model = Gained(None)
-    wanted = model(X).data
-    bp.save(model, path)
-    model.gain, model.offset, model.notes = 2, 5, "mine"
-    assert (bp.load(path, model)(X).data == wanted).all() and model.notes == "mine"
+    model.gain, model.notes, model.logger = 2, "mine", logging.getLogger("net")
+    with pytest.warns(UserWarning, match=r"keep=\['gain', 'notes'\]"):
+        bp.load(path, model)
+    bp.load(path, model, keep=["gain", "notes"])
+    assert (model.gain, model.notes, model.logger.name) == (2, "mine", "net")
 
 
-def test_an_attribute_that_the_class_has_gained_is_an_error(path):
-    old = Holder(1)
-    del old.thing
-    bp.save(old, path)
-    with pytest.raises(ValueError, match="'thing' is missing in the file, but 1 in the model"):
-        bp.load(path, Holder(1))
+def test_what_the_saved_model_took_from_its_class_is_taken_from_there_again(path):
+    saved, model = Gained(None), Gained(None)
+    bp.save(saved, path)
+    model.offset = 5
+    model(X)
+    assert (bp.load(path, model)(X).data == saved(X).data).all() and model.offset == 0
+
+
+def test_an_attribute_that_the_class_has_gained_stays_with_a_warning(path):
+    class Slotted(Holder):
+        __slots__ = ("thing",)
+
+    for kind in (Holder, Slotted):
+        old = kind(1)
+        del old.thing
+        bp.save(old, path)
+        with pytest.warns(UserWarning, match=r"keep=\['thing'\]"):
+            assert bp.load(path, kind(1)).thing == 1
 
 
 def test_sharing_and_cycles_are_kept(path):
@@ -347,7 +379,7 @@ def test_harmless_extras_do_not_get_in_the_way(path, tmp_path):
     assert list(fresh.state_dict()) == ["layer.weight", "layer.bias"]
 
 
-def test_an_extra_that_cannot_be_rebuilt_and_is_never_read_is_left_out_with_a_warning(path):
+def test_an_extra_that_cannot_be_rebuilt_and_that_the_instance_lacks_is_left_out_with_a_warning(path):
     model = nn.MLP([3, 2, 1])
     model.logger, model.notes = logging.getLogger("net"), Settings(2.0, (Value(1.0), nn.Tanh()))
     bp.save(model, path)
@@ -355,6 +387,50 @@ def test_an_extra_that_cannot_be_rebuilt_and_is_never_read_is_left_out_with_a_wa
         with pytest.warns(UserWarning, match=r"\['notes'\] could not be restored"):
             loaded = bp.load(path, instance)
         assert (loaded(X).data == model(X).data).all() and not hasattr(loaded, "notes")
+
+
+def test_an_attribute_that_the_class_declares_is_never_left_out(path):
+    class Squashed(nn.Module):
+        squash = np.sin
+
+    model = Squashed()
+    model.squash = np.tanh
+    for saved, instance in [
+        (model, Squashed()),
+        (nn.Ensemble(nn.Tanh(), np.sin), None),
+        (nn.Softmax(enum.IntEnum("Axis", "COLUMNS").COLUMNS), None),
+    ]:
+        bp.save(saved, path)
+        with pytest.raises(ValueError, match=r"'(squash|members.1|axis)'"):
+            bp.load(path, instance)
+
+
+def test_a_class_is_found_by_its_name_only_if_there_is_one_such(path):
+    first, second = types.ModuleType("first"), types.ModuleType("second")
+    first.Gain, second.Gain = type("Gain", (), {}), type("Gain", (), {})
+
+    class Sure(Holder):
+        def prepare(self):
+            self.thing = first.Gain()
+
+    class Unsure(Holder):
+        def prepare(self):
+            self.thing = first.Gain() if self.training else second.Gain()
+
+    bp.save(Sure(first.Gain()), path)
+    assert type(bp.load(path, Sure(None)).thing) is first.Gain
+    bp.save(Unsure(second.Gain()), path)
+    with pytest.raises(ValueError, match="'thing' is a Gain in the file, but None"):
+        bp.load(path, Unsure(None))
+    assert type(bp.load(path, Unsure(second.Gain())).thing) is second.Gain
+
+
+def test_results_that_are_remembered_on_built_in_layers_are_saved(path):
+    model = nn.MLP([3, 2, 1])
+    model[0].seen, model.loss = model[0](X), model(X).sum()
+    bp.save(model, path)
+    loaded = bp.load(path)
+    assert (loaded[0].seen.data == model[0].seen.data).all() and loaded.loss.item() == model.loss.item()
 
 
 def by_helper(model, x):
@@ -375,17 +451,13 @@ def test_an_attribute_that_is_read_indirectly_is_no_extra(forward, path):
         bp.load(path, other)
 
 
-def test_an_attribute_too_large_for_the_file_is_left_out_only_if_never_read(path, monkeypatch):
-    monkeypatch.setattr("tinygrad_bp.exports.archive.MAX_DESCRIPTION", 5000)
-    log = [{"loss": 0.5} for _ in range(500)]
-    with pytest.raises(ValueError, match=r"too large.*'thing'"):
-        bp.save(Holder(log), path)
-    model = Holder([0.5] * 10_000)
-    model.log = log
-    with pytest.warns(UserWarning, match=r"no room for \[.*'log'"):
+def test_an_attribute_too_large_for_the_file_is_named_and_the_old_file_stays(path):
+    model = Holder([0.123456789012345] * 10**6)  # As text, these numbers too would be over the limit.
+    bp.save(model, path)
+    model.log = ["epoch done " * 1000] * 2000
+    with pytest.raises(ValueError, match=r"too large.*'log'"):
         bp.save(model, path)
-    with pytest.warns(UserWarning, match="'log'"):
-        assert bp.load(path, Holder(None)).thing == model.thing
+    assert bp.load(path, Holder(None)).thing == model.thing
 
 
 def test_loading_runs_no_code_of_the_classes_that_it_restores(path):

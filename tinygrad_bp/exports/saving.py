@@ -11,7 +11,6 @@ from ..optim.optimizer import Optimizer
 from . import archive
 from .atomic import Path
 from .modelfile import format1
-from .modelfile.code import Usage
 from .modelfile.describing import Description
 from .modelfile.limits import parts_of
 from .modelfile.records import ABSENT, Misfit, NotRestorable, Records
@@ -31,22 +30,7 @@ def save(model: nn.Module, path: Path, optimizer: Any = None) -> None:
     The old file stays whole until the new one is complete. Nothing is pickled.
     """
     check_module(model, "save")
-    whole = Description(model)
-    try:
-        _write(path, whole, model, optimizer)
-    except archive.TooLarge:
-        needed = Description(model, Usage(whole.code))
-        try:
-            _write(path, needed, model, optimizer)
-        except archive.TooLarge as error:
-            largest = needed.sizes.most_common(1)[0][0]
-            raise ValueError(f"{error} Its largest attribute is {largest!r}.") from None
-        warnings.warn(
-            f"The file had no room for {needed.left_out}, which the model's code does not read.", stacklevel=2
-        )
-
-
-def _write(path: Path, description: Description, model: nn.Module, optimizer: Any) -> None:
+    description = Description(model)
     contents = {"model": description.add(model), "objects": description.records}
     if optimizer is not None:
         names = _trained_by(optimizer, model)
@@ -57,7 +41,13 @@ def _write(path: Path, description: Description, model: nn.Module, optimizer: An
             )
         state = description.add(dict(optimizer.state_dict()))
         contents["optimizer"] = {"type": type(optimizer).__name__, "parameters": names, "state": state}
-    archive.write(path, contents, description.arrays)
+    try:
+        archive.write(path, contents, description.arrays)
+    except archive.TooLarge as error:
+        largest = description.sizes.most_common(1)[0][0]
+        raise ValueError(
+            f"{error} Its largest attribute is {largest!r}. Keep that outside the model, or make it smaller."
+        ) from None
 
 
 def load(
@@ -100,8 +90,14 @@ def load(
         raise
     if restoration.skipped:
         warnings.warn(
-            f"{restoration.skipped} could not be restored from {reader.name}; the model's code does not read "
-            "them. To restore one, pass a model that holds an object of the same class there.",
+            f"{restoration.skipped} could not be restored from {reader.name}. To restore one, pass a model "
+            "that holds the same function, or an object of the same class, there.",
+            stacklevel=2,
+        )
+    if restoration.extra:
+        warnings.warn(
+            f"{restoration.extra} are not in {reader.name}, and stay as the model has them. If forward reads "
+            f"them, it may not predict as the saved model did. To accept that, add keep={restoration.extra}.",
             stacklevel=2,
         )
     return loaded

@@ -7,7 +7,6 @@ import numpy as np
 
 from ... import nn
 from ...autograd import Value
-from .code import Usage
 from .limits import MAX_DEPTH, inside, parts_of
 from .pieces import ATOMS, Pieces, taken_apart
 
@@ -17,14 +16,11 @@ LONG = 32  # Longer lists of numbers or of text are kept as arrays.
 class Description:
     """One record for each object. Records hold atoms as they are, and other objects as `[their place]`."""
 
-    def __init__(self, model: nn.Module, usage: Usage | None = None) -> None:
-        """With a `usage`, attributes that it does not read are left out."""
+    def __init__(self, model: nn.Module) -> None:
         self.records: list[dict[str, Any]] = []
         self.arrays: dict[str, np.ndarray] = {}
         self.sizes: Counter[str] = Counter()  # roughly the bytes that each attribute takes
         self.code: list[Any] = []  # the classes and functions met
-        self.left_out: list[str] = []
-        self._usage = usage
         self._names = {id(part): name for name, part in reversed(parts_of(model, "This model").items())}
         self._places: dict[int, tuple[int, Any]] = {}  # Holding an object keeps its id from being reused.
         self._waiting: deque[tuple[dict[str, Any], Any, str, int]] = deque()
@@ -71,23 +67,13 @@ class Description:
         references = {}
         for key, item in pieces.attributes.items():
             computed = isinstance(item, Value) and item.op is not None and item.requires_grad
-            if computed and "from" in pieces.details and Usage([type(module)]).reads(key):
+            is_layer = "from" in pieces.details and not isinstance(module, nn.Sequential | nn.Ensemble)
+            if computed and is_layer and item.scope is None:
                 raise ValueError(
                     f"{module!r} holds a computed Value, such as w.T. Compute it in a forward method."
                 )
-            name = inside(self._names.get(id(module), owner), key)
-            if self._usage and not self._usage.reads(key) and not self._holds_parts(item):
-                self.left_out.append(name)
-                references[key] = [len(self.records)]
-                self.records.append({"kind": "unknown", "type": type(item).__name__})
-            else:
-                references[key] = self._refer(item, name, 0)
+            references[key] = self._refer(item, inside(self._names.get(id(module), owner), key), 0)
         return references
-
-    def _holds_parts(self, item: Any) -> bool:
-        holder = nn.Sequential()
-        holder.layers = [item]
-        return type(item) in ATOMS or any(id(part) in self._names for _, part in holder._walk())
 
     def _store(self, array: np.ndarray, owner: str, name: str | None = None) -> str:
         name = name or f"__data__/{len(self.arrays)}"

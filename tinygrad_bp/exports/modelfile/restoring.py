@@ -4,6 +4,7 @@ Modules and Values are filled in place, once everything is known to fit. Nothing
 others may share it: an object that equals the saved one stays, and one that differs is replaced by a new one.
 """
 
+import inspect
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from ... import nn
 from ...autograd import Value
 from ...autograd.convert import FLOATS
 from ...autograd.value import assign, leaf, raw
-from .code import Usage, built_in, class_details, same_code
+from .code import built_in, class_details, visible_classes
 from .describing import Description
 from .limits import inside, parts_of
 from .pieces import ATOMS, CONTAINERS, Pieces, attributes_of, can_be_blank, set_attributes, taken_apart
@@ -33,7 +34,8 @@ class Restoration:
         self.records, self.instance, self.keep = records, instance, keep
         self.parts = {} if instance is None else parts_of(instance, "This model")
         self.kept: set[str] = set()
-        self.skipped: list[str] = []  # attributes that could not be restored, and that no code reads
+        self.skipped: list[str] = []  # attributes that could not be restored, and that the instance lacks
+        self.extra: list[str] = []  # attributes that only the instance has
         self._made: dict[int, Any] = {}  # what each record has become
         self._taken: dict[int, tuple[str, Any]] = {}  # the instance's objects that are spoken for
         self._unfinished: dict[int, bool] = {}  # containers being filled, and whether each holds itself
@@ -62,12 +64,12 @@ class Restoration:
             undo()
 
     @cached_property
-    def usage(self) -> Usage:
+    def held_code(self) -> list[Any]:
         if self.instance is None:
-            return Usage({built_in(r) for r in self.records.table if r["kind"] == "Module" and "from" in r})
+            return []
         description = Description(self.instance)
         description.add(self.instance)
-        return Usage(description.code)
+        return description.code
 
     def restored(self, reference: Any, present: Any, name: str) -> Any:
         """The object for a place where the file has `reference` and the instance has `present`."""
@@ -130,8 +132,12 @@ class Restoration:
             if path in self.keep:
                 self.kept.add(path)
             elif key not in saved:
-                if self._is_stale(module, key, old, path):
-                    del after[key]
+                if _has_class_default(module, key):
+                    del after[key]  # The saved model used the default.
+                elif isinstance(old, nn.Module) or _is_parameter(old):
+                    raise Misfit(path, "missing", words_for(old))
+                elif not _is_tool(old):
+                    self.extra.append(path)
             else:
                 is_placeholder = type(old) in ATOMS and not _is_built_in(module)
                 self._may_add = present is ABSENT or is_placeholder
@@ -141,18 +147,6 @@ class Restoration:
             (partial(set_attributes, module, after), partial(set_attributes, module, before))
         )
 
-    def _is_stale(self, module: nn.Module, key: str, item: Any, name: str) -> bool:
-        """Whether an attribute that the saved model lacked must go. One that nothing reads may stay."""
-        if hasattr(type(module), key):
-            return True
-        if isinstance(item, nn.Module) or _is_parameter(item):
-            raise Misfit(name, "missing", words_for(item))
-        if not self.usage.reads(key) or _is_tool(item):
-            return False
-        if key in self.usage.constructed and item is not None:
-            raise NotRestorable(name, "missing", words_for(item))
-        return key not in self.usage.constructed
-
     def _attribute(self, reference: Any, present: Any, module: nn.Module, prefix: str, key: str) -> Any:
         is_layers = key == "layers" and isinstance(module, nn.Sequential)  # They go by their numbers alone.
         if (reference is None and _is_tool(present)) or self.records.kind(reference) == "tool":
@@ -161,9 +155,9 @@ class Restoration:
         try:
             return self.restored(reference, present, prefix if is_layers else inside(prefix, key))
         except NotRestorable:
-            if self.usage.reads(key):
+            if present is not ABSENT or _declares(type(module), key):
                 raise
-        # No code of the model reads it, so it cannot matter to a prediction. Forget what was begun.
+        # It was attached to the saved model from outside. Forget what was begun.
         for table, mark in zip((self._made, self._taken), marks):
             while len(table) > mark:
                 table.popitem()
@@ -231,7 +225,8 @@ class Restoration:
             raise KeyError(kind)
         elif reusable and kind != "unknown" and here.details["type"] == record["type"]:
             self._made[place] = present  # A function may hold itself.
-            if kind == "foreign" or same_code(record, here.details):
+            closure = here.details.get("closure")
+            if record.get("name") == here.details.get("name") and record.get("closure", closure) == closure:
                 with suppress(Misfit):  # Its insides would mean nothing to the user.
                     if _all_identical(self._items(record, "items", here.items, lambda _: name), here.items):
                         return present
@@ -297,13 +292,22 @@ class Restoration:
             return built_in(record)
         if type(present).__name__ == record["type"]:
             return type(present)
-        if record["type"] in self.usage.classes:
-            return self.usage.classes[record["type"]]
+        if len(found := visible_classes(record["type"], self.held_code)) == 1:
+            return found.pop()
         raise NotRestorable(name, in_words(record), words_for(present), code=record["type"])
 
 
 def _all_identical(new: list[Any], old: list[Any]) -> bool:
     return len(new) == len(old) and all(map(identical, new, old))
+
+
+def _has_class_default(module: nn.Module, key: str) -> bool:
+    return hasattr(type(module), key) and not inspect.isdatadescriptor(getattr(type(module), key))
+
+
+def _declares(kind: type, key: str) -> bool:
+    constructors = [vars(base)["__init__"] for base in kind.__mro__[:-1] if "__init__" in vars(base)]
+    return hasattr(kind, key) or any(key in inspect.signature(init).parameters for init in constructors)
 
 
 def _is_parameter(item: Any) -> bool:
