@@ -11,10 +11,11 @@ from .functions import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 if TYPE_CHECKING:
     from . import nn, optim
     from .compiler import jit
-    from .exports import equations, export, load, save
+    from .exports import equations, export
     from .graph import hessian, jacobian, jvp, scan, vmap
     from .nn.randomness import manual_seed
     from .optim.curves import least_squares
+    from .saving import load, save
     from .train import DivergenceError, History
     from .train.fit import fit
     from .viz import (
@@ -81,7 +82,8 @@ _FLOORS = {
     "nn.randomness": ("manual_seed",),
     "optim.curves": ("least_squares",),
     "train": ("fit", "History", "DivergenceError"),
-    "exports": ("save", "load", "equations", "export"),
+    "saving": ("save", "load"),
+    "exports": ("equations", "export"),
     "viz": (
         "draw",
         "draw_network",

@@ -8,14 +8,15 @@ import numpy as np
 
 from ..autograd import Op
 from ..nn import Module
-from .atomic import Path, write
+from ..saving.atomic import Path, write
+from ..saving.save_load import check_module
 from .c import C_PRIMITIVES, c_source
 from .columns import columns_of
 from .notation import check_distinct
 from .onnx_model import OPERATORS, onnx_model
 from .python_source import SOURCE, python_source
 from .resolution import check_resolution
-from .traced import check_module, for_one_row, program_of
+from .traced import for_one_row, program_of
 
 _PRIMITIVES: dict[str, Collection[Op]] = {".py": SOURCE, ".c": C_PRIMITIVES, ".onnx": OPERATORS}
 

@@ -14,10 +14,11 @@ from ..autograd.value import raw
 from ..graph.nodes import Node
 from ..graph.rows import resolved
 from ..nn import Module
+from ..saving.save_load import check_module
 from .columns import columns_of
 from .notation import ATOM, FORMS, Notation, Text, as_names, check_counts, check_distinct
 from .rounding import ACTIVATIONS, PRODUCTS, first_layer, round_numbers, working_inputs
-from .traced import Program, check_module, program_of
+from .traced import Program, program_of
 
 MAX_TERMS, MAX_INPUTS = 200_000, 2_000
 _REDUCTIONS = {array_ops.sum: ops.add, array_ops.max: ops.maximum, array_ops.min: ops.minimum}

@@ -52,22 +52,6 @@ class Program:
         return known[target]
 
 
-def check_module(model: Any, function: str) -> None:
-    if isinstance(model, Module):
-        return
-    remedy = "Pass an instance of nn.Module; nn.Sequential(f) makes one from a function."
-    if hasattr(model, "fit"):
-        remedy = "For a fitted BPRegressor or BPClassifier, pass its .model_."
-        if hasattr(getattr(model, "estimator", model), "steps"):  # a Pipeline, or a search over one
-            remedy += (
-                " That leaves out the pipeline's earlier steps, which you must then apply to the inputs"
-                " yourself. Or fit the estimator on the raw columns: it does its own scaling."
-            )
-    elif isinstance(model, str) or hasattr(model, "__fspath__"):
-        remedy = "Check the order of the arguments."
-    raise TypeError(f"{function} needs a model, not a {type(model).__name__}. {remedy}")
-
-
 def program_of(model: Module, primitives: Collection[Op], example: Any, width: int | None = None) -> Program:
     """Trace `model`. `width` is the number of inputs, for when neither the model nor an example tells."""
     with evaluating(model):

@@ -9,9 +9,9 @@ import numpy as np
 from ..autograd import Value
 from ..autograd.mode import switched
 from ..autograd.value import raw
-from ..exports.atomic import write
 from ..exports.notation import as_names, check_counts
 from ..nn import Module, mse_loss
+from ..saving.atomic import write
 from .layers import Layer, read_layers
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import Any
 
 import graphviz
 
-from ..exports.atomic import write
 from ..extras import require
+from ..saving.atomic import write
 from . import text
 
 FONT = "Arial,Liberation Sans,sans-serif"

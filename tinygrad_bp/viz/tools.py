@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from ..autograd import Value
-from ..exports.atomic import write
+from ..saving.atomic import write
 from .diagnosis import diagnose
 from .faults import faults
 from .findings import LISTED

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ... import nn
-from ...autograd import Value
+from .. import nn
+from ..autograd import Value
 
 MAX_PARTS, MAX_DEPTH = 100_000, 100
 

@@ -8,14 +8,12 @@ from typing import Any
 
 from .. import nn
 from ..optim.optimizer import Optimizer
-from . import archive
+from . import archive, format1
 from .atomic import Path
-from .modelfile import format1
-from .modelfile.describing import Description
-from .modelfile.limits import parts_of
-from .modelfile.records import ABSENT, Misfit, NotRestorable, Records
-from .modelfile.restoring import Restoration
-from .traced import check_module
+from .describing import Description
+from .limits import parts_of
+from .records import ABSENT, Misfit, NotRestorable, Records
+from .restore import Restoration
 
 RESUME = (
     "Load the model, build the optimiser on it, and then load both: "
@@ -101,6 +99,22 @@ def load(
             stacklevel=2,
         )
     return loaded
+
+
+def check_module(model: Any, function: str) -> None:
+    if isinstance(model, nn.Module):
+        return
+    remedy = "Pass an instance of nn.Module; nn.Sequential(f) makes one from a function."
+    if hasattr(model, "fit"):
+        remedy = "For a fitted BPRegressor or BPClassifier, pass its .model_."
+        if hasattr(getattr(model, "estimator", model), "steps"):  # a Pipeline, or a search over one
+            remedy += (
+                " That leaves out the pipeline's earlier steps, which you must then apply to the inputs"
+                " yourself. Or fit the estimator on the raw columns: it does its own scaling."
+            )
+    elif isinstance(model, str) or hasattr(model, "__fspath__"):
+        remedy = "Check the order of the arguments."
+    raise TypeError(f"{function} needs a model, not a {type(model).__name__}. {remedy}")
 
 
 def _trained_by(optimizer: Any, model: Any) -> list[str | None]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
-from tests.exports.held_code import HeldCode, X, powers, written
+from tests.saving.held_code import HeldCode, X, powers, written
 
 pytestmark = pytest.mark.filterwarnings("error")
 pytest.importorskip("llvmlite")

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ... import nn
-from ...autograd import Op, Value
-from ...autograd.value import raw
-from ...optim.optimizer import Optimizer
+from .. import nn
+from ..autograd import Op, Value
+from ..autograd.value import raw
+from ..optim.optimizer import Optimizer
 from .code import class_details, closed_over, function_details, is_ours
-from .plain import form_of
+from .plain_data import form_of
 
 ATOMS = (type(None), bool, int, float, str)  # JSON holds these as they are.
 ARRAY_KINDS = "biufcmMSU"

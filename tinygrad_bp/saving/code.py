@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ... import nn
+from .. import nn
 
 PACKAGE = __name__.partition(".")[0]
 # Classes defined here are rebuilt from their attributes, so none of them needs a word in this package.

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ... import nn
-from ...autograd import Value
+from .. import nn
+from ..autograd import Value
 from .limits import MAX_DEPTH, inside, parts_of
-from .pieces import ATOMS, Pieces, taken_apart
+from .objects import ATOMS, Pieces, taken_apart
 
 LONG = 32  # Longer lists of numbers or of text are kept as arrays.
 

@@ -10,15 +10,15 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
-from ... import nn
-from ...autograd import Value
-from ...autograd.convert import FLOATS
-from ...autograd.value import assign, leaf, raw
+from .. import nn
+from ..autograd import Value
+from ..autograd.convert import FLOATS
+from ..autograd.value import assign, leaf, raw
 from .code import built_in, class_details, visible_classes
 from .describing import Description
 from .limits import inside, parts_of
-from .pieces import ATOMS, CONTAINERS, Pieces, attributes_of, can_be_blank, set_attributes, taken_apart
-from .plain import MAKERS
+from .objects import ATOMS, CONTAINERS, Pieces, attributes_of, can_be_blank, set_attributes, taken_apart
+from .plain_data import MAKERS
 from .records import ABSENT, Misfit, NotRestorable, Record, Records, identical, in_words, same_bits, words_for
 
 # Two of these that are equal must still be two objects, as one may change later.

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ... import nn
-from ...autograd import Value
-from ...autograd.convert import FLOATS
-from ...autograd.value import assign, leaf
-from .. import archive
+from .. import nn
+from ..autograd import Value
+from ..autograd.convert import FLOATS
+from ..autograd.value import assign, leaf
+from . import archive
 from .limits import check_size, inside, parts_of
 
 # For each class that format 1 knows: the attributes that hold its Values, or the list that holds its modules.

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ...autograd.convert import FLOATS
-from ..archive import MAX_DESCRIPTION, Reader
-from .pieces import ARRAY_KINDS, ATOMS, taken_apart
-from .plain import MAKERS
+from ..autograd.convert import FLOATS
+from .archive import MAX_DESCRIPTION, Reader
+from .objects import ARRAY_KINDS, ATOMS, taken_apart
+from .plain_data import MAKERS
 
 Record = dict[str, Any]
 ABSENT: Any = object()

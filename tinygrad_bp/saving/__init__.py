@@ -1,0 +1,8 @@
+"""`save` and `load`: a model and all that its attributes hold, in one `.npz` file with no code in it.
+
+Start at `save_load.py`. The file format is specified in docs/saving.md.
+"""
+
+from .save_load import load, save
+
+__all__ = ["load", "save"]
