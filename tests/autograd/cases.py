@@ -66,8 +66,12 @@ class Pick:
 CASES = {}
 
 
+NEWER_OR_RETIRING = {"unstack", "cumulative_sum", "cumulative_prod", "matvec", "vecmat", "fix"}
+NOT_IN_THIS_NUMPY = {name for name in NEWER_OR_RETIRING if not hasattr(np, name)}
+
+
 def case(names, build, module=np):
-    CASES.update({getattr(module, name): build for name in names.split()})
+    CASES.update({getattr(module, name): build for name in names.split() if name not in NOT_IN_THIS_NUMPY})
 
 
 def call_of(function, pick):
@@ -386,6 +390,46 @@ case("cholesky", lambda p: [p.matrices(), {"upper": p.flag()}], np.linalg)
 case("matrix_power", lambda p: [p.matrices(), p.int(-2, 3)], np.linalg)
 case("multi_dot", lambda p: [[p.array((3,)), p.array((3, 2)), p.array((2, 4))]], np.linalg)
 case("matrix_rank", lambda p: [p.matrices((), 3)], np.linalg)
+
+# NumPy 2's spellings
+
+
+def vecdot(p):
+    shape, axis = p.shape(0, 2), p.one([0, -1])
+    shapes = [(3, *rest) if axis == 0 else (*rest, 3) for rest in (shape, p.narrower(shape))]
+    return *map(p.array, shapes), {"axis": axis}
+
+
+def vector_norm(p):
+    x, axis, options = reduction(p, empty=False, ord=p.one([2, 1, 3, np.inf]))
+    return x, {"axis": axis, **options}
+
+
+def matrix_norm(p):
+    return graded(p, 3, 2), {"ord": p.one(["fro", "nuc", 1, 2, np.inf]), "keepdims": p.flag()}
+
+
+def cumulative(p):
+    x, axis = p.one([p.with_axis(), (p.array(p.shape(0, 1)), None)])
+    return x, {"axis": axis, "include_initial": p.flag()}
+
+
+case("unstack", lambda p: [(pair := p.with_axis(empty=False))[0], {"axis": pair[1]}])
+case("cumulative_sum cumulative_prod", cumulative)
+case(
+    "vecdot", lambda p: p.one([vecdot(p), [p.array((3, 2)), p.array((3, 1)), {"axis": 0, "keepdims": True}]])
+)
+case("matvec", lambda p: [p.array((*(batch := p.shape(0, 2)), 2, 3)), p.array((*p.narrower(batch), 3))])
+case("vecmat", lambda p: [p.array((*(batch := p.shape(0, 2)), 2)), p.array((*p.narrower(batch), 2, 3))])
+case("vecdot", vecdot, np.linalg)
+case("matmul", matmul, np.linalg)
+case("outer", lambda p: [p.array(p.shape(1, 1)), p.array(p.shape(1, 1))], np.linalg)
+case("cross", lambda p: [p.array((3, 3)), p.array((3, 3)), {"axis": p.axis(2)}], np.linalg)
+case("tensordot", lambda p: [*(call := tensordot(p))[:2], {"axes": call[2]}], np.linalg)
+case("trace diagonal", lambda p: [p.array(p.shape(2)), {"offset": p.int(-1, 1)}], np.linalg)
+case("matrix_transpose", CASES[np.matrix_transpose], np.linalg)
+case("vector_norm", vector_norm, np.linalg)
+case("matrix_norm", matrix_norm, np.linalg)
 
 # No derivative
 

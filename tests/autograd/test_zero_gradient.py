@@ -52,7 +52,17 @@ def test_an_unused_nan_or_infinity_stays_out_of_the_gradient(function):
                 assert_unused_element_is_harmless(f, arrays, which, position, bad)
             except np.linalg.LinAlgError:
                 # NumPy itself refuses NaN in these, or some builds of it do.
-                assert function.__name__ in ("cholesky", "eigh", "eigvalsh", "svd", "svdvals", "pinv", "norm")
+                decomposing = (
+                    "cholesky",
+                    "eigh",
+                    "eigvalsh",
+                    "svd",
+                    "svdvals",
+                    "pinv",
+                    "norm",
+                    "matrix_norm",
+                )
+                assert function.__name__ in decomposing
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tinygrad_bp as bp
+from tests.autograd.cases import NOT_IN_THIS_NUMPY
 from tinygrad_bp import Value
 from tinygrad_bp.autograd.dispatch import HANDLERS
 
@@ -159,7 +160,7 @@ def test_the_manual_lists_exactly_the_supported_functions():
     page = (Path(__file__).parents[2] / "docs" / "engine.md").read_text("utf-8")
     section = page[page.index("## What is supported") : page.index("### What raises")]
     names = re.findall(r"`(\S+)`", "".join(re.findall(r"^\|.*", section, re.MULTILINE)))
-    assert {attrgetter(name)(np) for name in names} == set(HANDLERS)
+    assert {attrgetter(name)(np) for name in set(names) - NOT_IN_THIS_NUMPY} == set(HANDLERS)
 
 
 @pytest.mark.parametrize(
@@ -191,6 +192,45 @@ def test_too_many_arguments_name_the_users_function(x):
         x.ravel(0, 1)
 
 
-def test_a_numpy_without_fix_works():
-    script = "import numpy as np; del np.fix; import tinygrad_bp as bp; print(bp.grad(np.square)(3.0))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "6.0\n"
+def test_a_numpy_that_has_dropped_some_names_works():
+    script = """
+import numpy as np
+for name in "fix around amax amin radians fabs fliplr dstack vdot array_str iscomplexobj atleast_3d".split():
+    vars(np).pop(name, None)
+del np.linalg.multi_dot
+from tinygrad_bp import *
+print(grad(lambda x: np.max(x * np.round(x)))(3.0))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3.0\n"
+
+
+def test_astype_copies_unless_told_that_it_need_not(x):
+    assert x.astype(float, copy=False) is np.astype(x, float, copy=False) is x
+    assert x.astype(float) is not x
+    x.astype(np.float32, copy=False).sum().backward()
+    assert_array_equal(x.grad, np.ones((2, 2)))
+
+
+@pytest.mark.parametrize(("copy", "expected"), [(True, 1), (False, 2)])
+def test_a_traced_astype_aliases_as_numpys_does(copy, expected):
+    def f(row):
+        row = row * 1
+        alias = row.astype(float, copy=copy)
+        alias += 1
+        return row
+
+    assert_array_equal(bp.vmap(f)(np.ones((2, 3))), np.full((2, 3), expected))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.vecdot(x, x[:, :1]),
+        lambda x: np.vecdot(x[0, 0], x[0, 0]),
+        lambda x: np.linalg.outer(x, x),
+    ],
+)
+def test_the_array_api_spellings_refuse_the_shapes_that_numpy_refuses(x, call):
+    for given in (x.data, x):
+        with pytest.raises(ValueError):
+            call(given)

@@ -131,8 +131,10 @@ class ArrayMethods(Operand):
             )
         return dispatch.call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
         """Convert to float32 or float64. Integers and booleans have no gradient, and come as plain arrays."""
+        if not copy and np.dtype(dtype) == self.dtype:
+            return self
         if np.dtype(dtype).kind in "iub":
             return ops.astype(ops.detach(self), dtype=np.dtype(dtype))
         return ops.astype(self, dtype=float_dtype(dtype))

@@ -5,6 +5,8 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -30,14 +32,29 @@ class Unsupported(Exception):
     """Raised by a handler, with the name of the argument that it cannot honour, then any remedy."""
 
 
-def handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register the decorated function as what these NumPy functions do with Values."""
+def numpy_functions(*names: str) -> list[Any]:
+    """The functions with names such as "linalg.norm". NumPy adds and removes names, so some may be absent."""
+    found = []
+    for name in names:
+        with suppress(AttributeError):
+            found.append(attrgetter(name)(np))
+    return found
+
+
+def handles(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register the decorated function as what the NumPy functions of these names do with Values."""
 
     def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        HANDLERS.update(dict.fromkeys(functions, handler))
+        HANDLERS.update(dict.fromkeys(numpy_functions(*names), handler))
         return handler
 
     return register
+
+
+def add_handlers(handlers: dict[str, Callable[..., Any]]) -> None:
+    """`handles`, for a table of names and their handlers."""
+    for name, handler in handlers.items():
+        handles(name)(handler)
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "") -> Any:

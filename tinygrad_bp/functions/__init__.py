@@ -4,6 +4,7 @@ A handler takes NumPy's own argument names, in NumPy's order.
 """
 
 from . import (  # noqa: F401
+    array_api,
     decompositions,
     elementwise,
     gamma,

@@ -170,22 +170,22 @@ pinv = Op("pinv", lambda a, axis, cutoff: np.linalg.pinv(a, cutoff), _pinv_rule,
 # fmt: on
 
 
-@handles(np.linalg.eigvalsh)
+@handles("linalg.eigvalsh")
 def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
     return on_matrices(eigenvalues)(a, triangle=UPLO.upper())[..., 0, :]
 
 
-@handles(np.linalg.eigh)
+@handles("linalg.eigh")
 def _eigh(a: Any, UPLO: str = "L") -> Any:
     return EighResult(_eigvalsh(a, UPLO), on_matrices(eigenvectors)(a, triangle=UPLO.upper()))
 
 
-@handles(np.linalg.svdvals)
+@handles("linalg.svdvals")
 def _svdvals(x: Any) -> Any:
     return on_matrices(singular_values)(x)[..., 0, :]
 
 
-@handles(np.linalg.svd)
+@handles("linalg.svd")
 def _svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     if hermitian:
         return _hermitian_svd(a) if compute_uv else np.sort(abs(_eigvalsh(a)))[..., ::-1]
@@ -208,7 +208,7 @@ def _cutoff(given: Any, name: str, default: float) -> float:
     return float(default if given is None else given)
 
 
-@handles(np.linalg.pinv)
+@handles("linalg.pinv")
 def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Any:
     if rtol is ...:
         cutoff = _cutoff(rcond, "rcond", 1e-15)
@@ -221,7 +221,7 @@ def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...
     return on_matrices(pinv)(a, cutoff=cutoff)
 
 
-@handles(np.linalg.lstsq)
+@handles("linalg.lstsq")
 def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     a, b = operand(a), operand(b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):

@@ -8,7 +8,7 @@ import numpy as np
 from ..autograd import ops
 from ..autograd.convert import blank
 from ..autograd.cusps import HALF_SQUARES
-from ..autograd.dispatch import HANDLERS, handles, on_numbers
+from ..autograd.dispatch import add_handlers, handles, on_numbers
 from ..autograd.indexing import pick
 from ..autograd.op import Op
 from .common import flat_at_zero, lowered, operand, prepared
@@ -88,33 +88,30 @@ clip = Op("clip", lambda x, low, high: np.minimum(np.maximum(x, low), high),
 
 for _name, _op in {**vars(ops), **globals()}.items():
     if isinstance(_op, Op) and isinstance(getattr(np, _name, None), np.ufunc):
-        HANDLERS[getattr(np, _name)] = _op
+        handles(_name)(_op)
 
-HANDLERS.update(
+add_handlers(
     {
-        np.fabs: ops.absolute,
-        np.positive: ops.identity,
-        np.conjugate: ops.identity,
-        np.radians: deg2rad,
-        np.degrees: rad2deg,
-        np.real: lambda val: val,
-        np.rint: lambda x: rounded(x, decimals=0),
-        np.divmod: lambda x1, x2: (floor_divide(x1, x2), remainder(x1, x2)),
-        np.float_power: lambda x1, x2: prepared(x1, np.float64) ** prepared(x2, np.float64),
-        np.fmax: lambda x1, x2: np.maximum(*_without_nans(x1, x2)),
-        np.fmin: lambda x1, x2: np.minimum(*_without_nans(x1, x2)),
-        np.isinf: lambda x: abs(x) == np.inf,
-        np.logical_xor: lambda x1, x2: (operand(x1) != 0) != (operand(x2) != 0),
-        np.bitwise_and: lambda x1, x2: ops.logical_and(*_booleans(x1, x2)),
-        np.bitwise_or: lambda x1, x2: ops.logical_or(*_booleans(x1, x2)),
-        np.bitwise_xor: lambda x1, x2: ops.not_equal(*_booleans(x1, x2)),
-        np.invert: lambda x: ops.logical_not(*_booleans(x)),
+        "fabs": ops.absolute,
+        "positive": ops.identity,
+        "conjugate": ops.identity,
+        "radians": deg2rad,
+        "degrees": rad2deg,
+        "real": lambda val: val,
+        "fix": lambda x: ops.trunc(x),
+        "rint": lambda x: rounded(x, decimals=0),
+        "divmod": lambda x1, x2: (floor_divide(x1, x2), remainder(x1, x2)),
+        "float_power": lambda x1, x2: prepared(x1, np.float64) ** prepared(x2, np.float64),
+        "fmax": lambda x1, x2: np.maximum(*_without_nans(x1, x2)),
+        "fmin": lambda x1, x2: np.minimum(*_without_nans(x1, x2)),
+        "isinf": lambda x: abs(x) == np.inf,
+        "logical_xor": lambda x1, x2: (operand(x1) != 0) != (operand(x2) != 0),
+        "bitwise_and": lambda x1, x2: ops.logical_and(*_booleans(x1, x2)),
+        "bitwise_or": lambda x1, x2: ops.logical_or(*_booleans(x1, x2)),
+        "bitwise_xor": lambda x1, x2: ops.not_equal(*_booleans(x1, x2)),
+        "invert": lambda x: ops.logical_not(*_booleans(x)),
     }
 )
-
-
-if "fix" in vars(np):  # NumPy is retiring it.
-    HANDLERS[np.fix] = lambda x: ops.trunc(x)
 
 HALF_SQUARES[hypot] = lambda a, b: [a, b]
 
@@ -131,12 +128,12 @@ def _without_nans(a: Any, b: Any) -> tuple[Any, Any]:
     return ops.where(a != a, b, a), ops.where(b != b, a, b)
 
 
-@handles(np.round, np.around)
+@handles("round", "around")
 def _round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     return rounded(prepared(a, None, out), decimals=decimals)
 
 
-@handles(np.clip)
+@handles("clip")
 def _clip(
     a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
@@ -144,14 +141,14 @@ def _clip(
     return clip(prepared(a, None, out), -np.inf if low is None else low, np.inf if high is None else high)
 
 
-@handles(np.where)
+@handles("where")
 def _where(condition: Any, *branches: Any) -> Any:
     if len(branches) == 1:
         raise ValueError("np.where needs both branches: np.where(condition, if_true, if_false).")
     return ops.where(condition, *branches) if branches else on_numbers(np.nonzero, condition)
 
 
-@handles(np.select)
+@handles("select")
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     if len(condlist) != len(choicelist):
         raise ValueError(f"np.select got {len(condlist)} conditions but {len(choicelist)} choices.")
@@ -160,14 +157,14 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return default
 
 
-@handles(np.nan_to_num)
+@handles("nan_to_num")
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     largest = float(np.finfo(x.dtype).max)
     stand_ins = [nan, largest if posinf is None else posinf, -largest if neginf is None else neginf]
     return _select([x != x, x == np.inf, x == -np.inf], stand_ins, x)
 
 
-@handles(np.polyval)
+@handles("polyval")
 def _polyval(p: Any, x: Any) -> Any:
     x = operand(x)
     total = np.zeros(x.shape, x.dtype)
@@ -176,7 +173,7 @@ def _polyval(p: Any, x: Any) -> Any:
     return total
 
 
-@handles(np.interp)
+@handles("interp")
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     x, xp, fp = operand(x), operand(xp), operand(fp)
     np.interp(0, blank(xp), blank(fp))  # NumPy checks the shapes.

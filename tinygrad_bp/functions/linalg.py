@@ -9,7 +9,7 @@ import numpy as np
 
 from ..autograd.array_ops import Axes, count, extreme_rule, with_axes
 from ..autograd.cusps import HALF_SQUARES
-from ..autograd.dispatch import HANDLERS, Unsupported, axes, handles
+from ..autograd.dispatch import Unsupported, add_handlers, axes, handles
 from ..autograd.op import Op
 from ..autograd.storage import raw
 from .common import flat_at_zero, masked_by, operand
@@ -110,23 +110,23 @@ class SlogdetResult(NamedTuple):
     logabsdet: Any
 
 
-HANDLERS.update(
+add_handlers(
     {
-        np.linalg.inv: on_matrices(inv),
-        np.linalg.det: on_matrices(det),
-        np.linalg.solve: lambda a, b: solve(a, b),
-        np.linalg.slogdet: lambda a: SlogdetResult(raw(on_matrices(det_sign)(a)), on_matrices(log_det)(a)),
-        np.linalg.multi_dot: lambda arrays: functools.reduce(operator.matmul, map(operand, arrays)),
+        "linalg.inv": on_matrices(inv),
+        "linalg.det": on_matrices(det),
+        "linalg.solve": lambda a, b: solve(a, b),
+        "linalg.slogdet": lambda a: SlogdetResult(raw(on_matrices(det_sign)(a)), on_matrices(log_det)(a)),
+        "linalg.multi_dot": lambda arrays: functools.reduce(operator.matmul, map(operand, arrays)),
     }
 )
 
 
-@handles(np.linalg.cholesky)
+@handles("linalg.cholesky")
 def _cholesky(a: Any, *, upper: bool = False) -> Any:
     return _cholesky(a.mT).mT if upper else on_matrices(cholesky)(a)
 
 
-@handles(np.linalg.matrix_power)
+@handles("linalg.matrix_power")
 def _matrix_power(a: Any, n: int) -> Any:
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise np.linalg.LinAlgError(f"np.linalg.matrix_power needs square matrices, not shape {a.shape}.")
@@ -138,7 +138,7 @@ def _matrix_power(a: Any, n: int) -> Any:
     return half @ half @ a if n % 2 else half @ half
 
 
-@handles(np.linalg.norm)
+@handles("linalg.norm")
 def _linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     axis = axes(axis, x.ndim)
     if ord is None or (ord == "fro" and len(axis) == 2):

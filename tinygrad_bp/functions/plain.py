@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd.convert import blank
-from ..autograd.dispatch import HANDLERS, handles, on_numbers
+from ..autograd.dispatch import HANDLERS, add_handlers, handles, numpy_functions, on_numbers
 from ..autograd.op import Op, Operand
 from .common import flat_if_none, lowered, operand, prepared
 
@@ -21,27 +21,27 @@ def _from_shapes(function: Any) -> Callable[..., Any]:
     return lambda a, *args, **kwargs: on_numbers(function, blank(a), *args, **kwargs)
 
 
-_function: Any
-for _function in (
-    *(np.nanargmax, np.nanargmin, np.argpartition),
-    *(np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero, np.digitize, np.isin, np.signbit),
-    *(np.isclose, np.allclose, np.array_equal, np.isposinf, np.isneginf, np.linalg.matrix_rank),
-    *(np.array2string, np.array_str),
+for _function in numpy_functions(
+    *("nanargmax", "nanargmin", "argpartition"),
+    *("nonzero", "flatnonzero", "argwhere", "count_nonzero", "digitize", "isin", "signbit"),
+    *("isclose", "allclose", "array_equal", "isposinf", "isneginf", "linalg.matrix_rank"),
+    *("array2string", "array_str"),
 ):
     HANDLERS[_function] = _from_numbers(_function)
 
-for _function in (
-    *(np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj),
-    *(np.zeros_like, np.ones_like, np.empty_like),
+for _function in numpy_functions(
+    *("shape", "ndim", "size", "iscomplexobj", "isrealobj"),
+    *("zeros_like", "ones_like", "empty_like"),
 ):
     HANDLERS[_function] = _from_shapes(_function)
 
-HANDLERS[np.result_type] = lambda *items: np.result_type(
-    *(x.dtype if isinstance(x, Operand) else x for x in items)
-)
+
+@handles("result_type")
+def _result_type(*items: Any) -> np.dtype:
+    return np.result_type(*(x.dtype if isinstance(x, Operand) else x for x in items))
 
 
-@handles(np.full_like)
+@handles("full_like")
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     if not isinstance(fill_value, Operand):
         return on_numbers(np.full_like, blank(a), fill_value, dtype, shape=shape)
@@ -50,12 +50,12 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None)
 
 
 # Counting keeps these two inside the graph, so that they can be compiled.
-@handles(np.any)
+@handles("any")
 def _any(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     return (prepared(a, None, out) != 0).astype(np.float64).sum(axis, keepdims=keepdims) > 0
 
 
-@handles(np.all)
+@handles("all")
 def _all(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     return ~_any(a == 0, axis, out, keepdims)
 
@@ -79,17 +79,17 @@ def _first(extreme: Callable[..., Any], exact: Callable[..., Any]) -> Callable[.
     return handler
 
 
-HANDLERS.update({np.argmax: _first(np.max, np.argmax), np.argmin: _first(np.min, np.argmin)})
+add_handlers({"argmax": _first(np.max, np.argmax), "argmin": _first(np.min, np.argmin)})
 argsort = Op("argsort", lambda x, axis, **order: np.argsort(x, axis[0], **order), None, kind="axis")
 searchsorted = Op("searchsorted", lambda a, v, side: np.searchsorted(a, v, side), None, None, kind="other")
 
 
-@handles(np.argsort)
+@handles("argsort")
 def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
     a, axis = flat_if_none(a, axis if a.ndim else None)
     return argsort(a, axis=(axis,), kind=kind, stable=stable)
 
 
-@handles(np.searchsorted)
+@handles("searchsorted")
 def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     return searchsorted(operand(a) if sorter is None else operand(a)[sorter], operand(v), side=side)

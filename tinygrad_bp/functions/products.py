@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import array_ops
-from ..autograd.dispatch import HANDLERS, Unsupported, axes, handles
+from ..autograd.dispatch import Unsupported, add_handlers, axes, handles
 from ..autograd.op import Op
 from .common import lowered, operand, prepared, reshaped
 
@@ -115,7 +115,7 @@ contract: Op = Op(
 )
 
 
-@handles(np.einsum)
+@handles("einsum")
 def _spelled_out(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     """Give `...` letters of its own, and write the output that NumPy would infer."""
     if not isinstance(subscripts, str):
@@ -151,7 +151,7 @@ def _contract(op: Op, a: Any, b: Any, a_axes: Any, b_axes: Any) -> Any:
     return op(a, b, subscripts=f"{left},{right}->{output}")
 
 
-@handles(np.dot)
+@handles("dot")
 def _dot(a: Any, b: Any, out: Any = None) -> Any:
     a, b = prepared(a, None, out), operand(b)
     if not (a.ndim and b.ndim):
@@ -159,13 +159,13 @@ def _dot(a: Any, b: Any, out: Any = None) -> Any:
     return a @ b if b.ndim <= 2 else _contract(dot, a, b, -1, -2)
 
 
-@handles(np.inner)
+@handles("inner")
 def _inner(a: Any, b: Any) -> Any:
     a, b = operand(a), operand(b)
     return _contract(inner, a, b, -1, -1) if a.ndim and b.ndim else a * b
 
 
-@handles(np.tensordot)
+@handles("tensordot")
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     return _contract(tensordot, operand(a), operand(b), *pairs)
@@ -189,13 +189,17 @@ def _table_of(ufunc: np.ufunc) -> Callable[..., Any]:
     return handler
 
 
-HANDLERS[np.matmul] = array_ops.matmul
-HANDLERS[np.vdot] = _vdot
-HANDLERS[np.outer] = lambda a, b: _contract(outer, _vector(a), _vector(b), (), ())
-HANDLERS.update({ufunc.outer: _table_of(ufunc) for ufunc in (np.add, np.subtract, np.multiply)})
+add_handlers(
+    {
+        "matmul": array_ops.matmul,
+        "vdot": _vdot,
+        "outer": lambda a, b: _contract(outer, _vector(a), _vector(b), (), ()),
+    }
+)
+add_handlers({f"{ufunc.__name__}.outer": _table_of(ufunc) for ufunc in (np.add, np.subtract, np.multiply)})
 
 
-@handles(np.kron)
+@handles("kron")
 def _kron(a: Any, b: Any) -> Any:
     a, b = operand(a), operand(b)
     pairs = list(zip((1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape))
@@ -205,7 +209,7 @@ def _kron(a: Any, b: Any) -> Any:
     return blocks.reshape([n * m for n, m in pairs])
 
 
-@handles(np.cross)
+@handles("cross")
 def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None) -> Any:
     if axis is not None:
         axisa = axisb = axisc = axis
@@ -218,7 +222,7 @@ def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, ax
     return a[..., [1, 2, 0]] * b[..., [2, 0, 1]] - a[..., [2, 0, 1]] * b[..., [1, 2, 0]]
 
 
-@handles(np.cov)
+@handles("cov")
 def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
     tables = [operand(table) for table in (m, y) if table is not None]
     rows = np.vstack([table if rowvar else table.T for table in tables])

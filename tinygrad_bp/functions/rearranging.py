@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd.array_ops import scatter_add
-from ..autograd.dispatch import HANDLERS, Unsupported, handles, on_numbers
+from ..autograd.dispatch import HANDLERS, Unsupported, handles, numpy_functions, on_numbers
 from ..autograd.op import Op
 from .common import operand
 
@@ -45,14 +45,15 @@ def _rearrangement(function: Any, first: str) -> Callable[..., Any]:
     return handler
 
 
-for _first, _functions in {
-    "a": (np.roll, np.repeat, np.diagonal, np.resize),
-    "m": (np.flip, np.fliplr, np.flipud, np.rot90, np.triu, np.tril),
-    "v": (np.diag, np.diagflat),
-    "A": (np.tile,),
-    "arr": (np.delete,),
+for _first, _names in {
+    "a": ("roll", "repeat", "diagonal", "resize"),
+    "m": ("flip", "fliplr", "flipud", "rot90", "triu", "tril"),
+    "v": ("diag", "diagflat"),
+    "A": ("tile",),
+    "arr": ("delete",),
 }.items():
-    HANDLERS.update({function: _rearrangement(function, _first) for function in _functions})
+    for _function in numpy_functions(*_names):
+        HANDLERS[_function] = _rearrangement(_function, _first)
 
 pad = Op("pad", _gather, _scatter, kind="move")
 trace = Op(
@@ -63,7 +64,7 @@ trace = Op(
 )
 
 
-@handles(np.pad)
+@handles("pad")
 def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     if mode in ("edge", "reflect", "symmetric", "wrap"):
         return pad(array, positions=_positions(np.pad, array, pad_width, mode))
@@ -77,6 +78,6 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
     return pad(array, positions=positions, fill=tuple(fill.ravel().tolist()))
 
 
-@handles(np.trace)
+@handles("trace")
 def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     return trace(a, positions=_positions(np.diagonal, a, offset, axis1, axis2))

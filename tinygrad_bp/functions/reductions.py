@@ -9,7 +9,7 @@ import numpy as np
 from ..autograd import array_ops
 from ..autograd.array_ops import Axes, count, extreme_rule, with_axes
 from ..autograd.cusps import HALF_SQUARES
-from ..autograd.dispatch import HANDLERS, Unsupported, axes, handles
+from ..autograd.dispatch import Unsupported, add_handlers, axes, handles
 from ..autograd.op import Op
 from .common import along, flat_at_zero, flat_if_none, lowered, masked_by, operand, prepared
 
@@ -169,35 +169,35 @@ def _cumulative(op: Op) -> Callable[..., Any]:
     return handler
 
 
-HANDLERS.update({np.sum: _total(array_ops.sum), np.mean: _total(array_ops.mean), np.prod: _total(prod)})
-HANDLERS.update({np.var: _spread(var), np.std: _spread(std)})
-HANDLERS.update({np.cumsum: _cumulative(cumsum), np.cumprod: _cumulative(cumprod)})
-handles(np.max, np.amax)(_extreme(array_ops.max, np.maximum, -math.inf))
-handles(np.min, np.amin)(_extreme(array_ops.min, np.minimum, math.inf))
+add_handlers({"sum": _total(array_ops.sum), "mean": _total(array_ops.mean), "prod": _total(prod)})
+add_handlers({"var": _spread(var), "std": _spread(std)})
+add_handlers({"cumsum": _cumulative(cumsum), "cumprod": _cumulative(cumprod)})
+handles("max", "amax")(_extreme(array_ops.max, np.maximum, -math.inf))
+handles("min", "amin")(_extreme(array_ops.min, np.minimum, math.inf))
 
 
-@handles(np.median)
+@handles("median")
 def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return median(a, axis=axes(axis, a.ndim), keepdims=keepdims)
 
 
-@handles(np.ptp)
+@handles("ptp")
 def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     return a.max(axis, out, keepdims) - a.min(axis, out, keepdims)
 
 
-@handles(np.nansum)
+@handles("nansum")
 def _nansum(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     return np.sum(np.where(a != a, 0, a), axis, dtype, out, keepdims)
 
 
-@handles(np.nanmean)
+@handles("nanmean")
 def _nanmean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     total = _nansum(a, axis, dtype, out, keepdims)
     return total / (a == a).astype(total.dtype).sum(axis, keepdims=keepdims)
 
 
-@handles(np.average)
+@handles("average")
 def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
     if weights is None:
         return a.mean(axis, keepdims=keepdims)
@@ -211,13 +211,13 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
 
 
-@handles(np.sort)
+@handles("sort")
 def _sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
     a, axis = flat_if_none(a, axis)
     return sort(a, axis=(axis,))
 
 
-@handles(np.diff)
+@handles("diff")
 def _differences(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     a, axis = flat_if_none(operand(a), axis)
     if n < 0:
@@ -231,7 +231,7 @@ def _differences(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append
     return diff(a, n=n, axis=(axis,))
 
 
-@handles(np.trapezoid)
+@handles("trapezoid")
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     y, axis = flat_if_none(operand(y), axis)
     if x is not None:

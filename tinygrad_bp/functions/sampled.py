@@ -12,7 +12,7 @@ from ..autograd.op import Op
 from .common import along, float_type, lowered, operand, prepared
 
 
-@handles(np.linspace)
+@handles("linspace")
 def _linspace(
     start: Any,
     stop: Any,
@@ -56,7 +56,7 @@ def _slopes_along(f: Any, spacing: Any, axis: int, edge_order: int) -> Any:
     return np.concatenate([first, inner, last], axis)
 
 
-@handles(np.gradient)
+@handles("gradient")
 def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
     f, spacings = operand(f), [operand(spacing) for spacing in varargs]
     with np.errstate(all="ignore"):  # NumPy checks the arguments.
@@ -96,7 +96,7 @@ convolve: Op = Op("convolve", lowered(np.convolve, _convolve_by_products),
 # fmt: on
 
 
-@handles(np.convolve)
+@handles("convolve")
 def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     a, v = (x if x.ndim else x[None] for x in map(operand, (a, v)))
     if a.ndim > 1 or v.ndim > 1 or not (a.size and v.size):

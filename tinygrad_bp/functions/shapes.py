@@ -8,13 +8,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ..autograd import array_ops, ops
 from ..autograd.convert import blank
-from ..autograd.dispatch import HANDLERS, Unsupported, handles, numbers
+from ..autograd.dispatch import HANDLERS, Unsupported, add_handlers, handles, numbers, numpy_functions
 from ..autograd.indexing import pick
 from .common import along, flat_if_none, operand, prepared, reshaped
 
 
-@handles(np.reshape)
-def _reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Any:
+@handles("reshape")
+def _reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: Any = None) -> Any:
+    if copy:
+        return _reshape(a, shape, order, newshape=newshape).copy()
     shape = newshape if shape is None else shape
     if type(shape) is not tuple:
         shape = tuple(shape) if np.ndim(shape) else (shape,)
@@ -25,13 +27,13 @@ def _reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = Non
     return a.T.reshape(shape[::-1]).T
 
 
-@handles(np.transpose)
+@handles("transpose")
 def _transpose(a: Any, axes: Any = None) -> Any:
     order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
     return array_ops.transpose(a, axes=tuple(order))
 
 
-@handles(np.swapaxes)
+@handles("swapaxes")
 def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
     order = list(range(a.ndim))
     i, j = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
@@ -39,7 +41,7 @@ def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
     return array_ops.transpose(a, axes=tuple(order))
 
 
-@handles(np.moveaxis)
+@handles("moveaxis")
 def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
     # In an array whose axis i has length i, the new shape is the new order.
     return a.transpose(np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
@@ -53,28 +55,30 @@ def _at_least(function: Any) -> Callable[..., Any]:
     return handler
 
 
-HANDLERS.update({function: _at_least(function) for function in (np.atleast_1d, np.atleast_2d, np.atleast_3d)})
-HANDLERS.update(
+for _function in numpy_functions("atleast_1d", "atleast_2d", "atleast_3d"):
+    HANDLERS[_function] = _at_least(_function)
+
+add_handlers(
     {
-        np.ravel: lambda a, order="C": _reshape(a, (-1,), order),
-        np.expand_dims: lambda a, axis: a.reshape(np.expand_dims(blank(a), axis).shape),
-        np.squeeze: lambda a, axis=None: a.reshape(np.squeeze(blank(a), axis).shape),
-        np.matrix_transpose: lambda x: x.mT,
-        np.copy: lambda a: ops.identity(a),
-        np.astype: lambda x, dtype, *, copy=True: x.astype(dtype),
-        np.broadcast_to: lambda array, shape: array_ops.broadcast_to(array, shape=np.broadcast_shapes(shape)),
+        "ravel": lambda a, order="C": _reshape(a, (-1,), order),
+        "expand_dims": lambda a, axis: a.reshape(np.expand_dims(blank(a), axis).shape),
+        "squeeze": lambda a, axis=None: a.reshape(np.squeeze(blank(a), axis).shape),
+        "matrix_transpose": lambda x: x.mT,
+        "copy": lambda a: ops.identity(a),
+        "astype": lambda x, dtype, *, copy=True: x.astype(dtype, copy=copy),
+        "broadcast_to": lambda array, shape: array_ops.broadcast_to(array, shape=np.broadcast_shapes(shape)),
     }
 )
 
 
-@handles(np.broadcast_arrays)
+@handles("broadcast_arrays")
 def _broadcast_arrays(*args: Any) -> Any:
     arrays = [operand(a) for a in args]
     shape = np.broadcast_shapes(*(a.shape for a in arrays))
     return tuple(np.broadcast_to(a, shape) for a in arrays)
 
 
-@handles(np.meshgrid)
+@handles("meshgrid")
 def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     vectors = [operand(x) for x in xi]
     lines = np.meshgrid(*(np.empty(x.size) for x in vectors), sparse=True, indexing=indexing)  # type: ignore[call-overload]
@@ -82,56 +86,56 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
     return grids if sparse else _broadcast_arrays(*grids)
 
 
-@handles(np.concatenate)
+@handles("concatenate")
 def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
     parts, axis = zip(*(flat_if_none(prepared(a, dtype, out), axis) for a in arrays))
     return array_ops.concatenate(*parts, axis=axis[0])
 
 
-@handles(np.stack)
+@handles("stack")
 def _stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) -> Any:
     parts = [prepared(a, dtype, out) for a in arrays]
     return array_ops.stack(*parts, axis=normalize_axis_index(axis, parts[0].ndim + 1))
 
 
-@handles(np.hstack)
+@handles("hstack")
 def _hstack(tup: Any, *, dtype: Any = None) -> Any:
     parts = [np.atleast_1d(operand(a)) for a in tup]
     return _concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
 
 
-@handles(np.column_stack)
+@handles("column_stack")
 def _column_stack(tup: Any) -> Any:
     return _concatenate([a.reshape(a.size, 1) if a.ndim < 2 else a for a in map(operand, tup)], 1)
 
 
-@handles(np.array_split)
+@handles("array_split")
 def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     ary, axis = flat_if_none(ary, axis)
     runs = np.array_split(np.arange(ary.shape[axis]), numbers(indices_or_sections))
     return [along(ary, axis, *((int(run[0]), int(run[-1]) + 1) if run.size else (0, 0))) for run in runs]
 
 
-@handles(np.split)
+@handles("split")
 def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     np.split(blank(ary), numbers(indices_or_sections), axis)  # NumPy checks that the parts are equal.
     return _array_split(ary, indices_or_sections, axis)
 
 
-HANDLERS.update(
+add_handlers(
     {
-        np.vstack: lambda tup, *, dtype=None: _concatenate(
+        "vstack": lambda tup, *, dtype=None: _concatenate(
             [np.atleast_2d(operand(a)) for a in tup], dtype=dtype
         ),
-        np.dstack: lambda tup: _concatenate([np.atleast_3d(operand(a)) for a in tup], 2),
-        np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
-        np.vsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0),
-        np.hsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, min(ary.ndim - 1, 1)),
+        "dstack": lambda tup: _concatenate([np.atleast_3d(operand(a)) for a in tup], 2),
+        "append": lambda arr, values, axis=None: _concatenate([arr, values], axis),
+        "vsplit": lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0),
+        "hsplit": lambda ary, indices_or_sections: _split(ary, indices_or_sections, min(ary.ndim - 1, 1)),
     }
 )
 
 
-@handles(np.take)
+@handles("take")
 def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     if mode != "raise":
         raise Unsupported("mode", "Wrap or clip the indices first.")
@@ -141,7 +145,7 @@ def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "
     return pick(a, (slice(None),) * axis + (indices,))
 
 
-@handles(np.take_along_axis)
+@handles("take_along_axis")
 def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     arr, axis = flat_if_none(arr, axis)
     if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.dispatch import HANDLERS, SCIPY_SPECIAL
+from ..autograd.dispatch import SCIPY_SPECIAL, add_handlers
 from ..autograd.op import Op
 from .common import from_scipy, polynomial, quietly
 
@@ -66,5 +66,5 @@ jv: Op = Op("jv", lambda x, order: from_scipy("jv")(order, x), _j_rule)
 j1: Op = Op("j1", from_scipy("j1"), _j_rule, slope="(j0({x}) - j2({x})) / 2")
 j0: Op = Op("j0", from_scipy("j0"), lambda g, y, x: -g * j1(x), slope="-j1({x})")
 # fmt: on
-HANDLERS.update({np.sinc: lambda x: sinc(x), np.i0: lambda x: i0(x)})
+add_handlers({"sinc": lambda x: sinc(x), "i0": lambda x: i0(x)})
 SCIPY_SPECIAL.update(i0=i0, j0=j0, j1=j1)

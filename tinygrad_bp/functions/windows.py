@@ -108,7 +108,7 @@ zero_pad = Op(
 first_max = Op("first_max", array_ops.max.forward, _first_max_rule, kind="axis")
 
 
-@handles(sliding_window_view)
+@handles("lib.stride_tricks.sliding_window_view")
 def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
     size = sliding_window_view(blank(x), window_shape, axis).shape[x.ndim :]  # NumPy checks the arguments.
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)

@@ -98,8 +98,8 @@ class Tracer(ArrayMethods, StandIn):
     __index__ = __numbers__
     data = property(__numbers__)
 
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
-        return self.copy() if np.dtype(dtype) == self.dtype else super().astype(dtype)
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+        return self.copy() if copy and np.dtype(dtype) == self.dtype else super().astype(dtype, copy=copy)
 
     def copy(self) -> "Tracer":
         return Tracer(self.node, self.owner)
