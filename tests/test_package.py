@@ -1,5 +1,6 @@
 """The package's front door."""
 
+import configparser
 import pkgutil
 import re
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import tinygrad_bp as bp
 
@@ -38,3 +40,22 @@ def test_an_unknown_name_is_an_attribute_error():
 def test_the_api_reference_has_every_public_name(module):
     words = re.findall(r"\w+", (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8"))
     assert set(module.__all__) <= set(words)
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "python_version", "allowed"),
+    [
+        ("darwin", "x86_64", "3.13", ["0.45.1"]),
+        ("darwin", "x86_64", "3.14", []),
+        ("darwin", "arm64", "3.14", ["0.45.1", "0.50.0"]),
+        ("linux", "x86_64", "3.11", ["0.45.1", "0.50.0"]),
+        ("win32", "AMD64", "3.14", ["0.45.1", "0.50.0"]),
+    ],
+)
+def test_intel_macs_get_only_an_llvmlite_that_has_a_wheel(system, machine, python_version, allowed):
+    setup = configparser.ConfigParser()
+    setup.read(Path(__file__).parents[1] / "setup.cfg")
+    platform = {"sys_platform": system, "platform_machine": machine, "python_version": python_version}
+    fast = map(Requirement, setup["options.extras_require"]["fast"].strip().splitlines())
+    applying = [requirement for requirement in fast if requirement.marker.evaluate(platform)]
+    assert [version for r in applying for version in r.specifier.filter(["0.45.1", "0.50.0"])] == allowed
