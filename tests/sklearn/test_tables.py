@@ -196,7 +196,7 @@ def small(kind=BPRegressor):
     [
         [f"{1000 + 37.5 * i:,.1f}" for i in range(60)],
         ["?", "n/a", "-", "none", *map(str, range(56))],
-        [str(np.datetime64("2020-01-01") + i) for i in range(60)],
+        [str(np.datetime64("2020-01-01") + np.timedelta64(i, "D")) for i in range(60)],
     ],
 )
 def test_quantities_held_as_text_are_refused_and_not_dropped_as_ids(cells):

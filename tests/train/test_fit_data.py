@@ -48,7 +48,7 @@ def test_dataframes_are_taken_by_position():
 
 def test_faults_in_dataframes_are_named():
     pd = pytest.importorskip("pandas")
-    frame = pd.DataFrame(X, columns=["wing", "antenna"])
+    frame = pd.DataFrame(X, columns=["wing", "antenna"], copy=True)
     with pytest.raises(ValueError, match="same order"):
         trained(frame, Y, validation=(frame[["antenna", "wing"]], Y))
     frame.loc[2, "antenna"] = None
