@@ -4,7 +4,6 @@ Arrays inside are never written to, so graphs share them freely. A user who asks
 which the Value then follows; from then on it is graphs that get copies.
 """
 
-import threading
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -13,10 +12,11 @@ import numpy as np
 
 from .array_methods import ArrayMethods
 from .convert import Scalar, as_floats, as_numbers, same_but_for_ones
+from .locks import ForkSafeLock
 from .mode import mode
 from .observer import Shared
 
-_adding = threading.RLock()  # Threads may send gradients to one parameter.
+_adding = ForkSafeLock()  # Threads may send gradients to one parameter.
 
 
 class Storage(ArrayMethods):
@@ -103,7 +103,7 @@ def assign(value: Storage, array: Any) -> None:
 def accumulate(gradients: dict[Any, Any]) -> None:
     """Add to each Value's `.grad`."""
     holder_of = mode.observer.holder
-    with _adding:
+    with _adding.current:
         for value, g in gradients.items():
             holder = holder_of(value)
             holder._grad = g if holder._grad is None else settled(holder._grad) + g

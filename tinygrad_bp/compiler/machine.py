@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..autograd.locks import ForkSafeLock
 from ..extras import require
 from ..graph.nodes import structure
 from .buffers import CACHE_LINE, round_up
@@ -25,6 +26,9 @@ CACHED_PROGRAMS = 32
 SECONDS_PER_INSTRUCTION = 3e-10  # a first guess, good enough to size a slice of work
 SECONDS_PER_CALL = 0.05  # Python cannot see Ctrl-C until native code returns
 
+# Every use of llvmlite holds this. A fork in the middle of one would leave llvmlite's own lock shut for good.
+_using_llvm = ForkSafeLock(fork_waits=True)
+
 
 class Target(NamedTuple):
     cpu: str
@@ -33,6 +37,7 @@ class Target(NamedTuple):
     accumulators: int  # how many registers a product may fill with sums, leaving room for its operands
 
 
+@_using_llvm.holding
 def check_llvm() -> None:
     """Raise an ImportError unless an llvmlite is installed that can read our code."""
     version = require("llvmlite", "fast", "Compiling").__version__
@@ -60,6 +65,7 @@ def _llvm() -> Any:
 
 
 @functools.cache
+@_using_llvm.holding
 def host() -> Target:
     llvm = _llvm()
     try:
@@ -95,6 +101,7 @@ def _structure(stage: Stage) -> Hashable:
 class Program:
     """Machine code. It holds no numbers, so any number of Machines can share it."""
 
+    @_using_llvm.holding
     def __init__(self, keyed: _Keyed, target: Target) -> None:
         llvm = _llvm()
         self.plan = Plan(keyed.stages, target.vector_bytes, target.accumulators)
@@ -110,11 +117,18 @@ class Program:
         )
         self.engine.finalize_object()
         # The garbage collector might free the context first, and the engine would then crash as it closes.
-        weakref.finalize(self, lambda engine, _: engine.close(), self.engine, context).atexit = False
+        weakref.finalize(self, _close, self.engine, context).atexit = False
 
+    @_using_llvm.holding
     def function(self, name: str, pointers: int, integers: int = 0) -> Any:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * pointers, *[ctypes.c_int64] * integers)
         return signature(self.engine.get_function_address(name))
+
+
+@_using_llvm.holding
+def _close(engine: Any, context: Any) -> None:
+    engine.close()
+    context.close()
 
 
 compiled = functools.lru_cache(CACHED_PROGRAMS)(Program)

@@ -8,11 +8,15 @@ call lasts, and it is no matter if they come late or never.
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+
+from .cores import usable_cores
 
 WORTH_SHARING = 100_000  # instructions in a kernel: some tens of microseconds
 WORTH_A_TEAM = 1_000_000  # in a call, for which the helpers must be woken
@@ -86,18 +90,34 @@ exit:
 
 
 def threads() -> int:
-    """As many as the process may use, or as OMP_NUM_THREADS allows, which joblib sets for its workers."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(cores, MOST_PARTS, int(limit) if limit.isdigit() else cores)
+    return min(usable_cores(), MOST_PARTS)
+
+
+class _ThreadPool:
+    """Daemon threads. Unlike an executor's, they still take jobs after the main thread has ended."""
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.size = 0
+
+    def submit(self, job: Callable[[], None], copies: int) -> None:
+        # Python may refuse a new thread, as it does during shutdown. The caller then does more of the parts.
+        with suppress(RuntimeError):
+            while self.size < copies:
+                threading.Thread(target=self._serve, name="tinygrad_bp", daemon=True).start()
+                self.size += 1
+        for _ in range(min(copies, self.size)):
+            self.jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            self.jobs.get()()
 
 
 @functools.cache
-def _pool(process: int) -> Any:
+def _pool(process: int) -> _ThreadPool:
     """One for each process, as threads do not survive a fork."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(MOST_PARTS - 1, "tinygrad_bp")
+    return _ThreadPool()
 
 
 class Team:
@@ -119,8 +139,7 @@ class Team:
     def at_work(self) -> Iterator[None]:
         try:
             self.board[RUNNING] = 1
-            for _ in range(self.helpers):
-                _pool(os.getpid()).submit(self._help)
+            _pool(os.getpid()).submit(self._help, self.helpers)
             yield
         finally:
             self.board[RUNNING] = 0
