@@ -89,3 +89,20 @@ def test_indices_that_are_arguments_are_not_frozen():
 def test_settings_that_are_arguments_are_refused(f):
     with pytest.raises(bp.TraceError):
         trace(lambda x, n: [f(x, n)], [np.arange(4.0), 2], CORE)
+
+
+@pytest.mark.parametrize("transform", [bp.vmap, bp.jit])
+@pytest.mark.parametrize("lookup", [lambda table, i: table[i], lambda table, i: np.take(table, i, axis=0)])
+def test_the_remedy_for_indexing_a_plain_array_works(transform, lookup):
+    if transform is bp.jit:
+        pytest.importorskip("llvmlite")
+    table, labels, rows = np.arange(6.0).reshape(3, 2), np.array([2, 0, 1]), np.array([2, -1, 0])
+    with pytest.raises(bp.TraceError, match=r"Value\(array, requires_grad=False\)\[index\]") as refusal:
+        transform(lambda i: lookup(table, i))(rows)
+    assert "write np.take" not in str(refusal.value)
+
+    def remedied(i):
+        label = bp.Value(labels, requires_grad=False)[i].astype(int)
+        return bp.Value(table, requires_grad=False)[label]
+
+    assert_array_equal(transform(remedied)(rows), table[labels[rows]])

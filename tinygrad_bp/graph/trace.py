@@ -199,7 +199,7 @@ class Trace(Observer):
             f"The line {file}:{line} needs numbers that depend on {names or 'a Value'}, but a traced "
             "function must do the same for any numbers: it cannot use `if`, .item(), float(), np.asarray() "
             "or an array's .data on them. Use np.where and other NumPy functions; to index a plain array, "
-            "write np.take(array, index, axis=0) or Value(array)[index]."
+            "write Value(array, requires_grad=False)[index], with .astype(int) if it holds integers."
         )
 
 
