@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import numpy as _np
-
 from .autograd import Op, TraceError, Value, grad, no_grad, value_and_grad
 from .functions import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 
@@ -112,8 +110,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-# Once glibc has freed one large block, it reuses blocks up to that size instead of mapping fresh pages
-# for each. A graph frees all its arrays at once, so this saves up to half the time of large steps.
-_np.empty(30 * 2**20, _np.uint8)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .allocator import tune_allocator_if_large
 from .array_ops import index
 from .convert import Array
 from .op import Op
@@ -46,7 +47,10 @@ class Observer:
             shapes = " and ".join([str(np.shape(x)) for x in operands[:4]])
             error.args = (f"{op.name} cannot work on shape {shapes}: {error}",)
             raise
-        return result[()] if type(result) is Array and not result.ndim else result
+        if type(result) is not Array:
+            return result
+        tune_allocator_if_large(result, operands)
+        return result if result.ndim else result[()]
 
     def origin(self) -> Origin:
         """Where the user's code is now. An offset is turned into a line number only when someone asks."""
