@@ -1,4 +1,4 @@
-"""After `load`, a model predicts as it did, or there was an error that names the attribute."""
+"""After `load`, a model predicts as it did, or an error or a warning has named the attribute."""
 
 import collections
 import dataclasses
@@ -389,6 +389,14 @@ def test_an_extra_that_cannot_be_rebuilt_and_that_the_instance_lacks_is_left_out
         assert (loaded(X).data == model(X).data).all() and not hasattr(loaded, "notes")
 
 
+def test_an_extra_on_a_users_class_is_left_out_with_a_warning(path):
+    model = Holder(None)
+    model.args = np.tanh
+    bp.save(model, path)
+    with pytest.warns(UserWarning, match=r"\['args'\] could not be restored"):
+        bp.load(path, Holder(None))
+
+
 def test_an_attribute_that_the_class_declares_is_never_left_out(path):
     class Squashed(nn.Module):
         squash = np.sin
@@ -442,7 +450,7 @@ def by_helper(model, x):
     [lambda self, x: by_helper(self, x), lambda self, x: getattr(self, "SQUASH".lower())(x)],
     ids=["helper", "computed name"],
 )
-def test_an_attribute_that_is_read_indirectly_is_no_extra(forward, path):
+def test_another_function_is_refused_however_forward_reads_it(forward, path):
     kind = type("Indirect", (nn.Module,), {"forward": forward})
     model, other = kind(), kind()
     model.squash, other.squash = np.tanh, np.sin

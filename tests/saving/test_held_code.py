@@ -40,5 +40,7 @@ def test_it_loads_whole_however_its_lambda_is_spelled(make, path):
 
 @pytest.mark.parametrize("features", [powers(gain=0.75), other_default()], ids=["closure", "default"])
 def test_a_lambda_that_holds_other_numbers_is_refused(features, path):
-    with pytest.raises(ValueError, match=r"'features' is the function <lambda>.*keep=\['features'\]"):
+    with pytest.raises(
+        ValueError, match=r"'features' is the function <lambda>.*closure.*keep=\['features'\]"
+    ):
         bp.load(path, HeldCode(seed=1, features=features))

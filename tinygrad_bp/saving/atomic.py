@@ -1,4 +1,4 @@
-"""Replace a file all at once, or not at all."""
+"""Writes a file atomically: a crash or a full disk leaves the old file whole."""
 
 import errno
 import os

@@ -1,4 +1,8 @@
-"""Reading format 1, which describes a model as its Modules and Values, each under its `state_dict` name."""
+"""Loads format 1, which version 0.1.0 wrote.
+
+It lists a model's Modules and Values (its "parts") under their `state_dict` names. Of the other attributes,
+it keeps only floats and arrays of numbers.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,162 +13,98 @@ from .. import nn
 from ..autograd import Value
 from ..autograd.convert import FLOATS
 from ..autograd.value import assign, leaf
-from . import archive
-from .limits import check_size, inside, parts_of
+from .archive import Reader, Record, check_limits, dotted, named_parts
+from .mismatch import Mismatch
+from .restore import set_value
 
-# For each class that format 1 knows: the attributes that hold its Values, or the list that holds its modules.
-_HOLDS: dict[type, Any] = {
-    nn.Linear: ("weight", "bias"),
-    nn.Rescale: ("offset", "scale"),
-    nn.Sequential: "layers",
-    nn.MLP: "layers",
-    nn.Ensemble: "members",
-    **dict.fromkeys((nn.Tanh, nn.Sigmoid, nn.ReLU, nn.Softmax), ()),
+# The classes that format 1 can rebuild, with the attributes that hold their modules or their Values.
+_MODULE_LISTS = {nn.Sequential: "layers", nn.MLP: "layers", nn.Ensemble: "members"}
+_WEIGHTS = {nn.Linear: ("weight", "bias"), nn.Rescale: ("offset", "scale")}
+_CLASSES: dict[str, type] = {
+    cls.__name__: cls for cls in (*_MODULE_LISTS, *_WEIGHTS, nn.Tanh, nn.Sigmoid, nn.ReLU, nn.Softmax)
 }
-_BUILT_IN = {kind.__name__: kind for kind in _HOLDS}
-Parts = dict[str, dict[str, Any]]
 
 
-def load(reader: archive.Reader, model: nn.Module | None) -> nn.Module:
-    try:
-        parts, numbers = _checked(reader)
-        arrays = {name: reader.array(name, "f") for name, part in parts.items() if _has_array(part)}
-        plain: dict[str, Any] = {name: reader.array(name, "fiub")[()] for name in numbers}
-        plain |= {name: float(plain[name]) for name, kind in numbers.items() if kind == "float"}
-        for name, array in arrays.items():
-            if array.dtype not in FLOATS or list(array.shape) != parts[name]["shape"]:
-                raise reader.damaged(f"{name} is not the array that its description says")
-        target = _rebuilt(reader, parts, arrays) if model is None else model
-    except (KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise reader.damaged(f"its description makes no sense: {error!r}") from error
+def load(reader: Reader, model: nn.Module | None) -> nn.Module:
+    records: dict[str, Record] = reader.description["parts"]
+    arrays = _read_values(reader, records)
+    numbers: dict[str, Any] = {}
+    for name, kind in reader.description["numbers"].items():
+        array = reader.array(name, "fiub")
+        numbers[name] = float(array) if kind == "float" else array[()]
+    if model is None:
+        model = _rebuild(reader, records, arrays)
 
-    present, items = _described(target)
-    slots = [(name, holder, key) for name, holder, key in _slots(items) if name in plain]
-    difference = _difference(parts, present) or _stuck(slots, plain)
-    if difference:
-        what = "this model" if model is not None else "a model of built-in layers"
-        raise ValueError(
-            f"{reader.name} does not fit {what}: {difference}. "
-            "Pass a model that is built as the saved one was: bp.load(path, model)."
-        )
+    parts: dict[str, Any] = named_parts(model)
+    _check_architecture(records, _records_of(parts))
+    places = [(name, holder, key) for name, holder, key in _places_of_numbers(parts) if name in numbers]
+    for name, holder, key in places:
+        is_fixed = isinstance(holder, tuple) and isinstance(holder[key], np.ndarray)
+        if is_fixed and not np.array_equal(holder[key], numbers[name], equal_nan=True):
+            raise Mismatch(name, "an array", "another one, inside a tuple that cannot change (use a list)")
+
     for name, array in arrays.items():
-        value = items[name]
-        assign(value, array[()])
-        value.grad, value.requires_grad, value.name = None, parts[name]["trained"], parts[name].get("label")
-    for name, holder, key in slots:
+        set_value(parts[name], array[()], None, records[name]["trained"], records[name].get("label"))
+    for name, holder, key in places:
         if isinstance(holder[key], Value):
-            assign(holder[key], np.asarray(plain[name])[()])
+            assign(holder[key], np.asarray(numbers[name])[()])
         elif not isinstance(holder, tuple):
-            holder[key] = plain[name]
-    return target
+            holder[key] = numbers[name]
+    return model
 
 
-def _described(model: nn.Module) -> tuple[Parts, dict[str, Any]]:
-    """What each Module and Value in a model is, and the things themselves. The model is named ""."""
-    parts: Parts = {}
-    items = parts_of(model, "This model")
-    first: dict[int, str] = {}
-    for name, item in items.items():
-        parts[name] = _part(item)
-        if first.setdefault(id(item), name) != name:
-            parts[name]["same"] = first[id(item)]
-    return parts, items
-
-
-def _part(item: Any) -> dict[str, Any]:
-    if isinstance(item, Value):
-        label = {} if item.name is None else {"label": item.name}
-        return {"type": "Value", "shape": list(item.shape), "trained": bool(item.requires_grad), **label}
-    part: dict[str, Any] = {"type": type(item).__name__}
-    holds = _HOLDS.get(type(item))
-    if holds is None:
-        part["own"] = True
-    elif isinstance(holds, str):
-        # A plain function is no part of its own, so its name is kept here; a Module's place holds null.
-        part["holds"] = [
-            None if isinstance(inner, nn.Module) else getattr(inner, "__name__", type(inner).__name__)
-            for inner in getattr(item, holds)
-        ]
-    elif any(getattr(getattr(item, name), "op", None) for name in holds):
-        raise ValueError(f"{item!r} holds a computed Value, such as w.T. Compute it in a forward method.")
-    if isinstance(item, nn.Softmax):
-        part["axis"] = np.asarray(item.axis).tolist()
-    return part
-
-
-def _has_array(part: dict[str, Any]) -> bool:
-    return part["type"] == "Value" and "own" not in part and "same" not in part
-
-
-def _slots(items: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Where modules keep plain numbers, such as `self.mean = X.mean(0)`: (name, holder, key)."""
-    modules = {id(item): (name, item) for name, item in reversed(items.items())}.values()
-    holders: list[Any] = [(name, vars(item), True) for name, item in modules if isinstance(item, nn.Module)]
-    seen: set[int] = set()
-    for prefix, holder, is_module in holders:
-        for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            name = inside(prefix, key)
-            if isinstance(item, list | tuple | dict) and id(item) not in seen:
-                seen.add(id(item))
-                holders.append((name, item, False))
-            elif _is_plain(item, is_module):
-                yield name, holder, key
-
-
-def _is_plain(item: Any, is_attribute: bool) -> bool:
-    if isinstance(item, Value):
-        return item.op is not None and item.scope is None  # computed, but not by a call of the model
-    if isinstance(item, np.ndarray):
-        return item.dtype.kind in "fiub"
-    # Scalars in lists are left out: they are logs, such as a history of losses.
-    return is_attribute and isinstance(item, float | np.floating | np.integer | None)
-
-
-def _checked(reader: archive.Reader) -> tuple[Parts, dict[str, str]]:
-    parts = reader.description["parts"]
-    for name, part in parts.items():
-        check_size(len(parts), name, reader.name)
-        if _has_array(part) and not (type(part["trained"]) is bool and type(part.get("label", "")) is str):
+def _read_values(reader: Reader, records: dict[str, Record]) -> dict[str, np.ndarray]:
+    """Check every record, and read the array of each Value."""
+    arrays = {}
+    for name, record in records.items():
+        check_limits(len(records), name, reader.name)
+        if not all(isinstance(function, str | None) for function in record.get("holds", ())):
             raise TypeError(name)
-        if not all(isinstance(inner, str | None) for inner in part.get("holds", ())):
-            raise TypeError(name)
-    return parts, reader.description["numbers"]
+        if record["type"] == "Value" and "own" not in record and "same" not in record:
+            if type(record["trained"]) is not bool or type(record.get("label", "")) is not str:
+                raise TypeError(name)
+            array = arrays[name] = reader.array(name, "f")
+            if array.dtype not in FLOATS or list(array.shape) != record["shape"]:
+                raise reader.damaged(f"{name} is not the array that its description says")
+    return arrays
 
 
-def _rebuilt(reader: archive.Reader, parts: Parts, arrays: dict[str, np.ndarray]) -> nn.Module:
-    for part in parts.values():
-        code = part["type"] if "own" in part else next(filter(None, part.get("holds", ())), None)
-        if code:
-            raise ValueError(
-                f"The model in {reader.name} uses {code}, and a file holds no code. "
-                "Build the model as before and pass it: bp.load(path, model)."
-            )
-    built: dict[str, Any] = {}
+def _rebuild(reader: Reader, records: dict[str, Record], arrays: dict[str, np.ndarray]) -> nn.Module:
+    """Build a model that has only built-in layers."""
+    for name, record in records.items():
+        if "own" in record:
+            raise Mismatch(name, record["type"], "missing")
+        for i, function in enumerate(record.get("holds", ())):
+            if function:
+                raise Mismatch(dotted(name, i), function, "missing")
+    built: dict[str, nn.Module | Value] = {}
 
-    def build(name: str) -> Any:
-        part = parts[name]
-        built[name] = built[part["same"]] if "same" in part else new(name, part)
+    def build(name: str) -> nn.Module | Value:
+        record = records[name]
+        if "same" in record:
+            built[name] = built[record["same"]]
+        elif record["type"] == "Value":
+            built[name] = leaf(arrays[name], True)
+        else:
+            built[name] = build_module(name, record)
         return built[name]
 
-    def new(name: str, part: dict[str, Any]) -> Any:
-        if part["type"] == "Value":
-            return leaf(arrays[name], True)
-        kind = _BUILT_IN[part["type"]]
-        module: Any = object.__new__(kind)  # The constructors would draw random weights.
-        holds = _HOLDS[kind]
-        if isinstance(holds, str):
-            prefix = name if holds == "layers" else inside(name, holds)
-            setattr(module, holds, [build(inside(prefix, i)) for i in range(len(part["holds"]))])
-            return module
-        for key in holds:
-            absent = key == "bias" and inside(name, key) not in parts
-            setattr(module, key, None if absent else build(inside(name, key)))
-        if kind is nn.Linear:
+    def build_module(name: str, record: Record) -> nn.Module:
+        cls = _CLASSES[record["type"]]
+        module: Any = object.__new__(cls)  # The constructors would draw random weights.
+        if cls in _MODULE_LISTS:
+            key = _MODULE_LISTS[cls]
+            prefix = name if key == "layers" else dotted(name, key)
+            setattr(module, key, [build(dotted(prefix, i)) for i in range(len(record["holds"]))])
+        for key in _WEIGHTS.get(cls, ()):
+            has_no_bias = key == "bias" and dotted(name, key) not in records
+            setattr(module, key, None if has_no_bias else build(dotted(name, key)))
+        if cls is nn.Linear:
             if module.weight.ndim != 2:
-                raise reader.damaged(f"the weight of {name!r} is no matrix")
+                raise reader.damaged(f"the weight of {name!r} is not a matrix")
             module.out_features, module.in_features = module.weight.shape
-        if kind is nn.Softmax:
-            module.axis = tuple(part["axis"]) if isinstance(part["axis"], list) else part["axis"]
+        if cls is nn.Softmax:
+            module.axis = tuple(record["axis"]) if isinstance(record["axis"], list) else record["axis"]
         return module
 
     model = build("")
@@ -173,26 +113,67 @@ def _rebuilt(reader: archive.Reader, parts: Parts, arrays: dict[str, np.ndarray]
     return model
 
 
-def _difference(saved: Parts, present: Parts) -> str | None:
-    """The first way, in words, in which two architectures differ."""
+def _records_of(parts: dict[str, nn.Module | Value]) -> dict[str, Record]:
+    """An instance's architecture, as format 1 would record it."""
+    records = {}
+    first_names: dict[int, str] = {}
+    for name, part in parts.items():
+        record: Record = {"type": type(part).__name__}
+        if isinstance(part, Value):
+            record = {"type": "Value", "shape": list(part.shape)}
+        elif isinstance(part, nn.Softmax):
+            record["axis"] = np.asarray(part.axis).tolist()
+        elif type(part) in _MODULE_LISTS:
+            # A function has no record of its own, so its name is kept here. A Module's place holds None.
+            record["holds"] = [
+                None if isinstance(layer, nn.Module) else getattr(layer, "__name__", type(layer).__name__)
+                for layer in getattr(part, _MODULE_LISTS[type(part)])
+            ]
+        if first_names.setdefault(id(part), name) != name:
+            record["same"] = first_names[id(part)]
+        records[name] = record
+    return records
 
-    def words(part: dict[str, Any] | None) -> str:
-        if part is None:
-            return "missing"
-        details = [f"{key} {part[key]}" for key in ("shape", "axis") if key in part]
-        details += [f"{f} at {i}" for i, f in enumerate(part.get("holds", ())) if f]
-        details += [f"tied to {part['same']}"] if "same" in part and "shape" in part else []
-        return ", ".join([f"a {'Sequential' if part['type'] == 'MLP' else part['type']}", *details])
 
-    for name in saved | present:
-        if (there := words(saved.get(name))) != (here := words(present.get(name))):
-            return f"{repr(name) if name else 'the whole'} is {there} in the file, but {here} in the model"
-    return None
+def _check_architecture(saved: dict[str, Record], current: dict[str, Record]) -> None:
+    for name in saved | current:
+        in_file, in_model = _describe(saved.get(name)), _describe(current.get(name))
+        if in_file != in_model:
+            raise Mismatch(name, in_file, in_model)
 
 
-def _stuck(slots: list[tuple[str, Any, Any]], plain: dict[str, Any]) -> str | None:
-    for name, holder, key in slots:
-        fixed = isinstance(holder, tuple) and isinstance(holder[key], np.ndarray)
-        if fixed and not np.array_equal(holder[key], plain[name], equal_nan=True):
-            return f"the array {name!r} differs, and cannot be replaced inside a tuple (use a list)"
-    return None
+def _describe(record: Record | None) -> str:
+    """All that must match about a part, in words."""
+    if record is None:
+        return "missing"
+    words = ["a Sequential" if record["type"] == "MLP" else f"a {record['type']}"]
+    words += [f"{key} {record[key]}" for key in ("shape", "axis") if key in record]
+    words += [f"{function} at {i}" for i, function in enumerate(record.get("holds", ())) if function]
+    if "same" in record and "shape" in record:
+        words.append(f"tied to {record['same']}")
+    return ", ".join(words)
+
+
+def _places_of_numbers(parts: dict[str, nn.Module | Value]) -> Iterator[tuple[str, Any, Any]]:
+    """Where Modules keep plain numbers, such as `self.mean = X.mean(0)`: (name, container, key)."""
+    once_each = {id(part): (name, part) for name, part in reversed(parts.items())}.values()
+    queue: list[tuple[str, Any, bool]] = [
+        (name, vars(part), True) for name, part in once_each if isinstance(part, nn.Module)
+    ]
+    seen: set[int] = set()
+    for prefix, holder, is_module in queue:
+        for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if isinstance(item, list | tuple | dict) and id(item) not in seen:
+                seen.add(id(item))
+                queue.append((dotted(prefix, key), item, False))
+            elif _holds_numbers(item, is_attribute=is_module):
+                yield dotted(prefix, key), holder, key
+
+
+def _holds_numbers(item: object, is_attribute: bool) -> bool:
+    if isinstance(item, Value):
+        return item.op is not None and item.scope is None  # computed, but not by a call of the model
+    if isinstance(item, np.ndarray):
+        return item.dtype.kind in "fiub"
+    # Scalars in lists were left out: they are logs, such as a history of losses.
+    return is_attribute and isinstance(item, float | np.floating | np.integer | None)

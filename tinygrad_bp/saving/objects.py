@@ -1,11 +1,17 @@
-"""Any object, taken apart one level. Saving writes the pieces down; loading compares and replaces them."""
+"""Splits any Python object into its kind and the objects directly inside it.
+
+`save` writes these contents down, and `load` compares them with the file. A file holds no code, so a function
+or a class is recorded by its name, and a class is found again by its name.
+"""
 
 import copyreg
 import enum
 import gc
+import importlib
 import logging
 import weakref
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
@@ -17,127 +23,142 @@ from .. import nn
 from ..autograd import Op, Value
 from ..autograd.value import raw
 from ..optim.optimizer import Optimizer
-from .code import class_details, closed_over, function_details, is_ours
-from .plain_data import form_of
+from .archive import Record
+from .plain_data import constructor_call
 
-ATOMS = (type(None), bool, int, float, str)  # JSON holds these as they are.
-ARRAY_KINDS = "biufcmMSU"
-# An instance of one of these, or of a subclass written in Python, is its items and its attributes.
+PRIMITIVES = (type(None), bool, int, float, str)  # JSON holds these as they are.
+ARRAY_KINDS = "biufcmMSU"  # the dtypes that `.npy` holds without pickle or fields
+# An instance of one of these, or of a subclass written in Python, consists of its items and its attributes.
 CONTAINERS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (OrderedDict, defaultdict, dict, list, tuple, set, frozenset, SimpleNamespace, object)
+    cls.__name__: cls
+    for cls in (OrderedDict, defaultdict, dict, list, tuple, set, frozenset, SimpleNamespace, object)
 }
-HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # A class written in Python has the first flag and not the second.
+_PACKAGE = __name__.partition(".")[0]
+# Classes from these modules are "built in": a file may name them, and `load` rebuilds them with no instance.
+_BUILT_IN_MODULES = tuple(f"{_PACKAGE}.{name}." for name in ("nn", "sklearn", "train.history"))
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # A class written in Python has the first flag alone.
 
 
 @dataclass
-class Pieces:
+class Contents:
+    """One level of an object. Its `kind` and `fields` go into its record as they are."""
+
     kind: str
-    details: dict[str, Any] = field(default_factory=dict)
+    fields: Record = field(default_factory=dict)
     items: list[Any] = field(default_factory=list)
     keys: list[Any] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
-    array: Any = None
+    array: np.ndarray | None = None
 
 
-def taken_apart(item: Any) -> Pieces:
-    kind = type(item)
+def contents_of(item: Any) -> Contents:
+    cls = type(item)
     if isinstance(item, Value):
-        return _value(item)
+        return _value_contents(item)
     if isinstance(item, nn.Module):
-        return Pieces("Module", class_details(kind), attributes=attributes_of(item))
-    if kind in (np.ndarray, np.memmap) and item.dtype.kind in ARRAY_KINDS:
-        return Pieces("array", array=item)
-    if form := form_of(item):
-        return Pieces(form[0], items=form[1])
+        return Contents("Module", _class_fields(cls), attributes=attributes_of(item))
+    if cls in (np.ndarray, np.memmap) and item.dtype.kind in ARRAY_KINDS:
+        return Contents("array", array=np.asarray(item))
+    if call := constructor_call(item):
+        constructor, arguments = call
+        return Contents(constructor, items=arguments)
     if isinstance(item, enum.Enum):
-        return Pieces("enum", class_details(kind) | {"name": item.name})
-    if isinstance(item, logging.Logger | Optimizer):  # Neither has a say in a prediction.
-        return Pieces("tool", {"type": kind.__name__})
-    return _code(item) or _container(item) or _foreign(item)
+        return Contents("enum", _class_fields(cls) | {"name": item.name})
+    if isinstance(item, logging.Logger | Optimizer):  # Neither affects a prediction.
+        return Contents("tool", {"type": cls.__name__})
+    return _code_contents(item) or _container_contents(item) or _opaque_contents(item)
 
 
-def _value(value: Value) -> Pieces:
-    details: dict[str, Any] = {"shape": list(value.shape)}
-    details |= {"trained": bool(value.requires_grad)} if value.op is None else {}
-    details |= {} if value.name is None else {"label": value.name}
-    return Pieces("Value", details, attributes=dict(getattr(value, "__dict__", {})), array=raw(value))
+def _value_contents(value: Value) -> Contents:
+    fields: Record = {"shape": list(value.shape)}
+    if value.op is None:
+        fields["trained"] = bool(value.requires_grad)
+    if value.name is not None:
+        fields["label"] = value.name
+    attributes = dict(getattr(value, "__dict__", {}))
+    return Contents("Value", fields, attributes=attributes, array=np.asarray(raw(value)))
 
 
-def _code(item: Any) -> Pieces | None:
-    details: dict[str, Any] = {"type": type(item).__name__}
-    if is_ours(item) and hasattr(item, "__wrapped__"):  # bp.jit: all else in it is a cache
-        return Pieces("code", {"type": "jit", "name": getattr(item, "__name__", "jit")}, [item.__wrapped__])
+def _code_contents(item: Any) -> Contents | None:
+    """A function, class, module or op: its name, and as items the state that it holds."""
+    fields: Record = {"type": type(item).__name__}
+    if _is_ours(item) and hasattr(item, "__wrapped__"):  # such as jit(f), in which all but f is a cache
+        return Contents("code", {"type": "jit", "name": getattr(item, "__name__", "jit")}, [item.__wrapped__])
     if isinstance(item, FunctionType):
-        held = [item.__defaults__, item.__kwdefaults__, *closed_over(item)]
-        return Pieces("code", details | function_details(item), held)
+        fields |= {"name": item.__name__, "module": item.__module__}
+        if item.__closure__ and not _is_ours(item):
+            # Cells are sorted by name, so a renamed variable could be given another one's weights.
+            fields["closure"] = list(item.__code__.co_freevars)
+        return Contents("code", fields, [item.__defaults__, item.__kwdefaults__, *_closure_values(item)])
     if isinstance(item, type | ModuleType):
-        return Pieces("code", details | {"name": item.__name__})
+        return Contents("code", fields | {"name": item.__name__})
     if isinstance(item, Op):
-        return Pieces("code", details | {"name": item.name}, [item.forward])
+        return Contents("code", fields | {"name": item.name}, [item.forward])
     return None
 
 
-def _container(item: Any) -> Pieces | None:
-    kind = type(item)
-    base = next(base for base in CONTAINERS.values() if issubclass(kind, base))
-    if kind is not base and not can_be_blank(kind, base):
-        return None
-    pieces = Pieces(base.__name__, {} if kind is base else class_details(kind))
+def _container_contents(item: Any) -> Contents | None:
+    cls = type(item)
+    base = next(base for base in CONTAINERS.values() if issubclass(cls, base))
+    contents = Contents(base.__name__)
+    if cls is not base:
+        if not can_create_empty(cls, base):
+            return None
+        contents.fields = _class_fields(cls)
     if issubclass(base, dict):
-        pieces.keys, pieces.items = list(base.keys(item)), list(base.values(item))
+        contents.keys, contents.items = list(base.keys(item)), list(base.values(item))
     elif base in (list, tuple):
-        pieces.items = list(base.__iter__(item))
+        contents.items = list(base.__iter__(item))
     elif base in (set, frozenset):
-        pieces.items = sorted(item, key=repr)
-    pieces.attributes = attributes_of(item)
-    return pieces
+        contents.items = sorted(item, key=repr)
+    contents.attributes = attributes_of(item)
+    return contents
 
 
-def can_be_blank(kind: type, base: Any) -> bool:
-    """Whether an instance can be made, and dropped again, without running any of its class's code."""
-    added = [cls for cls in kind.__mro__ if cls not in base.__mro__]
-    if not issubclass(kind, base) or hasattr(kind, "__del__"):
-        return False
-    if not all(cls.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) == HEAP_TYPE for cls in added):
-        return False
-    try:
-        base.__new__(kind)  # Python refuses this if compiled code keeps more state in the object.
-    except TypeError:
-        return False
-    return True
-
-
-def _foreign(item: Any) -> Pieces:
-    """An object that cannot be rebuilt, as the state that it would be pickled with."""
-    details = {"type": type(item).__name__}
+def _opaque_contents(item: Any) -> Contents:
+    """An object that cannot be rebuilt. Its items, the state that pickle would take, serve to compare it."""
+    cls = type(item)
+    fields = {"type": cls.__name__}
     if isinstance(item, weakref.ref):
-        return Pieces("foreign", details, [item()])
+        return Contents("foreign", fields, [item()])
     try:
-        reducer = copyreg.dispatch_table.get(type(item))
+        reducer = copyreg.dispatch_table.get(cls)
         reduced: Any = reducer(item) if reducer else item.__reduce_ex__(4)
-        if isinstance(reduced, str):  # a ufunc, or another function that goes by its name
-            return Pieces("code", details | {"name": reduced})
-        return Pieces("foreign", details, [*reduced[1:3], *(list(more or ()) for more in reduced[3:5])])
-    except Exception:  # Each class refuses in its own way.
-        if hasattr(type(item), "__exit__"):  # a lock, an open file, a connection
-            return Pieces("resource", details)
-        held = [inner for inner in gc.get_referents(item) if inner is not type(item)]
-        if type(item).__module__ == "builtins" and held:  # such as a read-only view of a dict
-            return Pieces("foreign", details, held)
-        return Pieces("unknown", details)
+        if isinstance(reduced, str):  # a ufunc, or another function that is pickled by name
+            return Contents("code", fields | {"name": reduced})
+        arguments_and_state = reduced[1:3]
+        list_and_dict_items = [list(iterator or ()) for iterator in reduced[3:5]]
+        return Contents("foreign", fields, [*arguments_and_state, *list_and_dict_items])
+    except Exception:  # Each class refuses to be pickled in its own way.
+        if hasattr(cls, "__exit__"):  # a lock, an open file, a connection
+            return Contents("resource", fields)
+        referents = [inner for inner in gc.get_referents(item) if inner is not cls]
+        if cls.__module__ == "builtins" and referents:  # such as a read-only view of a dict
+            return Contents("foreign", fields, referents)
+        return Contents("unknown", fields)
 
 
-def _slots(kind: type) -> dict[str, Any]:
-    return {
-        name: member
-        for base in reversed(kind.__mro__)
-        for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType) and name not in ("__dict__", "__weakref__")
-    }
+def _is_ours(item: object) -> bool:
+    """Whether this package defines a function, or an object's class."""
+    module = item.__globals__.get("__name__") if isinstance(item, FunctionType) else type(item).__module__
+    return str(module).partition(".")[0] == _PACKAGE
 
 
-def attributes_of(item: Any) -> dict[str, Any]:
+def _closure_values(function: FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:  # The variable has no value yet.
+            values.append(None)
+    return values
+
+
+# Attributes
+
+
+def attributes_of(item: object) -> dict[str, Any]:
+    """An object's attributes, from its `__dict__` and its slots."""
     if type(item) in (dict, list, tuple):
         return {}
     attributes = dict(getattr(item, "__dict__", {}))
@@ -147,7 +168,7 @@ def attributes_of(item: Any) -> dict[str, Any]:
     return attributes
 
 
-def set_attributes(item: Any, attributes: dict[str, Any]) -> None:
+def set_attributes(item: object, attributes: dict[str, Any]) -> None:
     """Make these an object's only attributes, without running its `__setattr__` or its properties."""
     slots = _slots(type(item))
     for name, slot in slots.items():
@@ -159,3 +180,82 @@ def set_attributes(item: Any, attributes: dict[str, Any]) -> None:
     if hasattr(item, "__dict__"):
         vars(item).clear()
         vars(item).update({name: inner for name, inner in attributes.items() if name not in slots})
+
+
+def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType) and name not in ("__dict__", "__weakref__")
+    }
+
+
+# Classes
+
+
+def _class_fields(cls: type) -> Record:
+    """A class's name and, if it is built in, the module to import it from."""
+    if getattr(nn, cls.__name__, None) is cls:
+        return {"type": cls.__name__, "from": nn.__name__}
+    if f"{cls.__module__}.".startswith(_BUILT_IN_MODULES):
+        return {"type": cls.__name__, "from": cls.__module__}
+    return {"type": cls.__name__}
+
+
+def is_built_in(cls: type) -> bool:
+    return "from" in _class_fields(cls)
+
+
+def built_in_class(record: Record) -> type:
+    """The built-in class that a record names. Any other name is a `KeyError`, and is not imported."""
+    if not f"{record['from']}.".startswith(_BUILT_IN_MODULES):
+        raise KeyError(record["from"])
+    cls = getattr(importlib.import_module(record["from"]), record["type"])
+    if not is_built_in(cls):
+        raise KeyError(record["type"])
+    return cls
+
+
+def class_in_scope(name: str, code: list[Any]) -> type | None:
+    """The class called `name`, as seen from the classes and functions in `code`, unless it is ambiguous.
+
+    The scopes are `code` itself, then its functions' globals and closures, then the modules among those.
+    """
+    variables: list[Any] = []
+    for function in _functions_and_methods(code):
+        if not _is_ours(function):
+            variables += [*function.__globals__.values(), *_closure_values(function)]
+    # These may be anything, and `isinstance` would run the code of a proxy object.
+    modules = {item for item in variables if issubclass(type(item), ModuleType)}
+    imported = [item for module in modules for item in vars(module).values()]
+    for scope in (code, variables, imported):
+        found = {item for item in scope if issubclass(type(item), type) and item.__name__ == name}
+        if found:
+            return found.pop() if len(found) == 1 else None
+    return None
+
+
+def _functions_and_methods(code: list[object]) -> Iterator[FunctionType]:
+    """The functions in `code`, and the methods of the Module classes in it."""
+    candidates = list(code)
+    modules = [item for item in code if isinstance(item, type) and issubclass(item, nn.Module)]
+    for cls in {base for module in modules for base in module.__mro__}:
+        for member in vars(cls).values():
+            # Properties, static methods and decorators keep the function in one of these.
+            candidates += [member, *(getattr(member, key, None) for key in ("fget", "func", "__wrapped__"))]
+    return (item for item in candidates if isinstance(item, FunctionType))
+
+
+def can_create_empty(cls: type, base: Any) -> bool:
+    """Whether `base.__new__(cls)` gives a whole object, which runs none of its class's code when dropped."""
+    if not issubclass(cls, base) or hasattr(cls, "__del__"):
+        return False
+    for parent in set(cls.__mro__) - set(base.__mro__):
+        if parent.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+            return False
+    try:
+        base.__new__(cls)  # Python refuses this if compiled code keeps more state in the object.
+    except TypeError:
+        return False
+    return True

@@ -1,4 +1,7 @@
-"""The kinds of data that a file can rebuild from their parts. Loading calls these makers and no others."""
+"""Turns dates, random generators, DataFrames and other library types into constructor calls, and back.
+
+A file stores a constructor's name and its arguments. Loading calls only those in `CONSTRUCTORS`.
+"""
 
 import collections
 import datetime
@@ -7,52 +10,58 @@ import functools
 import importlib
 import pathlib
 import random
-import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-Form = tuple[str, list[Any]]
-BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+if TYPE_CHECKING:
+    import pandas as pd
+
+Call = tuple[str, list[Any]]  # a key of CONSTRUCTORS, and the arguments
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
-def form_of(item: Any) -> Form | None:
-    """The name of the maker that rebuilds `item`, and its arguments."""
-    kind = type(item)
-    if kind is bytes:
+def constructor_call(item: Any) -> Call | None:
+    """The name of the constructor that rebuilds `item`, and its arguments."""
+    cls = type(item)
+    if cls is bytes:
         return "bytes", [np.frombuffer(item, np.uint8)]
-    if kind is complex:
+    if cls is complex:
         return "complex", [item.real, item.imag]
-    if kind is range or kind is slice:
-        return kind.__name__, [item.start, item.stop, item.step]
+    if cls is range or cls is slice:
+        return cls.__name__, [item.start, item.stop, item.step]
     if item is Ellipsis:
         return "ellipsis", []
-    if kind is collections.deque:
+    if cls is collections.deque:
         return "deque", [list(item), item.maxlen]
-    if kind is datetime.date or (
-        kind is datetime.datetime and isinstance(item.tzinfo, datetime.timezone | None)
-    ):
-        return kind.__name__, [item.isoformat()]
-    if kind is datetime.timedelta:
+    if cls is datetime.date:
+        return "date", [item.isoformat()]
+    if cls is datetime.datetime and isinstance(item.tzinfo, datetime.timezone | None):
+        return "datetime", [item.isoformat()]
+    if cls is datetime.timedelta:
         return "timedelta", [item.days, item.seconds, item.microseconds]
-    if kind is decimal.Decimal:
+    if cls is decimal.Decimal:
         return "Decimal", [str(item)]
-    if kind is pathlib.PosixPath or kind is pathlib.WindowsPath:
+    if cls is pathlib.PosixPath or cls is pathlib.WindowsPath:
         return "Path", [item.as_posix()]
-    if kind is functools.partial:
+    if cls is functools.partial:
         return "partial", [item.func, item.args, item.keywords]
-    if kind is types.MethodType:
+    if cls is types.MethodType:
         return "method", [item.__func__, item.__self__]
-    if kind is random.Random:
+    if cls is random.Random:
         return "Random", [item.getstate()]
-    library = kind.__module__.partition(".")[0]
-    return _numpy_form(item) if library == "numpy" else _pandas_form(item) if library == "pandas" else None
+    library = cls.__module__.partition(".")[0]
+    if library == "numpy":
+        return _numpy_call(item)
+    if library == "pandas":
+        return _pandas_call(item)
+    return None
 
 
-def _numpy_form(item: Any) -> Form | None:
+def _numpy_call(item: Any) -> Call | None:
     if isinstance(item, np.generic) and not isinstance(item, np.void):
         array = np.asarray(item)
         return "scalar", [array.dtype.str, array.tobytes().hex()]
@@ -65,35 +74,35 @@ def _numpy_form(item: Any) -> Form | None:
             return "records", [item.tobytes(), item.shape, item.dtype]
     if type(item) is np.ma.MaskedArray:
         return "masked", [item.data, np.ma.getmaskarray(item).view(), item.fill_value]
-    if type(item) is np.random.Generator and type(item.bit_generator).__name__ in BIT_GENERATORS:
+    if type(item) is np.random.Generator and type(item.bit_generator).__name__ in _BIT_GENERATORS:
         seeds = getattr(item.bit_generator.seed_seq, "state", {})  # What `spawn` goes on from.
-        return "Generator", [item.bit_generator.state, *map(seeds.get, _SEED_FIELDS)]
+        fields = [seeds.get(field) for field in ("entropy", "spawn_key", "n_children_spawned")]
+        return "Generator", [item.bit_generator.state, *fields]
     if type(item) is np.random.RandomState:
         return "RandomState", [item.get_state(legacy=False)]
     return None
 
 
-def _pandas_form(item: Any) -> Form | None:
-    pd = sys.modules["pandas"]
-
-    def values(column: Any) -> Any:
-        return column.to_numpy().view() if isinstance(column.dtype, np.dtype) else column.array
-
-    if item is pd.NA or item is pd.NaT:
-        return "NA" if item is pd.NA else "NaT", []
+def _pandas_call(item: Any) -> Call | None:
+    pd = _pandas()
+    if item is pd.NA:
+        return "NA", []
+    if item is pd.NaT:
+        return "NaT", []
     if type(item) is pd.DataFrame:
-        if len(dtypes := set(item.dtypes)) == 1 and isinstance(dtypes.pop(), np.dtype):
+        dtypes = set(item.dtypes)
+        if len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype):
             # As one array, whose order in memory decides the last bits of a sum.
             return "DataFrame", [item.index, item.columns, item.attrs, item.to_numpy().view()]
-        return "DataFrame", [item.index, item.columns, item.attrs, *(values(c) for _, c in item.items())]
+        return "DataFrame", [item.index, item.columns, item.attrs, *(_values(c) for _, c in item.items())]
     if type(item) is pd.Series:
-        return "Series", [values(item), item.index, item.name, item.attrs]
+        return "Series", [_values(item), item.index, item.name, item.attrs]
     if type(item) is pd.RangeIndex:
         return "RangeIndex", [item.start, item.stop, item.step, item.name]
     if type(item) is pd.MultiIndex:
         return "MultiIndex", [item.get_level_values(level) for level in range(item.nlevels)]
     if isinstance(item, pd.Index):
-        return "Index", [values(item), item.name, item.freqstr if type(item) is pd.DatetimeIndex else None]
+        return "Index", [_values(item), item.name, item.freqstr if type(item) is pd.DatetimeIndex else None]
     if type(item) is pd.Categorical:
         return "Categorical", [item.codes.view(), item.categories, item.ordered]
     if type(item) is pd.Timestamp:
@@ -103,31 +112,36 @@ def _pandas_form(item: Any) -> Form | None:
     return None
 
 
-_SEED_FIELDS = ("entropy", "spawn_key", "n_children_spawned")
+def _values(column: "pd.Series | pd.Index") -> "np.ndarray | pd.api.extensions.ExtensionArray":
+    return column.to_numpy().view() if isinstance(column.dtype, np.dtype) else column.array
 
 
-def _bits(state: dict[str, Any], seeds: Any = 0) -> Any:
-    # NumPy reads its buffers at these places without checking them.
-    within = 0 <= state["state"].get("pos", 0) <= 624 and state.get("buffer_pos", 0) >= 0
-    if state["bit_generator"] not in BIT_GENERATORS or not within:
+def _bit_generator(
+    state: dict[str, Any], seeds: "np.random.SeedSequence | int" = 0
+) -> "np.random.BitGenerator":
+    # NumPy reads its buffers at these positions without checking them.
+    in_range = 0 <= state["state"].get("pos", 0) <= 624 and state.get("buffer_pos", 0) >= 0
+    if state["bit_generator"] not in _BIT_GENERATORS or not in_range:
         raise ValueError("no generator has this state")
     bits = getattr(np.random, state["bit_generator"])(seeds)
     bits.state = state
     return bits
 
 
-def _generator(state: dict[str, Any], entropy: Any, key: Any, spawned: Any) -> Any:
+def _generator(
+    state: dict[str, Any], entropy: int | list[int] | None, key: tuple[int, ...] | None, spawned: int | None
+) -> "np.random.Generator":
     seeds = np.random.SeedSequence(entropy or 0, spawn_key=key or (), n_children_spawned=spawned or 0)
-    return np.random.Generator(_bits(state, seeds))
+    return np.random.Generator(_bit_generator(state, seeds))
 
 
-def _random_state(state: dict[str, Any]) -> Any:
-    generator = np.random.RandomState(_bits(state))
+def _random_state(state: dict[str, Any]) -> "np.random.RandomState":
+    generator = np.random.RandomState(_bit_generator(state))
     generator.set_state(state)
     return generator
 
 
-def _random(state: Any) -> random.Random:
+def _random(state: tuple[Any, ...]) -> random.Random:
     generator = random.Random(0)
     generator.setstate(state)
     return generator
@@ -138,11 +152,13 @@ def _objects(items: list[Any], shape: tuple[int, ...], is_text: bool) -> np.ndar
     return array.astype("T") if is_text else array
 
 
-def _pandas() -> Any:
+def _pandas() -> types.ModuleType:
     return importlib.import_module("pandas")
 
 
-def _frame(index: Any, columns: Any, attrs: Any, *arrays: Any) -> Any:
+def _frame(
+    index: "pd.Index", columns: "pd.Index", attrs: dict[str, Any], *arrays: np.ndarray
+) -> "pd.DataFrame":
     pd = _pandas()
     if arrays and arrays[0].ndim == 2:
         frame = pd.DataFrame(arrays[0], dtype=arrays[0].dtype, copy=False)
@@ -152,29 +168,29 @@ def _frame(index: Any, columns: Any, attrs: Any, *arrays: Any) -> Any:
     return frame
 
 
-def _series(array: Any, index: Any, name: Any, attrs: Any) -> Any:
+def _series(array: np.ndarray, index: "pd.Index", name: Hashable, attrs: dict[str, Any]) -> "pd.Series":
     series = _pandas().Series(array, index, array.dtype, name)
     series.attrs = attrs
     return series
 
 
-def _index(array: Any, name: Any, step: str | None) -> Any:
+def _index(array: np.ndarray, name: Hashable, freq: str | None) -> "pd.Index":
     index = _pandas().Index(array, array.dtype, name=name, tupleize_cols=False)
-    return _pandas().DatetimeIndex(index, freq=step) if step else index
+    return _pandas().DatetimeIndex(index, freq=freq) if freq else index
 
 
-def _timestamp(moment: np.datetime64, zone: str | None) -> Any:
+def _timestamp(moment: np.datetime64, zone: str | None) -> "pd.Timestamp":
     stamp = _pandas().Timestamp(moment)
     return stamp.tz_localize("UTC").tz_convert(zone) if zone else stamp
 
 
-MAKERS: dict[str, Callable[..., Any]] = {
+CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "bytes": np.ndarray.tobytes,
     "complex": complex,
     "range": range,
     "slice": slice,
     "ellipsis": lambda: Ellipsis,
-    "deque": lambda items, most: collections.deque(list.copy(items), most),
+    "deque": lambda items, maxlen: collections.deque(list.copy(items), maxlen),
     "date": datetime.date.fromisoformat,
     "datetime": datetime.datetime.fromisoformat,
     "timedelta": datetime.timedelta,

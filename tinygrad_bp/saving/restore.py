@@ -1,327 +1,431 @@
-"""Walking a file's records beside the objects that an instance holds in the same places.
+"""Loads format 2: walks a file's records beside the objects that an instance holds in the same places.
 
-Modules and Values are filled in place, once everything is known to fit. Nothing else is ever changed, since
-others may share it: an object that equals the saved one stays, and one that differs is replaced by a new one.
+Modules and Values are filled in place, once everything is known to fit. No other object is changed, since
+another model may share it: one that equals the saved object stays, and one that differs is replaced.
+
+Throughout, `current` is what the instance holds at a place, or `MISSING`; `name` is the place's dotted name.
 """
 
 import inspect
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
+
+import numpy as np
 
 from .. import nn
 from ..autograd import Value
 from ..autograd.convert import FLOATS
 from ..autograd.value import assign, leaf, raw
-from .code import built_in, class_details, visible_classes
-from .describing import Description
-from .limits import inside, parts_of
-from .objects import ATOMS, CONTAINERS, Pieces, attributes_of, can_be_blank, set_attributes, taken_apart
-from .plain_data import MAKERS
-from .records import ABSENT, Misfit, NotRestorable, Record, Records, identical, in_words, same_bits, words_for
+from .archive import Record, dotted, named_parts
+from .mismatch import MISSING, Mismatch, NotRestorable, describe, describe_record, mismatch
+from .objects import (
+    CONTAINERS,
+    PRIMITIVES,
+    Contents,
+    attributes_of,
+    built_in_class,
+    can_create_empty,
+    class_in_scope,
+    contents_of,
+    is_built_in,
+    set_attributes,
+)
+from .plain_data import CONSTRUCTORS
+from .records import RecordReader, RecordWriter, Reference
 
-# Two of these that are equal must still be two objects, as one may change later.
-MUTABLE = {*CONTAINERS, "array", "deque", "Generator", "RandomState", "Random"} - {"tuple", "frozenset"}
-# Only the Modules and Values in these are part of a model's architecture.
-SEARCHED = {"list", "tuple", "dict", "OrderedDict", "defaultdict"}
+# Two equal objects of these kinds must stay two objects, since either may change later.
+_MUTABLE = {*CONTAINERS, "array", "deque", "Generator", "RandomState", "Random"} - {"tuple", "frozenset"}
+# `Module.parameters` searches these, so the Modules and Values in them are part of the architecture.
+_SEARCHED = {"list", "tuple", "dict", "OrderedDict", "defaultdict"}
+_RESOURCES = ("tool", "resource")  # loggers, optimisers, locks and open files: the instance keeps its own
 
 
-class Restoration:
-    """The changes that turn `instance`, or nothing, into the model that a file describes."""
+class Restorer:
+    """Plans the changes that turn `instance`, or nothing, into the saved model, and then applies them."""
 
-    def __init__(self, records: Records, instance: nn.Module | None, keep: Collection[str]) -> None:
-        self.records, self.instance, self.keep = records, instance, keep
-        self.parts = {} if instance is None else parts_of(instance, "This model")
-        self.kept: set[str] = set()
-        self.skipped: list[str] = []  # attributes that could not be restored, and that the instance lacks
-        self.extra: list[str] = []  # attributes that only the instance has
-        self._made: dict[int, Any] = {}  # what each record has become
-        self._taken: dict[int, tuple[str, Any]] = {}  # the instance's objects that are spoken for
+    def __init__(self, records: RecordReader, instance: nn.Module | None, keep: Collection[str]) -> None:
+        self.kept: set[str] = set()  # the names in `keep` that were met
+        self.left_out: list[str] = []  # attributes that only the file has, and that it cannot rebuild
+        self.not_in_file: list[str] = []  # attributes that only the instance has
+        self._records, self._instance, self._keep = records, instance, keep
+        self._parts = {} if instance is None else named_parts(instance)
+        self._restored: dict[int, Any] = {}  # the object for each record met, by the record's index
+        self._reused: dict[int, tuple[str, Any]] = {}  # the instance's objects that stand for a record, by id
         self._unfinished: dict[int, bool] = {}  # containers being filled, and whether each holds itself
-        self._modules: list[tuple[Record, nn.Module, Any, str]] = []
-        self._changes: list[tuple[Callable[[], None], Callable[[], None]]] = []  # how to make and undo each
-        self._may_add = True  # whether the place being filled may get Modules and parameters that it lacks
+        self._modules: list[tuple[Record, nn.Module, Any, str]] = []  # arguments for `_fill_module`
+        self._changes: list[tuple[Callable[[], None], Callable[[], None]]] = []  # how to apply and undo each
+        self._may_add_parts = True  # whether the current place may gain Modules and parameters
 
-    def plan(self, reference: Any) -> nn.Module:
-        if self.records.find(reference)["kind"] != "Module":
+    def plan(self, reference: Reference) -> nn.Module:
+        """The model that `apply` will complete. Nothing is changed yet."""
+        if self._records.kind(reference) != "Module":
             raise TypeError("it holds no Module")
-        model = self.restored(reference, ABSENT if self.instance is None else self.instance, "")
-        for waiting in self._modules:  # The list grows on the way.
-            self._fill(*waiting)
-        for name, part in self.parts.items():
-            unmet = _is_parameter(part) and id(part) not in self._taken
-            if unmet and not any(f"{name}.".startswith(f"{kept}.") for kept in self.kept):
-                raise Misfit(name, "missing", words_for(part))
+        model = self.restore(reference, MISSING if self._instance is None else self._instance, "")
+        for arguments in self._modules:  # Filling one appends those inside it.
+            self._fill_module(*arguments)
+        for name, part in self._parts.items():
+            is_kept = any(f"{name}.".startswith(f"{kept}.") for kept in self.kept)
+            if _is_parameter(part) and id(part) not in self._reused and not is_kept:
+                raise Mismatch(name, "missing", describe(part))
         return model
 
     def apply(self) -> None:
-        for change, _ in self._changes:
-            change()
+        for apply, _ in self._changes:
+            apply()
 
     def undo(self) -> None:
         for _, undo in reversed(self._changes):
             undo()
 
-    @cached_property
-    def held_code(self) -> list[Any]:
-        if self.instance is None:
-            return []
-        description = Description(self.instance)
-        description.add(self.instance)
-        return description.code
-
-    def restored(self, reference: Any, present: Any, name: str) -> Any:
-        """The object for a place where the file has `reference` and the instance has `present`."""
-        if name in self.keep and present is not ABSENT:
+    def restore(self, reference: Reference, current: Any, name: str) -> Any:
+        """The object for a place where the file has `reference` and the instance has `current`."""
+        if name in self._keep and current is not MISSING:
             self.kept.add(name)
-            return present
-        if type(reference) in ATOMS:
+            return current
+        if type(reference) in PRIMITIVES:
             return reference
-        record, place = self.records.find(reference), reference[0]
-        if place in self._made:
-            made = self._made[place]
-            if _is_parameter(present) and present is not made:
-                first = self._taken.get(id(made), ("another",))[0]
-                raise Misfit(name, f"tied to {first}", "a Value of its own")
-            if place in self._unfinished:
-                self._unfinished[place] = True
-            return made
-        here = Pieces("absent") if type(present) in ATOMS or present is ABSENT else taken_apart(present)
-        if here.kind != record["kind"]:
-            if _is_parameter(present) or (here.kind == "Module" and not self._may_add):
-                raise Misfit(name, in_words(record), words_for(present))
-            here = Pieces("absent")
-        if record["kind"] in ("Module", "Value"):
-            made = (self._module if record["kind"] == "Module" else self._value)(record, present, name)
-        elif record["kind"] in SEARCHED:
-            made = self._data(record, place, present, here, name)
-        else:
-            may_add, self._may_add = self._may_add, True
-            try:
-                made = self._data(record, place, present, here, name)
-            except Misfit as misfit:
-                raise NotRestorable(misfit.name, misfit.saved, misfit.present, misfit.code) from None
-            self._may_add = may_add
-        if made is present:
-            self._taken[id(present)] = name, present
-        self._made[place] = made
-        return made
+        record, index = self._records.record(reference), reference[0]
+        if index in self._restored:
+            return self._shared(index, current, name)
 
-    def _module(self, record: Record, present: Any, name: str) -> nn.Module:
-        if isinstance(present, nn.Module):
-            if in_words(record) != words_for(present) or ("from" in record) != _is_built_in(present):
-                raise Misfit(name, in_words(record), words_for(present))
-            module = object.__new__(type(present)) if id(present) in self._taken else present
-        elif not self._may_add:
-            raise Misfit(name, in_words(record), words_for(present))
+        kind, contents = record["kind"], _contents_or_missing(current)
+        if contents.kind != kind:
+            if _is_parameter(current) or (contents.kind == "Module" and not self._may_add_parts):
+                raise mismatch(record, current, name)
+            contents = Contents("missing")
+        result: Any
+        if kind == "Module":
+            result = self._module(record, current, name)
+        elif kind == "Value":
+            result = self._value(record, current, name)
+        elif kind in _SEARCHED:
+            result = self._container(record, index, current, contents, name)
+        else:  # Whatever lies inside is no part of the architecture, and `keep` can excuse it.
+            may_add_parts, self._may_add_parts = self._may_add_parts, True
+            try:
+                result = self._data(record, index, current, contents, name)
+            except Mismatch as error:
+                raise NotRestorable(error.name, error.saved, error.current, error.needs) from None
+            self._may_add_parts = may_add_parts
+        if result is current:
+            self._reused[id(current)] = name, current
+        self._restored[index] = result
+        return result
+
+    def _shared(self, index: int, current: Any, name: str) -> Any:
+        """The object for a record that was met before."""
+        result = self._restored[index]
+        if _is_parameter(current) and current is not result:
+            first_name, _ = self._reused.get(id(result), ("another", None))
+            raise Mismatch(name, f"tied to {first_name}", "a Value of its own")
+        if index in self._unfinished:
+            self._unfinished[index] = True
+        return result
+
+    # Modules and Values
+
+    def _module(self, record: Record, current: Any, name: str) -> nn.Module:
+        if isinstance(current, nn.Module):
+            same_origin = ("from" in record) == is_built_in(type(current))
+            if not same_origin or describe_record(record) != describe(current):
+                raise mismatch(record, current, name)
+            module = object.__new__(type(current)) if id(current) in self._reused else current
+        elif not self._may_add_parts:
+            raise mismatch(record, current, name)
         elif "from" in record:
-            module, present = object.__new__(built_in(record)), ABSENT
+            module, current = object.__new__(built_in_class(record)), MISSING
             if not isinstance(module, nn.Module):
                 raise TypeError(f"{record['type']} is no Module")
         else:
-            raise Misfit(name, in_words(record), words_for(present), code=record["type"])
-        self._modules.append((record, module, present, name))
+            raise mismatch(record, current, name, needs=record["type"])
+        self._modules.append((record, module, current, name))
         return module
 
-    def _fill(self, record: Record, module: nn.Module, present: Any, name: str) -> None:
-        before = {} if present is ABSENT else attributes_of(present)
-        saved, after = record["attributes"], dict(before)
+    def _fill_module(self, record: Record, module: nn.Module, current: Any, prefix: str) -> None:
+        saved = record["attributes"]
+        before = {} if current is MISSING else attributes_of(current)
+        after = dict(before)
         for key in before | saved:
-            old, path = before.get(key, ABSENT), inside(name, key)
-            if path in self.keep:
-                self.kept.add(path)
-            elif key not in saved:
-                if _has_class_default(module, key):
-                    del after[key]  # The saved model used the default.
-                elif isinstance(old, nn.Module) or _is_parameter(old):
-                    raise Misfit(path, "missing", words_for(old))
-                elif not _is_tool(old):
-                    self.extra.append(path)
-            else:
-                is_placeholder = type(old) in ATOMS and not _is_built_in(module)
-                self._may_add = present is ABSENT or is_placeholder
-                after[key] = self._attribute(saved[key], old, module, name, key)
-        after = {key: item for key, item in after.items() if item is not ABSENT}
-        self._changes.append(
-            (partial(set_attributes, module, after), partial(set_attributes, module, before))
-        )
+            old, name = before.get(key, MISSING), dotted(prefix, key)
+            if name in self._keep:
+                self.kept.add(name)
+            elif key in saved:
+                is_placeholder = type(old) in PRIMITIVES and not is_built_in(type(module))
+                self._may_add_parts = current is MISSING or is_placeholder
+                new = self._attribute(saved[key], old, module, prefix, key)
+                if new is not MISSING:
+                    after[key] = new
+            elif _has_default(type(module), key):
+                del after[key]  # The attribute goes back to the default, which the saved model used.
+            elif isinstance(old, nn.Module) or _is_parameter(old):
+                raise Mismatch(name, "missing", describe(old))
+            elif not _is_resource(old):
+                self.not_in_file.append(name)
+        apply, undo = partial(set_attributes, module, after), partial(set_attributes, module, before)
+        self._changes.append((apply, undo))
 
-    def _attribute(self, reference: Any, present: Any, module: nn.Module, prefix: str, key: str) -> Any:
-        is_layers = key == "layers" and isinstance(module, nn.Sequential)  # They go by their numbers alone.
-        if (reference is None and _is_tool(present)) or self.records.kind(reference) == "tool":
-            return present
-        marks = len(self._made), len(self._taken), len(self._modules), len(self._changes)
+    def _attribute(self, reference: Reference, current: Any, module: nn.Module, prefix: str, key: str) -> Any:
+        """A Module's attribute, or `MISSING` if it is an extra that has to be left out."""
+        if self._records.kind(reference) == "tool" or (reference is None and _is_resource(current)):
+            return current
+        name = dotted(prefix, key)
+        if key == "layers" and isinstance(module, nn.Sequential):
+            name = prefix  # Its layers are named "0", not "layers.0".
+        n_restored, n_reused = len(self._restored), len(self._reused)
+        n_modules, n_changes = len(self._modules), len(self._changes)
         try:
-            return self.restored(reference, present, prefix if is_layers else inside(prefix, key))
+            return self.restore(reference, current, name)
         except NotRestorable:
-            if present is not ABSENT or _declares(type(module), key):
+            if current is not MISSING or _declares(type(module), key):
                 raise
-        # It was attached to the saved model from outside. Forget what was begun.
-        for table, mark in zip((self._made, self._taken), marks):
-            while len(table) > mark:
-                table.popitem()
-        del self._modules[marks[2] :], self._changes[marks[3] :]
+        # Drop the part of the plan that was made for this attribute.
+        while len(self._restored) > n_restored:
+            self._restored.popitem()
+        while len(self._reused) > n_reused:
+            self._reused.popitem()
+        del self._modules[n_modules:], self._changes[n_changes:]
         self._unfinished.clear()
-        self.skipped.append(inside(prefix, key))
-        return present
+        self.left_out.append(dotted(prefix, key))
+        return MISSING
 
-    def _value(self, record: Record, present: Any, name: str) -> Value:
-        numbers, is_state = self.records.numbers(record), "trained" in record
-        if isinstance(present, Value):
-            fits = present.shape == numbers.shape
-            if _is_parameter(present) and id(present) in self._taken:
-                raise Misfit(name, "a Value of its own", f"tied to {self._taken[id(present)][0]}")
-            if not fits and (_is_parameter(present) or (is_state and present.op is None and present.ndim)):
-                raise Misfit(name, in_words(record), words_for(present))
-            # One computed by a call of the model is a result that the caller may still hold.
-            is_fixture = present.op is None or (present.scope is None and not is_state)
-            if fits and is_fixture and id(present) not in self._taken:
-                extras = getattr(present, "__dict__", {})
-                for key, reference in record.get("attributes", {}).items():
-                    old = extras.get(key, ABSENT)
-                    if not identical(self.restored(reference, old, inside(name, key)), old):
-                        raise NotRestorable(inside(name, key), "one thing", "another")
-                flags = record.get("trained", present.requires_grad), record.get("label")
-                change = partial(_set_value, present, numbers, None, *flags)
-                before = raw(present), present.grad, present.requires_grad, present.name
-                self._changes.append((change, partial(_set_value, present, *before)))
-                return present
-        elif record.get("trained") and not self._may_add:
-            raise Misfit(name, in_words(record), words_for(present))
-        value = leaf(numbers, record.get("trained", False))
-        value = value.detach() if not is_state and numbers.dtype in FLOATS else value
+    def _value(self, record: Record, current: Any, name: str) -> Value:
+        data = self._records.value_data(record)
+        is_leaf = "trained" in record
+        if isinstance(current, Value):
+            if _is_parameter(current) and id(current) in self._reused:
+                first_name, _ = self._reused[id(current)]
+                raise Mismatch(name, "a Value of its own", f"tied to {first_name}")
+            if current.shape == data.shape:
+                # A Value that a call of the model computed is a result, which the caller may still hold.
+                may_overwrite = current.op is None or (current.scope is None and not is_leaf)
+                if may_overwrite and id(current) not in self._reused:
+                    self._fill_value(record, current, data, name)
+                    return current
+            elif _is_parameter(current) or (is_leaf and current.op is None and current.ndim > 0):
+                raise mismatch(record, current, name)  # Only a scalar buffer can be a placeholder.
+        elif record.get("trained") and not self._may_add_parts:
+            raise mismatch(record, current, name)
+        value = leaf(data, record.get("trained", False))
+        if not is_leaf and data.dtype in FLOATS:
+            value = value.detach()  # A leaf would become part of the `state_dict`.
         value.name = record.get("label")
         return value
 
-    def _data(self, record: Record, place: int, present: Any, here: Pieces, name: str) -> Any:
+    def _fill_value(self, record: Record, value: Value, data: np.ndarray, name: str) -> None:
+        for key, reference in record.get("attributes", {}).items():  # those of a subclass of Value
+            old = getattr(value, "__dict__", {}).get(key, MISSING)
+            new = self.restore(reference, old, dotted(name, key))
+            if not _identical(new, old):
+                raise NotRestorable(dotted(name, key), describe(new), describe(old))
+        requires_grad = record.get("trained", value.requires_grad)
+        apply = partial(set_value, value, data, None, requires_grad, record.get("label"))
+        undo = partial(set_value, value, raw(value), value.grad, value.requires_grad, value.name)
+        self._changes.append((apply, undo))
+
+    # All other objects. `contents` are those of `current`, if it has the same kind as the record.
+
+    def _data(self, record: Record, index: int, current: Any, contents: Contents, name: str) -> Any:
         kind = record["kind"]
-        reusable = here.kind == kind and not (kind in MUTABLE and id(present) in self._taken)
         if kind == "array":
-            array = self.records.array(record)
-            return present if reusable and same_bits(array, present) else array
+            array = self._records.array(record)
+            return current if self._may_reuse(current, contents) and _same_bits(array, current) else array
         if kind in CONTAINERS:
-            return self._container(record, place, present, here, name, reusable)
-        if kind in MAKERS:
-            items = self._items(record, "items", here.items, lambda _: name)
-            if reusable and _all_identical(items, here.items):
-                return present
-            try:
-                return MAKERS[kind](*items)
-            except (ValueError, TypeError, ImportError) as error:
-                raise NotRestorable(
-                    name, f"a {kind} that cannot be rebuilt ({error})", words_for(present)
-                ) from error
+            return self._container(record, index, current, contents, name)
+        if kind in CONSTRUCTORS:
+            return self._plain_data(record, current, contents, name)
+        if kind in ("code", "foreign"):
+            return self._matched(record, index, current, contents, name)
         if kind == "enum":
-            members = getattr(self._class(record, present, name), "__members__", {})
-            if here.details.get("name") == record["name"] and here.details["type"] == record["type"]:
-                return present
+            members = getattr(self._class(record, current, name), "__members__", {})
+            if _same_name(record, contents):
+                return current
             if record["name"] in members:
                 return members[record["name"]]
-        elif kind in ("tool", "resource"):
-            if _is_tool(present):
-                return present
-        elif kind not in ("code", "foreign", "unknown"):
+        elif kind in _RESOURCES:
+            if _is_resource(current):
+                return current
+        elif kind != "unknown":
             raise KeyError(kind)
-        elif reusable and kind != "unknown" and here.details["type"] == record["type"]:
-            self._made[place] = present  # A function may hold itself.
-            closure = here.details.get("closure")
-            if record.get("name") == here.details.get("name") and record.get("closure", closure) == closure:
-                with suppress(Misfit):  # Its insides would mean nothing to the user.
-                    if _all_identical(self._items(record, "items", here.items, lambda _: name), here.items):
-                        return present
-        code = record["name"] if kind == "code" else None
-        raise NotRestorable(name, in_words(record), words_for(present), code=code)
+        raise mismatch(record, current, name)
 
-    def _container(
-        self, record: Record, place: int, present: Any, here: Pieces, name: str, reusable: bool
-    ) -> Any:
-        base = CONTAINERS[record["kind"]]
-        kind = self._class(record, present, name) if "type" in record else base
-        if kind is not base and (issubclass(kind, nn.Module | Value) or not can_be_blank(kind, base)):
-            raise NotRestorable(name, in_words(record), words_for(present))
-        is_frozen = base in (tuple, frozenset)
-        if not is_frozen:
-            maker: Any = kind if "from" in record else base  # Ours may note each instance, as for a copy.
-            made = self._made[place] = maker.__new__(kind)
-            self._unfinished[place] = False
-        keys = self._items(record, "keys", here.keys, lambda _: name)
-        olds = here.items
-        if issubclass(base, dict):
-            by_key = dict(zip(here.keys, here.items))
-            olds = [by_key.get(key, ABSENT) for key in keys]
-        items = self._items(record, "items", olds, lambda i: inside(name, keys[i] if keys else i))
-        for i, extra in enumerate(olds[len(items) :], len(items)):
-            if inside(name, i) in self.keep:
-                items.append(self.restored(None, extra, inside(name, i)))
-            elif callable(extra):
-                raise NotRestorable(inside(name, i), "missing", words_for(extra))
-        attributes = {
-            key: self.restored(reference, here.attributes.get(key, ABSENT), inside(name, key))
-            for key, reference in record.get("attributes", {}).items()
-        }
+    def _plain_data(self, record: Record, current: Any, contents: Contents, name: str) -> Any:
+        may_reuse = self._may_reuse(current, contents)
+        arguments = self._items(record, "items", contents.items, lambda _: name)
+        if may_reuse and _all_identical(arguments, contents.items):
+            return current
+        try:
+            return CONSTRUCTORS[record["kind"]](*arguments)
+        except (ValueError, TypeError, ImportError) as error:
+            saved = f"a {record['kind']} that cannot be rebuilt ({error})"
+            raise Mismatch(name, saved, describe(current)) from error
+
+    def _matched(self, record: Record, index: int, current: Any, contents: Contents, name: str) -> Any:
+        """The instance's own function or opaque object, which must have the saved name and state."""
+        needs = record["name"] if record["kind"] == "code" else None
+        if not _same_name(record, contents):
+            raise mismatch(record, current, name, needs)
+        self._restored[index] = current  # A function may hold itself.
+        if "closure" not in record or record["closure"] == contents.fields.get("closure"):
+            with suppress(Mismatch):  # The error below names the attribute, not a place inside it.
+                items = self._items(record, "items", contents.items, lambda _: name)
+                if _all_identical(items, contents.items):
+                    return current
+        other = "one with other defaults or closure variables" if needs else "another one"
+        raise Mismatch(name, describe_record(record), other, needs)
+
+    def _container(self, record: Record, index: int, current: Any, contents: Contents, name: str) -> Any:
+        base = cls = CONTAINERS[record["kind"]]
+        if "type" in record:
+            cls = self._class(record, current, name)
+        if cls is not base and (issubclass(cls, nn.Module | Value) or not can_create_empty(cls, base)):
+            raise NotRestorable(name, describe_record(record), describe(current))
+        may_reuse = self._may_reuse(current, contents) and type(current) is cls
+        is_immutable = base in (tuple, frozenset)
+        if not is_immutable:  # Create it first, so that its items can refer to it.
+            # Only a built-in class may run its own `__new__`, which can register the object.
+            self._restored[index] = cls.__new__(cls) if "from" in record else base.__new__(cls)
+            self._unfinished[index] = False
+
+        keys, items, attributes = self._children(record, contents, name)
         new = [*keys, *items, *attributes, *attributes.values()]
-        old = [*here.keys, *here.items, *here.attributes, *here.attributes.values()]
-        holds_itself = self._unfinished.pop(place, False)
-        if reusable and type(present) is kind and not holds_itself and _all_identical(new, old):
-            return present
-        if is_frozen:
-            made = self._made.get(place) or base.__new__(kind, items)  # It may have been met inside itself.
-            self.records.weigh(made)
+        old = [*contents.keys, *contents.items, *contents.attributes, *contents.attributes.values()]
+        holds_itself = self._unfinished.pop(index, False)
+        if may_reuse and not holds_itself and _all_identical(new, old):
+            return current
+
+        result: Any = self._restored.get(index)
+        if is_immutable:
+            if result is None:  # Otherwise it holds itself, and was created along with its items.
+                result = base.__new__(cls, items)
+            self._records.check_tuple(result)
         elif issubclass(base, dict):
             for key, item in zip(keys, items, strict=True):
-                base.__setitem__(made, key, item)
+                base.__setitem__(result, key, item)
+        elif base is list:
+            base.extend(result, items)
         elif items:
-            (list.extend if base is list else set.update)(made, items)
+            base.update(result, items)
         if attributes:
-            set_attributes(made, attributes)
-        return made
+            set_attributes(result, attributes)
+        return result
 
-    def _items(self, record: Record, field: str, olds: list[Any], name_of: Callable[[int], str]) -> list[Any]:
+    def _children(
+        self, record: Record, contents: Contents, name: str
+    ) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """A container's restored keys, items and attributes."""
+        keys = self._items(record, "keys", contents.keys, lambda _: name)
+        old_items = contents.items
+        if issubclass(CONTAINERS[record["kind"]], dict):
+            by_key = dict(zip(contents.keys, contents.items))
+            old_items = [by_key.get(key, MISSING) for key in keys]
+        items = self._items(record, "items", old_items, lambda i: dotted(name, keys[i] if keys else i))
+        for i in range(len(items), len(old_items)):  # The instance's list is longer than the file's.
+            if dotted(name, i) in self._keep:
+                self.kept.add(dotted(name, i))
+                items.append(old_items[i])
+            elif callable(old_items[i]):
+                raise NotRestorable(dotted(name, i), "missing", describe(old_items[i]))
+        attributes = {
+            key: self.restore(reference, contents.attributes.get(key, MISSING), dotted(name, key))
+            for key, reference in record.get("attributes", {}).items()
+        }
+        return keys, items, attributes
+
+    def _items(self, record: Record, field: str, old: list[Any], name_of: Callable[[int], str]) -> list[Any]:
+        """A record's "keys" or "items", each restored beside the one at the same position in `old`."""
         references = record.get(field, [])
         if isinstance(references, dict):
-            return self.records.unpacked(references)
+            return self._records.long_list(references)
         return [
-            self.restored(reference, olds[i] if i < len(olds) else ABSENT, name_of(i))
+            self.restore(reference, old[i] if i < len(old) else MISSING, name_of(i))
             for i, reference in enumerate(references)
         ]
 
-    def _class(self, record: Record, present: Any, name: str) -> type:
-        """A file cannot choose just any class: it is built in, or the instance holds or mentions it."""
+    def _may_reuse(self, current: Any, contents: Contents) -> bool:
+        """Whether the instance's object may stay, should it equal the saved one."""
+        return contents.kind != "missing" and not (contents.kind in _MUTABLE and id(current) in self._reused)
+
+    def _class(self, record: Record, current: Any, name: str) -> type:
+        """The class that a record names. It must be built in, or in the instance's scope."""
         if "from" in record:
-            return built_in(record)
-        if type(present).__name__ == record["type"]:
-            return type(present)
-        if len(found := visible_classes(record["type"], self.held_code)) == 1:
-            return found.pop()
-        raise NotRestorable(name, in_words(record), words_for(present), code=record["type"])
+            return built_in_class(record)
+        if type(current).__name__ == record["type"]:
+            return type(current)
+        cls = self._find_class(record["type"])
+        if cls is None:
+            raise NotRestorable(name, describe_record(record), describe(current), needs=record["type"])
+        return cls
+
+    @cached_property
+    def _find_class(self) -> Callable[[str], type | None]:
+        """Looks for a class by name, once for each name. The instance is searched only if one is needed."""
+        if self._instance is None:
+            return lambda name: None
+        writer = RecordWriter(self._instance)
+        writer.add(self._instance)
+        return cache(lambda name: class_in_scope(name, writer.code))
 
 
-def _all_identical(new: list[Any], old: list[Any]) -> bool:
-    return len(new) == len(old) and all(map(identical, new, old))
+def set_value(
+    value: Value, data: np.ndarray, grad: np.ndarray | None, requires_grad: bool, name: str | None
+) -> None:
+    assign(value, data)
+    value.grad, value.requires_grad, value.name = grad, requires_grad, name
 
 
-def _has_class_default(module: nn.Module, key: str) -> bool:
-    return hasattr(type(module), key) and not inspect.isdatadescriptor(getattr(type(module), key))
+def _contents_or_missing(item: object) -> Contents:
+    return Contents("missing") if item is MISSING or type(item) in PRIMITIVES else contents_of(item)
 
 
-def _declares(kind: type, key: str) -> bool:
-    constructors = [vars(base)["__init__"] for base in kind.__mro__[:-1] if "__init__" in vars(base)]
-    return hasattr(kind, key) or any(key in inspect.signature(init).parameters for init in constructors)
-
-
-def _is_parameter(item: Any) -> bool:
+def _is_parameter(item: object) -> bool:
     return isinstance(item, Value) and item.op is None and item.requires_grad
 
 
-def _is_built_in(module: nn.Module) -> bool:
-    return "from" in class_details(type(module))
+def _is_resource(item: object) -> bool:
+    return _contents_or_missing(item).kind in _RESOURCES
 
 
-def _is_tool(item: Any) -> bool:
-    return type(item) not in ATOMS and taken_apart(item).kind in ("tool", "resource")
+def _has_default(cls: type, key: str) -> bool:
+    """Whether the class supplies this attribute to an instance that has none. A slot does not."""
+    return hasattr(cls, key) and not inspect.isdatadescriptor(getattr(cls, key))
 
 
-def _set_value(value: Value, numbers: Any, grad: Any, trained: bool, label: str | None) -> None:
-    assign(value, numbers)
-    value.grad, value.requires_grad, value.name = grad, trained, label
+def _declares(cls: type, key: str) -> bool:
+    """Whether a class has an attribute or a constructor argument of this name."""
+    for base in cls.__mro__:
+        init = inspect.unwrap(vars(base).get("__init__", object.__init__))
+        if inspect.isfunction(init):
+            arguments = inspect.getargs(init.__code__)  # `signature` would evaluate the annotations.
+            if key in (*arguments.args, arguments.varargs):
+                return True
+    return hasattr(cls, key)
+
+
+# Comparing
+
+
+def _same_name(record: Record, contents: Contents) -> bool:
+    return record["type"] == contents.fields.get("type") and record.get("name") == contents.fields.get("name")
+
+
+def _identical(new: Any, old: Any) -> bool:
+    """Whether two objects are the same one, or scalars with the same type and bits."""
+    if new is old:
+        return True
+    if type(new) is not type(old):
+        return False
+    if type(new) is float:
+        return repr(new) == repr(old)  # Unlike ==, this is right for NaN and -0.0.
+    if type(new) in PRIMITIVES:
+        return new == old
+    return isinstance(new, np.generic) and _same_bits(new, old)
+
+
+def _all_identical(new: list[Any], old: list[Any]) -> bool:
+    return len(new) == len(old) and all(map(_identical, new, old))
+
+
+def _same_bits(a: np.ndarray | np.generic, b: np.ndarray | np.generic) -> bool:
+    return (a.dtype, a.shape, a.flags.fnc) == (b.dtype, b.shape, b.flags.fnc) and a.tobytes() == b.tobytes()
