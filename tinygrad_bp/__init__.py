@@ -8,9 +8,9 @@ from .functions import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 
 if TYPE_CHECKING:
     from . import nn, optim
-    from .compiler import jit
     from .exports import equations, export
     from .graph import hessian, jacobian, jvp, scan, vmap
+    from .nn.compiled import jit
     from .nn.randomness import manual_seed
     from .optim.curves import least_squares
     from .saving import load, save
@@ -75,7 +75,7 @@ __all__ = [
 
 # The floors above the engine load on first use, so a program pays only for what it calls.
 _FLOORS = {
-    "compiler": ("jit",),
+    "nn.compiled": ("jit",),
     "graph": ("vmap", "scan", "jacobian", "hessian", "jvp"),
     "nn.randomness": ("manual_seed",),
     "optim.curves": ("least_squares",),

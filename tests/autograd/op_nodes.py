@@ -16,6 +16,7 @@ from tinygrad_bp.autograd import array_ops, ops
 from tinygrad_bp.autograd.dispatch import SCIPY_SPECIAL
 from tinygrad_bp.autograd.mode import mode
 from tinygrad_bp.autograd.op import op_table
+from tinygrad_bp.compiler.backward import call
 from tinygrad_bp.functions import decompositions, gamma, special, waves
 from tinygrad_bp.functions.randomness import uniform
 from tinygrad_bp.graph.loops import loop, output
@@ -94,7 +95,11 @@ def nodes_by_op():
     return {op: sorted(uses, key=lambda use: -np.size(use[0][0])) for op, uses in found.items()}
 
 
+def plain_ops():
+    """All but those that hold a graph, which the tests of `scan` and of `jit` check."""
+    return [op for op in op_table() if op not in (loop, output, call)]
+
+
 def differentiable_ops():
-    # Loops exist only under a trace, so tests/graph/test_scan.py checks their rules. `refilled` passes a
-    # gradient to an input that its numbers do not depend on, as it is meant to.
-    return [op for op in op_table() if op.with_rules and op not in (loop, output, ops.refilled)]
+    # `refilled` passes a gradient to an input that its numbers do not depend on, as it is meant to.
+    return [op for op in plain_ops() if op.with_rules and op is not ops.refilled]

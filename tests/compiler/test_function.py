@@ -16,17 +16,15 @@ from tinygrad_bp.compiler import machine
 pytest.importorskip("llvmlite")
 
 
-def test_it_traces_once_for_each_shape_and_dtype():
-    traced = []
-
+def test_it_traces_once_for_each_shape_and_dtype(capsys):
     @bp.jit
     def double(x):
-        traced.append((x.shape, x.dtype))
+        print(x.shape, x.dtype)
         return 2 * x
 
     for x in (np.ones(3), np.zeros(3), np.ones(4), np.ones(3, np.float32), np.arange(3.0)):
         np.testing.assert_array_equal(double(x), 2 * x, strict=True)
-    assert traced == [((3,), np.float64), ((4,), np.float64), ((3,), np.float32)]
+    assert capsys.readouterr().out.splitlines() == ["(3,) float64", "(4,) float64", "(3,) float32"]
 
 
 def test_results_are_not_overwritten_by_later_calls():
@@ -71,7 +69,7 @@ def test_it_reads_the_current_weights_of_a_model_that_it_closes_over():
     ]
     for change in changes:
         change()
-        np.testing.assert_allclose(predict(x), model(x).data, 1e-6)
+        np.testing.assert_allclose(predict(x).data, model(x).data, 1e-6)
 
 
 def test_it_notices_changed_numbers_and_arrays_that_it_closes_over():

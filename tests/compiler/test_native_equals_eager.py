@@ -25,7 +25,7 @@ DTYPES = [np.float64, np.float32]
 def native_code_answers_for_itself():
     """A compiled function falls back on Python to word an error. That must not hide a wrong answer here."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(version.Version, "_run_python", lambda *_: pytest.fail("fell back on Python"))
+        patch.setattr(version, "call_in_python", lambda *_: pytest.fail("fell back on Python"))
         yield
 
 
@@ -296,6 +296,6 @@ def test_threads_that_share_long_kernels_change_no_bit(monkeypatch):
     for count in (1, 3):
         monkeypatch.setattr(team, "threads", lambda count=count: count)
         compiled = bp.jit(slope)
-        answers += [compiled(x) for _ in range(3)]
+        answers += [compiled(x).data for _ in range(3)]
     assert all((answer == answers[0]).all() for answer in answers)
     np.testing.assert_allclose(answers[0], slope(x).data, atol=1e-12)

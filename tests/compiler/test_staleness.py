@@ -14,7 +14,8 @@ import tinygrad_bp as bp
 pytest.importorskip("llvmlite")
 
 PRELUDE = """
-import array, collections, copy, ctypes, dataclasses, enum, functools, os, threading, types, weakref
+import array, collections, contextvars, copy, ctypes, dataclasses, enum, functools, operator, os
+import threading, types, weakref
 import numpy as np, tinygrad_bp as bp, package.module
 from package import module
 class Box: pass
@@ -86,6 +87,15 @@ WAYS = {
     "a frozen parameter": (MODEL, "len(m.parameters())", "m.bias.requires_grad = False"),
     "a state_dict": (MODEL, "m.state_dict()['bias'][0]", "m.bias.data += 1"),
     "a copy of a model": (MODEL, "copy.deepcopy(m)([1.0]).sum()", "m.bias.data += 1"),
+    "a new parameter": (MODEL, "len(m.parameters())", "m.extra = bp.Value(1.0)"),
+    "a patched layer": (MODEL, "m([1.0]).sum()", "m.forward = lambda x: np.ones(1)"),
+    "a computed attribute": ("b = Box(); b.k1 = 1", "getattr(b, 'k%d' % len('a'))", "b.k1 = 2"),
+    "an attribute getter": ("b = Box(); b.k = 1; g = operator.attrgetter('k')", "g(b)", "b.k = 2"),
+    "a dataclass as a dict": (
+        "c = dataclasses.make_dataclass('C', 'k')(1)", "sum(dataclasses.asdict(c).values())", "c.k = 2"
+    ),
+    "a context variable": ("v = contextvars.ContextVar('v', default=1)", "v.get()", "v.set(2)"),
+    "getenv": ("", "float(os.getenv('GAIN'))", "os.environ['GAIN'] = '2'"),
     "a model's mode": (MODEL, "1 + m.training", "m.eval()"),
 }
 # fmt: on
@@ -103,7 +113,7 @@ def test_a_change_is_noticed(setup, factor, change, monkeypatch):
     compiled, answers = bp.jit(space["f"]), []
     for step in ("", "", change):
         exec(step, space)
-        answers.append(compiled(3.0))
+        answers.append(bp.Value(compiled(3.0)).data)
         assert_allclose(answers[-1], bp.Value(space["f"](3.0)).data)
     assert answers[1] != answers[2]
 
@@ -118,14 +128,62 @@ def test_a_script_under_the_profiler_is_not_taken_for_a_library(tmp_path):
     assert subprocess.check_output(command, text=True) == "5.0\n"
 
 
-def test_what_the_function_does_not_use_may_change_with_no_new_trace():
-    space = {"np": np, "traces": []}
-    exec("rng = np.random.default_rng()\ndef f(x):\n traces.append(rng is None)\n return x.sum()", space)
+def test_what_the_function_does_not_use_may_change_with_no_new_trace(capsys):
+    space = {"np": np}
+    exec("rng = np.random.default_rng()\ndef f(x):\n print(rng is None)\n return x.sum()", space)
     compiled = bp.jit(space["f"])
     for i in range(3):
         space["sum"] = space["x"] = space["rng"].normal() + i
         compiled(np.ones(2))
-    assert space["traces"] == [False]
+    assert capsys.readouterr().out == "False\n"
+
+
+def test_attributes_that_the_step_does_not_name_are_not_guarded(capsys):
+    class Trainer(bp.nn.Module):
+        def __init__(self):
+            self.layer, self.noise = bp.nn.Linear(2, 1), np.random.randn(2)
+            self.x, self.log = np.zeros((1000, 1000)), []
+
+        @bp.jit
+        def step(self, x):
+            print("traced")
+            self.zero_grad()
+            self.layer(x).sum().backward()
+
+    trainer = Trainer()
+    for i in range(3):
+        trainer.step(np.ones(2))
+        trainer.x[0], trainer.noise = i, np.random.randn(2)
+        trainer.log.append(i)
+        setattr(trainer, f"epoch_{i}", i)
+    assert capsys.readouterr().out == "traced\n"
+
+
+def test_code_that_is_installed_beside_numpy_is_guarded_too():
+    space = {"__name__": "installed", "k": 1}
+    exec(compile("def f(x): return x * k", np.__path__[0] + "_project.py", "exec"), space)
+    f = bp.jit(space["f"])
+    assert f(1.0) == 1
+    space["k"] = 2
+    assert f(1.0) == 2
+
+
+def test_the_guards_hold_after_a_failed_call():
+    def step(x, y):
+        optimizer.zero_grad()
+        bp.nn.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    step = bp.jit(step)
+    model = discarded = bp.nn.Linear(1, 2)
+    optimizer, before = bp.optim.SGD(model.parameters()), model.state_dict()
+    with pytest.raises(ValueError, match="label 7"):
+        step(np.ones((1, 1)), np.array([7]))
+    model = bp.nn.Linear(1, 2)
+    optimizer = bp.optim.SGD(model.parameters())
+    step(np.ones((1, 1)), np.array([1]))
+    assert model.bias.grad.any()
+    np.testing.assert_equal(discarded.state_dict(), before)
 
 
 @pytest.mark.parametrize("writable", [True, False])

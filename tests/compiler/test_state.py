@@ -101,14 +101,13 @@ def test_later_steps_alter_no_array_or_graph_that_was_taken_earlier():
     assert_array_equal(w.grad, 2 * twin.data)
 
 
-def test_a_new_rate_needs_no_new_trace():
-    traces = []
-    _, optimizer, step = stepper(lambda model, optimizer: (traces.append(1), optimizer.step()))
+def test_a_new_rate_needs_no_new_trace(capsys):
+    _, optimizer, step = stepper(lambda model, optimizer: (print("traced"), optimizer.step()))
     step = bp.jit(step)
     for rate in (0.1, 0.2, 0.3):
         optimizer.lr = rate
         step(X, LABELS)
-    assert traces == [1]
+    assert capsys.readouterr().out == "traced\n"
 
 
 def test_a_failed_step_leaves_the_model_and_the_optimiser_as_they_were():
@@ -131,7 +130,7 @@ def test_two_compiled_functions_share_one_model():
     step, predict = bp.jit(step), bp.jit(model)
     for _ in range(3):
         step(X, LABELS)
-        assert_allclose(predict(X), model(X).data)
+        assert_allclose(predict(X).data, model(X).data)
 
 
 def test_dropout_draws_the_same_bits_eagerly_and_compiled():
@@ -157,15 +156,16 @@ def test_results_inside_objects_are_refused():
     [
         lambda: RNG.normal(size=2),
         lambda: np.random.rand(2),
+        lambda: np.random.randn(),  # It draws two at a time, and keeps one.
+        lambda: nn.Linear(1, 2).bias,
+        lambda: 2.0 if np.random.default_rng().random() < 1e-9 else 1.0,
         lambda: np.random.default_rng().normal(),
         lambda: 2.0 if RNG.random() < 1e-9 else 1.0,
     ],
 )
-def test_numpy_noise_is_refused_and_not_used_up(noise):
-    state = RNG.bit_generator.state
+def test_numpy_noise_is_refused(noise):
     with pytest.raises(bp.TraceError, match="random"):
         bp.jit(lambda x: x + noise())(np.ones(2))
-    assert RNG.bit_generator.state == state
 
 
 class WithFastPart(nn.Module):
@@ -195,8 +195,9 @@ def test_a_remembered_activation_is_not_left_without_numbers():
 
     model = Remembering()
     model(1.0)
-    assert bp.jit(model)(5.0) == 10
-    assert model.last.item() == 2
+    with pytest.raises(bp.TraceError, match="changes `last`"):
+        bp.jit(model)(5.0)
+    assert model.last.item() == 10
 
 
 BYTES = np.array([200, 100, 3], np.uint8)
@@ -304,7 +305,10 @@ def test_a_layer_may_be_built_on_first_use():
             return self.layer(x)
 
     model = Lazy()
-    assert_allclose(bp.jit(model)(X), model(X).data)
+    y = bp.jit(model)(X)
+    y.sum().backward()
+    assert_allclose(y.data, model(X).data)
+    assert_allclose(model.layer.bias.grad, [len(X)])
 
 
 def test_a_method_whose_object_changes_at_every_call_warns_and_stays_right():

@@ -97,18 +97,6 @@ def test_random_programs_are_independent_exactly_if_all_their_parts_are():
         assert not independent_rows(program, draw(12), 6)
 
 
-def test_asking_leaves_no_mark_on_the_model_or_the_screen(capsys):
-    seen = []
-
-    def model(x):
-        print(x)
-        seen.append(x)
-        return x @ W
-
-    assert independent_rows(model, draw(20), 8)
-    assert (seen, capsys.readouterr().out) == ([], "")
-
-
 def test_the_op_that_mixes_rows_is_named():
     with pytest.raises(TraceError, match="`cumsum`"):
         for_any_rows(lambda x: np.tanh(x.cumsum(0)) @ W, draw(1), [7], is_followed)

@@ -8,10 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tinygrad_bp as bp
 from tests.autograd.cases import CASES, Pick, call_of
-from tests.autograd.op_nodes import nodes_by_op, skip_if_it_needs_scipy
+from tests.autograd.op_nodes import nodes_by_op, plain_ops, skip_if_it_needs_scipy
 from tinygrad_bp import Value, nn
-from tinygrad_bp.autograd.op import op_table
-from tinygrad_bp.graph.loops import loop, output
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
@@ -30,7 +28,7 @@ def in_a_loop(f, mapped):
     return looped
 
 
-@pytest.mark.parametrize("op", [op for op in op_table() if op not in (loop, output)], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", plain_ops(), ids=lambda op: op.name)
 def test_every_op_and_its_gradient_map_as_in_a_loop(op):
     skip_if_it_needs_scipy(op)
     assert op in nodes_by_op(), f"No case records {op}."

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import tinygrad_bp as bp
 from tinygrad_bp import nn, optim
-from tinygrad_bp.train import problem
+from tinygrad_bp.train import batches, problem
 
 RNG = np.random.default_rng(0)
 X, ROW_WEIGHTS = RNG.normal(size=(23, 3)), RNG.uniform(0.5, 3, 23)
@@ -114,7 +114,7 @@ def test_images_of_bytes_are_learned():
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_the_scores_of_many_tokens_are_measured_a_block_at_a_time(reduction, monkeypatch):
     monkeypatch.setattr(problem, "NUMBERS_AT_ONCE", 10_000)
-    monkeypatch.setattr(problem, "ROWS_AT_ONCE", 64)
+    monkeypatch.setattr(batches, "ROWS_AT_ONCE", 64)
     rng, model = np.random.default_rng(0), nn.Embedding(50, 50, rng=0)
     (x, y), weights = rng.integers(50, size=(2, 5000, 8)), rng.uniform(1, 2, 5000)
     loss = partial(nn.cross_entropy, weight=np.arange(50), reduction=reduction)

@@ -175,7 +175,9 @@ def test_compile_true_names_what_it_cannot_trace_and_moves_nothing():
     ],
 )
 def test_auto_says_which_loop_ran_and_why(model, options, compiled, why):
-    history = bp.fit(model, X, Y, sgd(model.parameters()), goal=1e9, **options)
+    history = bp.fit(
+        model, X, Y, sgd(model.parameters()), callback=lambda history: history.epochs == 2, **options
+    )
     assert history.compiled == compiled
     assert why in history.compile_reason
 
@@ -191,7 +193,8 @@ def test_without_llvmlite_auto_trains_eagerly(monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
 def test_ctrl_c_stops_an_endless_compiled_run():
     script = """
-import numpy as np, tinygrad_bp as bp
+import signal, numpy as np, tinygrad_bp as bp
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts by ignoring it.
 model, x = bp.nn.MLP([256, 256, 1]), np.random.default_rng(0).normal(size=(2048, 256))
 sgd = bp.optim.SGD(model.parameters(), 1e-4)
 bp.fit(model, x, x[:, 0], sgd, epochs=1, batch_size=256, compile=True)
@@ -227,7 +230,7 @@ def test_a_callback_may_change_what_the_loss_closes_over():
     assert_both_loops_agree(nn.Linear(3, 2), optimizer=fresh, loss=loss, callback=anneal, epochs=3)
 
 
-def test_a_running_mean_is_refused_but_a_remembered_activation_is_not():
+def test_a_running_mean_and_a_remembered_activation_are_refused_and_keep_their_numbers():
     class Remembering(nn.Module):
         def __init__(self, keep):
             self.layer, self.mean, self.keep = nn.Linear(3, 2), Value(np.zeros(3), requires_grad=False), keep
@@ -236,11 +239,31 @@ def test_a_running_mean_is_refused_but_a_remembered_activation_is_not():
             self.mean = 0.9 * self.mean + 0.1 * x.mean(0) if self.keep else self.layer(x)
             return self.layer(x)
 
-    model = Remembering(keep=True)
-    with pytest.raises(bp.TraceError, match="updates its mean"):
-        bp.fit(model, X, Y, sgd(model.layer.parameters()), compile=True)
-    model = Remembering(keep=False)
-    assert bp.fit(model, X, Y, sgd(model.layer.parameters()), compile=True, epochs=2).compiled
+    for model in (Remembering(keep=True), Remembering(keep=False)):
+        with pytest.raises(bp.TraceError, match="changes `mean`"):
+            bp.fit(model, X, Y, sgd(model.layer.parameters()), compile=True)
+        assert np.isfinite(model.mean.data).all()
+        assert bp.fit(model, X, Y, sgd(model.layer.parameters()), epochs=2).epochs == 2
+
+
+@pytest.mark.parametrize("rows", [6000, 6003])
+@pytest.mark.parametrize("options", [{}, {"goal": 0}, {"validation": 0.1}])
+@pytest.mark.parametrize("loss", [nn.cross_entropy, lambda p, t: nn.cross_entropy(p, t)])
+def test_auto_takes_over_in_the_middle_of_a_long_first_epoch(rows, options, loss):
+    x, outcomes = RNG.normal(size=(rows, 3)), []
+    for compile in (False, "auto"):
+        model, during = nn.Linear(3, 2, rng=0), []
+        options = options | {"epochs": 2, "batch_size": 8, "rng": 0, "compile": compile}
+        history = bp.fit(
+            model, x, x[:, 0] > 0, sgd(model.parameters()), loss, callback=note(during), **options
+        )
+        assert during == [bool(compile)] * 2
+        outcomes.append([*history.loss, *history.val_loss, *history.accuracy, *model.weight.data.ravel()])
+    np.testing.assert_allclose(*outcomes, rtol=1e-9)
+
+
+def note(compiled):
+    return lambda history: compiled.append(history.compiled)
 
 
 def test_a_nan_in_training_comes_with_its_graph(compile):

@@ -1,7 +1,9 @@
 """What `fit` does with a user's own model: its modes, its state, and its side effects."""
 
 import logging
+import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -39,15 +41,18 @@ def train(model, **options):
     [
         (lambda self, x: print("step"), "prints"),
         (lambda self, x: LOG.warning("step"), "logs"),
-        (lambda self, x: setattr(self, "calls", self.calls + 1), "its calls"),
-        (lambda self, x: self.seen.append(len(x)), "its seen"),
-        (lambda self, x: setattr(self, "last", 2 * x), "its last"),
-        (lambda self, x: self.counts.__iadd__(1) * x * 0 + x, "arrays"),
+        (lambda self, x: setattr(self, "calls", self.calls + 1), "`calls`"),
+        (lambda self, x: self.seen.append(len(x)), "`seen`"),
+        (lambda self, x: setattr(self, "last", 2 * x), "`last`"),
+        (lambda self, x: self.counts.__iadd__(1) * x * 0 + x, "`counts`"),
         (lambda self, x: x * (self.rng.random(x.shape) > 0.1), "random"),
         (lambda self, x: x * (random.random() < 2), "random"),
         (lambda self, x: x if x.sum() > 0 else -x, "`if`"),
         (lambda self, x: np.sort(x), "sort"),
-        (lambda self, x: setattr(self, "mean", self.mean / 2 + x.mean(0)), "updates its mean"),
+        (lambda self, x: setattr(self, "mean", self.mean / 2 + x.mean(0)), "`mean`"),
+        (lambda self, x: x * (np.random.default_rng().random() < 2), "random"),
+        (lambda self, x: x * (time.time() > 0), "clock"),
+        (lambda self, x: open(os.devnull, "w").close(), "file"),
     ],
 )
 def test_auto_leaves_impure_code_eager_and_says_why(effect, why):

@@ -20,8 +20,10 @@ class Mode(threading.local):
     def __init__(self) -> None:
         self.recording = True
         self.differentiating = False  # inside grad and its kin
-        self.fitting = False  # inside a training loop, which will want gradients too
+        self.jit_disabled = False  # as inside `fit`, which needs the graph of every op
+        self.backward_passes = 0  # so far, from which `jit` tells a training step from a forward pass
         self.observer = Observer()
+        self.watches: tuple[Any, ...] = ()  # what `graph.guards` is watching, outermost first
 
 
 mode = Mode()

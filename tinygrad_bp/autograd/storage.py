@@ -103,6 +103,7 @@ def assign(value: Storage, array: Any) -> None:
 def accumulate(gradients: dict[Any, Any]) -> None:
     """Add to each Value's `.grad`."""
     holder_of = mode.observer.holder
+    mode.backward_passes += 1
     with _adding.current:
         for value, g in gradients.items():
             holder = holder_of(value)

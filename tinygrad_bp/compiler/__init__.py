@@ -2,7 +2,3 @@
 
 The way through: `stage` → `fuse` → `schedule` and `plan` → `lower` → `machine`.
 """
-
-from .function import jit
-
-__all__ = ["jit"]

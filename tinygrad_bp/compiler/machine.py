@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+import sys
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -127,8 +128,11 @@ class Program:
 
 @_using_llvm.holding
 def _close(engine: Any, context: Any) -> None:
-    engine.close()
-    context.close()
+    for handle in (engine, context):
+        if sys.is_finalizing():  # llvmlite may be gone already.
+            handle.detach()
+        else:
+            handle.close()
 
 
 compiled = functools.lru_cache(CACHED_PROGRAMS)(Program)
@@ -147,7 +151,7 @@ class Machine:
         self.program = compiled(_Keyed(stages), host())
         plan, lowering = self.program.plan, self.program.lowering
         arena = _allocate(round_up(max(plan.arena.size, plan.arena.reach), CACHE_LINE))
-        self.address = arena.ctypes.data
+        self.address, self.nbytes = arena.ctypes.data, arena.nbytes
         self.slots = {name: buffer.view(arena) for name, buffer in plan.slots.items()}
         for name, stage in stages.items():
             for i, node in enumerate(stage.constants()):
@@ -198,8 +202,11 @@ class EpochMachine(Machine):
         self.tables = [np.ascontiguousarray(t, self.slots[slot].dtype) for t, slot in zip(tables, self.fed)]
         self.pointers = np.array([table.ctypes.data for table in self.tables], np.uintp)
 
-    def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
-        """Run `count` epochs, with the rows in order or as in each of `orders`. Returns what "end" logged."""
+    def run(self, count: int, orders: np.ndarray | None, first_step: int = 0) -> np.ndarray:
+        """Run `count` epochs, with the rows in order or as in each of `orders`. Returns what "end" logged.
+
+        A single epoch may begin at a later step.
+        """
         if orders is not None:
             orders = np.ascontiguousarray(orders[:count], np.int64)
             if orders.shape != (count, self.rows) or orders.view(np.uint64).max() >= self.rows:
@@ -209,7 +216,7 @@ class EpochMachine(Machine):
         addresses = self.address, self.pointers.ctypes.data, order.ctypes.data, log.ctypes.data
         full = self.rows - self.rest
         stretch = full if count > 1 else self.rows_per_call
-        for start in range(0, full, stretch):
+        for start in range(first_step * self.batch, full, stretch):
             stop = min(start + stretch, full)
             self.driver(
                 *addresses, order_stride, 8 * self.columns, count, start, stop, self.batch, stop == full

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 
 from ..autograd import TraceError, Value
-from ..autograd.inputs import stacked
-from ..autograd.mode import switched
+from ..autograd.graph import ancestors
+from ..autograd.mode import mode, switched
 from ..autograd.observer import Shared
 from ..autograd.op import Operand
 from ..autograd.storage import assign, assign_grad, kept_data, kept_grad, raw, raw_grad
 from ..autograd.trees import flatten, unflatten
 from ..autograd.value import leaf
 from ..graph.arguments import argument_names
-from ..graph.nodes import Grad, Graph
-from ..graph.purity import pure_traces
-from ..graph.reach import Reach
+from ..graph.guards.purity import pure_trace
+from ..graph.guards.state import Guards
+from ..graph.nodes import Grad
 from ..graph.trace import trace
+from .backward import Differentiable
 from .machine import Machine, check_llvm, host
 from .stage import DOUBTS, Stage, StateSlots
 
@@ -26,22 +27,24 @@ ARRAYS = (np.ndarray, np.generic, Operand)
 
 
 class Version:
-    def __init__(self, f: Callable[..., Any], items: list[Any], nesting: Any) -> None:
+    """`items` are the arguments as a flat list, and `nesting` says how to put them together again."""
+
+    def __init__(
+        self, f: Callable[..., Any], key: Hashable, items: list[Any], nesting: Any, jit: Callable[..., Any]
+    ) -> None:
         check_llvm()
-        self.f, self.nesting = f, nesting
+        self.f, self.key, self.nesting, self.jit = f, key, nesting, jit
         self.places = [i for i, x in enumerate(items) if isinstance(x, ARRAYS)]
         self.settings = [None if isinstance(x, ARRAYS) else x for x in items]
         self._compile(items, careful=False)
-        self.load_state()
 
-    def _call_python(self, *arguments: Any) -> list[Any]:
-        """`f`'s arrays as a flat list. Notes how to nest them again, and among which other results."""
-        items, self.ran_python = list(self.settings), True
+    def _on_tracers(self, *arguments: Any) -> list[Any]:
+        """`f`'s arrays as a flat list. Notes how to nest them again, and which of them want gradients."""
+        items = list(self.settings)
         for place, argument in zip(self.places, arguments):
             items[place] = argument
         args, kwargs = (items, {}) if self.nesting is None else unflatten(items, self.nesting)
-        with switched(recording=True):
-            results, self.result_nesting = flatten(self.f(*args, **kwargs))
+        results, self.result_nesting, is_step = _call(self.f, args, kwargs)
         if self.nesting is not None:
             after, nesting = flatten((args, kwargs))
             if nesting != self.nesting or any(map(operator.is_not, after, items)):
@@ -49,30 +52,41 @@ class Version:
                     "A compiled function cannot change a list or dict that is its argument. "
                     "Return a new one, or let the function close over Values and set their .data."
                 )
+        tracing: Any = mode.observer
+        if any(_wants_gradient(x) and tracing.holder(x).has_used_grad() for x in arguments):
+            raise TraceError("A compiled function cannot use the .grad of its argument.")
         self.result_places = [i for i, y in enumerate(results) if isinstance(y, (*ARRAYS, list))]
         self.results = [None if isinstance(y, (*ARRAYS, list)) else y for y in results]
-        for other in filter(lambda y: y is not None and Reach(y).tracers, self.results):
+        for other in filter(_holds_tracers, self.results):
             raise TraceError(
                 f"A compiled function cannot return its arrays inside a {type(other).__name__}. "
                 "Return them in a tuple, a named tuple or a dict, and build that object outside."
             )
-        return [results[i] for i in self.result_places]
+        outputs = [results[i] for i in self.result_places]
+        self.wanted = [i for i, y in enumerate(outputs) if _wants_gradient(y) and not is_step]
+        reached = set(ancestors(*(outputs[i] for i in self.wanted), since=tracing.start))
+        sources = [*arguments, *tracing.captured]
+        self.reached = {
+            i if i < len(arguments) else x
+            for i, x in enumerate(sources)
+            if _wants_gradient(x) and x in reached
+        }
+        return outputs
 
     def _compile(self, items: list[Any], careful: bool) -> None:
-        def traced() -> list[Graph]:
-            names = argument_names(self.f, len(items)) if self.nesting is None else []
-            names = [f"the argument {name}" for name in names] or ["an argument"] * len(items)
-            return [
-                trace(
-                    self._call_python,
-                    [items[i] for i in self.places],
-                    careful,
-                    [names[i] for i in self.places],
-                )
-            ]
-
-        name = getattr(self.f, "__name__", type(self.f).__name__)
-        (graph,), self.changed_its_surroundings = pure_traces(traced, [self.f, tuple(self.settings)], name)
+        names = argument_names(self.f, len(items)) if self.nesting is None else []
+        names = [f"the argument {name}" for name in names] or ["an argument"] * len(items)
+        examples, names = [items[i] for i in self.places], [names[i] for i in self.places]
+        graph, self.guards = pure_trace(
+            lambda: trace(self._on_tracers, examples, careful, names),
+            [self.f, *self.settings],
+            getattr(self.f, "__name__", type(self.f).__name__),
+        )
+        self.differentiable = None
+        if self.wanted:
+            sources = [*range(len(graph.arguments)), *graph.captured]
+            live = tuple(i for i, source in enumerate(sources) if source in self.reached)
+            self.differentiable = Differentiable(graph, self.wanted, live, self.jit)
         self.may_need_care = bool(graph.rare_cases)
         reads: list[Hashable] = list(range(len(graph.arguments)))
         writes: list[Hashable] = [("out", i) for i in range(len(graph.outputs))]
@@ -84,28 +98,26 @@ class Version:
             slot for slot, x in passed if x.shape and x.shape[-1] * x.dtype.itemsize >= host().vector_bytes
         ]
         self.machine = Machine({"main": stage})
+        self.nbytes = self.machine.nbytes + self.guards.nbytes
         self.state.attach(self.machine, stage)
         self.run, self.doubts = self.machine.stage("main"), self.machine.slots.get(DOUBTS)
         self.arguments = [(place, self.machine.slots[slot]) for place, slot in zip(self.places, reads)]
         self.outputs = [(self.machine.slots[slot], node.dtype) for slot, node in zip(writes, graph.outputs)]
-
-    def load_state(self) -> bool:
-        return self.state.load()
+        self.state.load()
 
     def __call__(self, items: list[Any]) -> Any:
+        differentiable = self.differentiable if mode.recording else None
+        if differentiable:
+            inputs, numbers = differentiable.inputs_for([items[i] for i in self.places])
         for place, slot in self.arguments:
             slot[...] = raw(items[place])
         self.run()
-        if self.doubts and self.may_need_care:
-            self.state.after_a_doubt()
-            self._compile(items, careful=True)
-            self.load_state()
-            return self(items)
         if self.doubts:
-            arrays = self._run_python(items)
-        else:
-            self.state.set_gradients()
-            arrays = [slot.astype(dtype, "C")[()] for slot, dtype in self.outputs]
+            return self._after_failed_checks(items)
+        self.state.set_gradients()
+        arrays = [slot.astype(dtype, "C")[()] for slot, dtype in self.outputs]
+        if differentiable:
+            differentiable.record(arrays, inputs, numbers)
         if self.result_nesting is None and arrays:
             return arrays[0]
         results = list(self.results)
@@ -113,23 +125,53 @@ class Version:
             results[place] = array
         return unflatten(results, self.result_nesting)
 
-    def _run_python(self, items: list[Any]) -> list[Any]:
-        """Python has the words for bad data, and NumPy the answer for integers that overflow."""
+    def _after_failed_checks(self, items: list[Any]) -> Any:
         before = self.state.after_a_doubt()
-        try:
-            results = self._call_python(*(as_given(items[i]) for i in self.places))
+        if self.may_need_care:
+            self._compile(items, careful=True)
+            return self(items)
+        try:  # Python has the words for bad data, and NumPy the answer for integers that overflow.
+            return call_in_python(self.f, items, self.nesting)
         except BaseException:
             for value, numbers in before:
                 assign(value, numbers)
             raise
-        arrays = [np.array(raw(stacked(y)), dtype)[()] for y, (_, dtype) in zip(results, self.outputs)]
-        return arrays
 
 
-def as_given(argument: Any) -> Any:
-    """An argument for a call in plain Python. It needs a Value's methods, as its stand-in had them."""
+def call_in_python(f: Callable[..., Any], items: list[Any], nesting: Any) -> Any:
+    """Call `f` with no compiling, but with arguments and results of the types that compiling gives."""
+    given = [_as_given(x) if isinstance(x, ARRAYS) and not _wants_gradient(x) else x for x in items]
+    args, kwargs = (given, {}) if nesting is None else unflatten(given, nesting)
+    results, form, is_step = _call(f, args, kwargs)
+    keep_graph = mode.recording and not is_step
+    for i, y in enumerate(results):
+        if isinstance(y, (*ARRAYS, list)) and not (keep_graph and _wants_gradient(y)):
+            results[i] = np.array(raw(y))[()]
+    return unflatten(results, form)
+
+
+def _call(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Any], Any, bool]:
+    """The results as a flat list, their nesting, and whether `f` is a step: one that calls `backward()`."""
+    before = mode.backward_passes
+    with switched(recording=True):
+        results, nesting = flatten(f(*args, **kwargs))
+    return results, nesting, mode.backward_passes > before
+
+
+def _as_given(argument: Any) -> Any:
+    """An argument for a call in plain Python. It needs a Value's methods, as its tracer had them."""
     numbers = np.array(raw(argument))[()]
     return leaf(numbers, False) if numbers.dtype.kind == "f" else numbers
+
+
+def _wants_gradient(x: Any) -> bool:
+    return isinstance(x, Value) and x.requires_grad
+
+
+def _holds_tracers(result: Any) -> bool:
+    inside = Guards(result)
+    inside.open([result])
+    return inside.has_tracers
 
 
 class State(StateSlots):

@@ -1,5 +1,6 @@
 """A model's forward pass as a graph that holds for any number of rows."""
 
+import copy
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -9,9 +10,10 @@ import numpy as np
 
 from ..autograd import Op, TraceError, Value, array_ops, no_grad
 from ..autograd.convert import as_floats, as_numbers
+from ..autograd.mode import switched
 from ..autograd.value import raw, stacked
+from ..graph.guards.watch import Watch
 from ..graph.nodes import Graph, Node
-from ..graph.purity import Snapshot, output_held_back
 from ..graph.rows import for_any_rows, in_order, most_rows, resolved
 from ..graph.simplify import simplified
 from ..graph.trace import trace
@@ -54,7 +56,7 @@ class Program:
 
 def program_of(model: Module, primitives: Collection[Op], example: Any, width: int | None = None) -> Program:
     """Trace `model`. `width` is the number of inputs, for when neither the model nor an example tells."""
-    with evaluating(model):
+    with evaluating(model), switched(jit_disabled=True):
         return _program_of(model, primitives, example, width)
 
 
@@ -66,6 +68,7 @@ def _program_of(model: Module, primitives: Collection[Op], example: Any, width: 
         sample = np.random.default_rng(0).normal(size=shape).astype(dtype)
     else:
         sample = _as_batch(model, example, dtype)
+    model = _safe_to_trace(model, sample[:16])
     try:
         # 97 is no likely width, which keeps errors apt. The others lie on both sides of an `if` on len(x).
         most = most_rows(for_any_rows(model, sample, [97], primitives.__contains__))
@@ -95,16 +98,21 @@ def for_one_row(model: Module, primitives: Collection[Op], program: Program) -> 
         Node(resolved(program.input.shape, 1), program.input.dtype),
         resolved(program.output.shape, 1),
     )
-    before = Snapshot(model)
     try:
-        with evaluating(model), output_held_back():
+        with evaluating(model):
+            model = _safe_to_trace(model, np.zeros(row.shape, row.dtype))
             graph = trace(lambda x: [stacked(model(x)).reshape(shape)], [row], careful=True)
             graph = simplified(graph, primitives)
     except (ValueError, IndexError, AssertionError):  # It takes no batch of one, as after a squeeze().
         return program
-    finally:
-        before.restore()
     return _with_weights(model, graph)
+
+
+def _safe_to_trace(model: Module, x: np.ndarray) -> Module:
+    """The model or, if it keeps notes of its calls, a copy: tracers must not get into the user's notes."""
+    watch = Watch(model)
+    watch.run(lambda: _takes(model, x))
+    return copy.deepcopy(model) if watch.effects else model
 
 
 def _with_weights(model: Module, graph: Graph) -> Program:

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import TraceError, Value
+from ..autograd import Value
 from ..autograd.inputs import as_operand
 from ..autograd.mode import mode
 from ..autograd.observer import line_of
 from ..autograd.trees import Structure, flatten, paths, unflatten
-from .nodes import Graph, structure
 
 
 class Tree:
@@ -60,27 +59,6 @@ def common_length(tool: str, lengths: dict[str, int]) -> int:
             f"{tool}, at {users_line()}, needs the same length in all that it runs along: {listed}."
         )
     return next(iter(lengths.values()))
-
-
-def are_alike(first: Graph, second: Graph) -> bool:
-    """Whether two traces did the same, to the same Values."""
-
-    def state(graph: Graph) -> list[Any]:
-        return [id(getattr(x, "node", getattr(x, "value", x))) for x in (*graph.captured, *graph.assigned)]
-
-    return state(first) == state(second) and structure(first) == structure(second)
-
-
-class Impure(TraceError):
-    """A function does not do the same at every call."""
-
-
-def varies(what: str) -> Impure:
-    return Impure(
-        f"{what} does something else each time, as with NumPy's random numbers, a counter or a clock, and a "
-        "trace would freeze one of them. Pass what varies as an argument, or keep it in a Value or an "
-        "nn.Dropout that is made beforehand."
-    )
 
 
 def like(result: Any, traced: Any) -> Any:

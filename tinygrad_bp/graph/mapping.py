@@ -10,9 +10,10 @@ import numpy as np
 from ..autograd import TraceError, Value
 from ..autograd.mode import mode
 from ..autograd.storage import raw
-from .arguments import Tree, are_alike, argument_names, common_length, like, users_line, varies
+from .arguments import Tree, argument_names, common_length, like, users_line
 from .batching import row_like, run_rows, with_care_if_needed
 from .interpreter import current
+from .nodes import are_alike
 from .trace import trace
 
 
@@ -86,7 +87,11 @@ class _Call:
                 "dropout and running statistics, or bp.scan to take the rows in turn."
             )
         if not are_alike(first, graph):
-            raise varies(f"The function that vmap runs at {users_line()}")
+            raise TraceError(
+                f"The function that vmap runs at {users_line()} does something else each time, as with "
+                "NumPy's random numbers, a counter or a clock, and all rows would share one. Pass what "
+                "varies as an argument."
+            )
         inputs = [*self.mapped.values(), *current(graph)]
         if not any(isinstance(y, Value) for y in self.results.leaves):
             inputs = [raw(x) for x in inputs]

@@ -100,6 +100,15 @@ def structure(graph: Graph, counts: Callable[[Node], bool] = lambda constant: Tr
     return tuple(map(describe, place)), len(graph.outputs), *map(place.get, graph.ends)
 
 
+def are_alike(first: Graph, second: Graph) -> bool:
+    """Whether two traces did the same, to the same Values."""
+
+    def state(graph: Graph) -> list[Any]:
+        return [id(getattr(x, "node", getattr(x, "value", x))) for x in (*graph.captured, *graph.assigned)]
+
+    return state(first) == state(second) and structure(first) == structure(second)
+
+
 def frozen(item: Any) -> Any:
     """An option or constant as something hashable, equal only for items that behave the same."""
     if isinstance(item, dict):

@@ -14,7 +14,6 @@ import numpy as np
 
 from ..autograd import Op, TraceError, array_ops
 from .nodes import Graph, Node, frozen
-from .purity import Snapshot, output_held_back
 from .row_rules import Place, Rows, Rule, is_followed, rule_for
 from .simplify import simplified
 from .trace import trace
@@ -126,15 +125,10 @@ def for_any_rows(
     """
     numbers: dict[Any, int] = {}
     graphs = (_with_free_rows(_traced(model, x, count, is_primitive)) for count in counts)
-    before = Snapshot(model)
-    try:
-        with output_held_back():
-            first = next(graphs)
-            number = _number(first, numbers)
-            if any(_number(graph, numbers) != number for graph in graphs):
-                raise TraceError(_VARIES)
-    finally:
-        before.restore()  # A model may keep notes of its calls, and these were not real ones.
+    first = next(graphs)
+    number = _number(first, numbers)
+    if any(_number(graph, numbers) != number for graph in graphs):
+        raise TraceError(_VARIES)
     return first
 
 

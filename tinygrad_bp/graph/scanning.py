@@ -11,8 +11,9 @@ from ..autograd import Value
 from ..autograd.mode import mode
 from ..autograd.storage import assign, assign_grad, raw
 from ..autograd.value import leaf
-from .arguments import Tree, are_alike, common_length, like, users_line, varies
+from .arguments import Tree, common_length, like, users_line
 from .batching import row_like
+from .guards.purity import pure_trace
 from .interpreter import current
 from .loops import looped, split
 from .nodes import Grad, Graph, Node
@@ -89,8 +90,6 @@ class _Steps:
         suited = list(map(_suited, carry, self.carry))
         if any(new is not old for new, old in zip(suited, carry)):
             return self.traced(suited, xs, length)
-        if not are_alike(body, self._body(carry, xs)):
-            raise varies(f"The function that scan runs at {users_line()}")
         carry, ys = _as_loop(body, carry, xs, length)
         return list(map(like, carry, self.carry)), list(map(like, ys, self.ys.leaves))
 
@@ -104,7 +103,8 @@ class _Steps:
         names = [f"scan's {name}" for name in (*self.init.names, *self.xs.names)]
         # Whatever it starts as, a later step's carry may want a gradient.
         starts = [leaf(x, True) if isinstance(x, Value) else x for x in carry]
-        return trace(flat, [*starts, *map(row_like, xs)], names=names)
+        examples, name = [*starts, *map(row_like, xs)], f"The function that scan runs at {users_line()}"
+        return pure_trace(lambda: trace(flat, examples, names=names), [self.f], name)[0]
 
     def _first_apart(self, carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
         """The first step differs from the rest, as when it finds no gradients and leaves some."""

@@ -17,6 +17,7 @@ from ..autograd.mode import mode, switched
 from ..autograd.observer import Observer, line_of
 from ..autograd.storage import kept_data, raw, raw_grad, settled
 from ..autograd.value import leaf, next_serial
+from .interpreter import current, run
 from .nodes import Grad, Graph, Node, needed
 from .shapes import form_of
 from .tracer import Leak, Tracer
@@ -39,6 +40,7 @@ def trace(
     recording = Trace(mode.observer, careful)
     arguments = [Node(x.shape, x.dtype) for x in examples]
     recording.names.update(zip(arguments, names))
+    recording.examples.update(zip(arguments, examples))
     try:
         with switched(observer=recording), np.errstate(all="ignore"):
             given: list[Any] = [Tracer(node, recording) for node in arguments]
@@ -61,6 +63,19 @@ def trace(
         recording.close()
 
 
+def evaluated(x: Any) -> Any:
+    """What a tracer, or a Value around one, would have been in a real call; None for anything else."""
+    tracer = settled(kept_data(x)) if isinstance(x, Value) else x
+    if type(tracer) is not Tracer:
+        return None
+    owner = tracer.owner
+    if owner.is_open or owner.outer.tracing or Node in map(type, map(raw, owner.examples.values())):
+        return None  # Its inputs have no numbers either.
+    graph = Graph(list(owner.examples), owner.captured, owner.steps, [tracer.node]).pruned()
+    (numbers,) = run(graph, [raw(source) for source in [*owner.examples.values(), *current(graph)]])
+    return leaf(numbers, False) if isinstance(x, Value) else numbers.copy()
+
+
 def _as_value(numbers: Tracer, example: Value) -> Value:
     with switched(recording=True):  # A copy is no parameter, so `h += x` is not taken for a step.
         return leaf(numbers, example.requires_grad).copy()
@@ -76,6 +91,7 @@ class Trace(Observer):
         self.is_open = True
         self.refused: Exception | None = None
         self.names: dict[Node, str] = {}
+        self.examples: dict[Node, Any] = {}
         self.steps: list[Node] = []
         self.captured: dict[Any, Node] = {}
         self.from_outer_traces: dict[Node, Node] = {}
@@ -241,6 +257,9 @@ class _Shadow:
 
     def is_changed(self) -> bool:
         return not _is_still(self._data, self.first)
+
+    def has_used_grad(self) -> bool:
+        return self.gradient is not _UNREAD
 
     def has_new_grad(self) -> bool:
         return not _is_still(self.gradient, self.first_gradient)

@@ -9,6 +9,7 @@ import numpy as np
 from ..autograd import Value
 from ..autograd.storage import assign, raw
 from ..functions.randomness import uniform
+from ..graph.guards.watch import DRAWS, note_effect
 
 STARTS = 2**51  # A float64 counts exactly up to four times that.
 
@@ -31,6 +32,7 @@ def generator(rng: Any = None) -> "np.random.Generator":
     global _default
     if rng is not None:
         return np.random.default_rng(rng)
+    note_effect(DRAWS)
     _default = _default or np.random.default_rng()
     return _default
 

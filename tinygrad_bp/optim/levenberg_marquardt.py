@@ -60,7 +60,7 @@ class LevenbergMarquardt(Optimizer):
         """With `bayesian=True`, how many parameters the data pin down."""
         return self.state.get("effective_parameters")
 
-    @switched(recording=True, fitting=True)
+    @switched(recording=True, jit_disabled=True)
     @np.errstate(all="ignore")  # A trial step may overflow; it is then turned down.
     def step(self, closure: Closure) -> float:
         """Take one step, and return the sum of squared residuals after it.

@@ -13,6 +13,7 @@ from .. import nn
 from ..autograd import Value
 from ..autograd.convert import FLOATS
 from ..autograd.value import assign, leaf
+from ..nn.compiled import uncompiled
 from .archive import Reader, Record, check_limits, dotted, named_parts
 from .mismatch import Mismatch
 from .restore import set_value
@@ -35,7 +36,10 @@ def load(reader: Reader, model: nn.Module | None) -> nn.Module:
     if model is None:
         model = _rebuild(reader, records, arrays)
 
-    parts: dict[str, Any] = named_parts(model)
+    parts: dict[str, Any] = named_parts(uncompiled(model))
+    # A compiled module was a mere function when these files were written.
+    compiled = tuple(f"{name}." for name, part in parts.items() if part is not uncompiled(part))
+    parts = {name: part for name, part in parts.items() if not f"{name}.".startswith(compiled)}
     _check_architecture(records, _records_of(parts))
     places = [(name, holder, key) for name, holder, key in _places_of_numbers(parts) if name in numbers]
     for name, holder, key in places:

@@ -13,6 +13,7 @@ import numpy as np
 from .. import nn
 from ..autograd import Value
 from ..autograd.convert import FLOATS
+from ..nn.compiled import uncompiled
 from .archive import MAX_DEPTH, MAX_DESCRIPTION, Reader, Record, dotted, named_parts
 from .objects import ARRAY_KINDS, PRIMITIVES, Contents, contents_of, is_built_in
 from .plain_data import CONSTRUCTORS
@@ -29,7 +30,8 @@ class RecordWriter:
         self.arrays: dict[str, np.ndarray] = {}
         self.sizes: Counter[str] = Counter()  # roughly the bytes of description that each attribute takes
         self.code: list[object] = []  # the classes and functions met
-        self._names = {id(part): name for name, part in reversed(named_parts(model).items())}
+        parts = reversed(named_parts(model).items())
+        self._names = {id(uncompiled(part)): name for name, part in parts}
         self._indices: dict[int, tuple[int, object]] = {}  # Holding an object keeps its id from being reused.
         self._queue: deque[tuple[Record, object, str, int]] = deque()
 
@@ -45,6 +47,7 @@ class RecordWriter:
         if type(item) in PRIMITIVES:
             self.sizes[attribute] += len(item) if isinstance(item, str) else 8
             return item
+        item = uncompiled(item)  # Compiling changes nothing that a file keeps.
         if id(item) not in self._indices:
             self._indices[id(item)] = len(self.records), item
             self.records.append({})
@@ -97,11 +100,11 @@ class RecordWriter:
 
 def _check_weights(module: nn.Module) -> None:
     """Refuse a built-in layer whose weight is computed from another Value: the file would lose the tie."""
-    if not is_built_in(type(module)) or isinstance(module, nn.Sequential | nn.Ensemble):
+    if not is_built_in(type(module)):
         return
-    for key, item in vars(module).items():
-        # One with a scope was computed by a call of the model, and is only a remembered activation.
-        if isinstance(item, Value) and item.op is not None and item.requires_grad and item.scope is None:
+    for key in ("weight", "bias"):
+        item = getattr(module, key, None)
+        if isinstance(item, Value) and item.op is not None and item.requires_grad:
             raise ValueError(
                 f"{module!r} holds a computed Value as {key!r}, and a file cannot keep how it was computed. "
                 "Compute a weight such as w.T in a forward method; to keep only the numbers, use .detach()."

@@ -18,6 +18,7 @@ from .. import nn
 from ..autograd import Value
 from ..autograd.convert import FLOATS
 from ..autograd.value import assign, leaf, raw
+from ..nn.compiled import CompiledModule
 from .archive import Record, dotted, named_parts
 from .mismatch import MISSING, Mismatch, NotRestorable, describe, describe_record, mismatch
 from .objects import (
@@ -87,6 +88,11 @@ class Restorer:
         if type(reference) in PRIMITIVES:
             return reference
         record, index = self._records.record(reference), reference[0]
+        if isinstance(current, CompiledModule):
+            if record["kind"] == "code" and record["type"] == "jit":  # as 0.2.0 wrote it
+                (reference,) = record["items"]
+            module = self.restore(reference, current.__wrapped__, name)
+            return current if module is current.__wrapped__ else module
         if index in self._restored:
             return self._shared(index, current, name)
 

@@ -13,8 +13,8 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from .. import nn
 from ..autograd import no_grad
 from ..optim.settings import checked_count
+from ..train.batches import ROWS_AT_ONCE
 from ..train.data import Table
-from ..train.problem import ROWS_AT_ONCE
 from .kinds import LM_LIMIT, Job, Kind, lm_cost, plain_kind, usual_kinds
 from .modules import TableModel
 from .recipe import one_thread, trained, usual_networks

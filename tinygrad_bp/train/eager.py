@@ -1,7 +1,6 @@
 """The training loop in plain Python."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,6 +13,8 @@ MOST_STEPS_REPLAYED = 50_000
 # The losses, the two numbers of `movement`, and how many rows a classifier got right.
 # For other models, a loop may leave out the last two.
 REPORT = ["loss", "val_loss", "change", "size", "right", "val_right"]
+
+Totals = tuple[float, float]  # a loss, and the rows that were right
 
 
 class EagerLoop:
@@ -38,31 +39,36 @@ class EagerLoop:
         for i in range(count):
             before = [raw(p) for p in params]
             loss, right = self.epoch(None if orders is None else orders[i])
-            val_loss, val_right = problem.score(problem.validation) if problem.validation else (np.nan, 0)
+            val_loss, val_right = self.score(problem.validation) if problem.validation else (np.nan, 0)
             report[i] = loss, val_loss, *movement(before, [raw(p) for p in params]), right, val_right
         return report
 
-    def epoch(self, order: np.ndarray | None) -> tuple[float, float]:
-        """One pass over the rows. Returns its loss, and the rows that were right."""
-        problem, total, right = self.problem, 0.0, 0.0
+    def epoch(self, order: np.ndarray | None) -> Totals:
+        """One pass over the rows."""
+        totals = self.steps(order, range(self.problem.steps_per_epoch), (0.0, 0.0))
+        return self.score(self.problem.train) if self.problem.exact_loss else totals
+
+    def steps(self, order: np.ndarray | None, batches: range, totals: Totals) -> Totals:
+        """Take a step on each of these batches, and add to the epoch's totals."""
+        problem, (total, right) = self.problem, totals
         with problem.training():
-            for batch in self._batches(order):
+            for number in batches:
+                batch = problem.batch(number, order)
                 _, loss, hits = problem.step(batch)
                 total += float(loss) * problem.share_of_epoch(batch.rows)
                 right += hits
-        return problem.score(problem.train) if problem.exact_loss else (total, right)
+        return total, right
 
-    def _batches(self, order: np.ndarray | None) -> Iterator[Table]:
-        train = self.problem.train
-        return (train.take(rows if order is None else order[rows]) for rows in self.problem.batches())
+    def score(self, table: Table) -> Totals:
+        return self.problem.score(table)
 
     def first_fault(self, order: np.ndarray | None, is_huge: Callable[[float], bool]) -> Value | None:
         """Replay a failed epoch, for the graph of a step where a NaN or infinity came before any blow-up."""
         problem, start = self.problem, self.problem.snapshot()
         try:
             with problem.training():
-                for batch in itertools.islice(self._batches(order), MOST_STEPS_REPLAYED):
-                    loss, *_ = problem.step(batch)
+                for number in range(min(problem.steps_per_epoch, MOST_STEPS_REPLAYED)):
+                    loss, *_ = problem.step(problem.batch(number, order))
                     if np.isfinite(raw(loss)) and is_huge(raw(loss)):
                         break
                     numbers = [raw(loss), *(p.grad for p in problem.optimizer.params if p.grad is not None)]

@@ -14,12 +14,13 @@ from ..nn.module import Modes, evaluating
 from ..nn.randomness import generator
 from ..optim.optimizer import Optimizer
 from ..optim.settings import checked, checked_count
+from .auto import AutoLoop
 from .batches import holds_a
 from .data import Table, check_same_columns, checked_table, input_forms, split
 from .eager import EagerLoop
 from .history import History
 from .loss_reader import declared
-from .native import first_order_loop
+from .native import NativeLoop
 from .problem import Problem
 from .progress import Progress
 from .run import Run
@@ -105,7 +106,11 @@ def fit(
         ), rng
 
     # Divergence has an error of its own.
-    with switched(recording=True, fitting=True), np.errstate(all="ignore"), ExitStack() as unless_it_starts:
+    with (
+        switched(recording=True, jit_disabled=True),
+        np.errstate(all="ignore"),
+        ExitStack() as unless_it_starts,
+    ):
         unless_it_starts.enter_context(evaluating(model))
         problem, rng = _first_that_works(set_up, input_forms(X, dtype, holds_a(nn.Embedding, model)))
         history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
@@ -154,13 +159,24 @@ def _loop(
             )  # Small targets, small gradients.
         return RawUnitsLoop(units, _loop(units.standard_problem(), None, history, compile, epochs))
     if not isinstance(problem.optimizer, optim.LevenbergMarquardt):
-        return first_order_loop(problem, history, compile, epochs)
+        return _first_order_loop(problem, history, compile, epochs)
     if compile is True or problem.batch_size < problem.train.rows:
         raise ValueError(
             "Levenberg-Marquardt takes all rows in each step and is not compiled. "
             f"Leave out {'compile=True' if compile is True else 'batch_size'}, or train with optim.Adam."
         )
     return SecondOrderLoop(problem, history)
+
+
+def _first_order_loop(problem: Problem, history: History, compile: bool | str, epochs: int) -> EagerLoop:
+    if compile == "auto":
+        return AutoLoop(problem, history, epochs)
+    history.compiled, history.compile_reason = bool(compile), f"compile={compile} was given"
+    if not compile:
+        return EagerLoop(problem)
+    loop = NativeLoop(problem)
+    loop.compile()
+    return loop
 
 
 def _default_optimizer(

@@ -9,15 +9,13 @@ import numpy as np
 from ..autograd import TraceError, ops
 from ..autograd.storage import assign, assign_grad, raw
 from ..compiler.machine import SECONDS_PER_CALL, EpochMachine, check_llvm
-from ..compiler.payoff import FEWEST_STEPS, calls_to_repay
 from ..compiler.stage import Stage, StateSlots
+from ..graph.guards.purity import pure_trace
+from ..graph.guards.state import Guards
 from ..graph.nodes import Grad, Graph
-from ..graph.purity import pure_traces
-from ..graph.surroundings import Surroundings
 from ..graph.trace import trace
 from .data import Table
-from .eager import REPORT, EagerLoop
-from .history import History
+from .eager import REPORT, EagerLoop, Totals
 from .problem import Problem, movement
 
 MEASURED_NATIVELY = 4  # blocks of rows; a longer table is measured between epochs, a block at a time
@@ -28,59 +26,31 @@ PASS_NAN_ON = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.negative, op
 Slots = dict[Hashable, Any]
 
 
-def first_order_loop(problem: Problem, history: History, compile: bool | str, epochs: int) -> EagerLoop:
-    """The eager or the native loop, as `compile` asks. The history is told which, and why."""
-    if compile != "auto":
-        history.compiled, history.compile_reason = bool(compile), f"compile={compile} was given"
-        return NativeLoop(problem) if compile else EagerLoop(problem)
-    # The job alone decides, never a clock or the cache, so a seeded run repeats bit for bit.
-    history.compiled, history.compile_reason = False, "the run is too short to repay compiling"
-    if epochs * problem.steps_per_epoch < FEWEST_STEPS:
-        return EagerLoop(problem)
-    return NativeLoop(problem, history, epochs)
-
-
 class NativeLoop(EagerLoop):
     """Traces one step and one epoch's bookkeeping. Between calls of `run`, the Values hold the numbers.
 
-    Given a `history`, it compiles only what is pure and repays it, and otherwise says why and runs eagerly.
+    Without `whole_epochs` it leaves out the odd last batch and the measuring, for `rest_of_epoch` alone.
     """
 
-    def __init__(self, problem: Problem, history: History | None = None, epochs: int = 0) -> None:
+    def __init__(self, problem: Problem, whole_epochs: bool = True) -> None:
         super().__init__(problem)
-        self.history, self.epochs = history, epochs
+        self.whole_epochs = whole_epochs
         tables = {"loss": problem.train if problem.exact_loss else None, "val_loss": problem.validation}
-        self.measured = {name: table for name, table in tables.items() if table is not None}
+        self.measured = {name: table for name, table in tables.items() if table and whole_epochs}
         self.measured_later = {
             n: t for n, t in self.measured.items() if t.rows > MEASURED_NATIVELY * problem.block
         }
         self.columns = [name for name in REPORT if problem.hits or name not in RIGHT.values()]
         self.whole = problem.batch_size == problem.train.rows
         self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
-        self.roots = problem.model, problem.loss, problem.optimizer
-        self.machine: Any = None
-        self.surroundings: Any = None  # watched only if there is a callback to change them
-        self.epochs_to_wait = self.epochs_to_repay = 0.0
-        self._prepare(careful=False)
-
-    def _prepare(self, careful: bool) -> None:
-        if self.history is None:
-            return self._compile(careful)
-        self.machine = self.surroundings = None
-        try:
-            self._compile(careful)
-        except Exception as error:  # Whatever a trace cannot do, the eager loop can, or has the words for.
-            self.history.compile_reason = str(error).rstrip(".")
-        self.history.compiled = self.machine is not None
-        if self.machine:
-            self.history.compile_reason = "the run is long enough to repay compiling"
+        self._trace_steps(careful=False)
 
     def _jobs(self) -> dict[str, tuple[Callable[[Slots], Slots], Slots]]:
         """For each stage: a function from slots to slots, and examples of those that it reads."""
         problem, train = self.problem, self.problem.train
         jobs: dict[str, Any] = {}
         for name, rows in {"step": problem.batch_size, "last_step": problem.last_batch}.items():
-            if rows:
+            if rows and (name == "step" or self.whole_epochs):
                 table = "loss" if self.whole else name
                 scalars: Slots = {
                     **self._no_totals(),
@@ -93,30 +63,31 @@ class NativeLoop(EagerLoop):
         jobs["end"] = self._end, self._tables(self.measured) | self._at_the_start()
         return jobs
 
-    def _compile(self, careful: bool) -> None:
-        problem, jobs = self.problem, self._jobs()
-        written: dict[str, list[Hashable]] = {}
+    def _trace_steps(self, careful: bool) -> None:
+        self.careful, self.jobs = careful, self._jobs()
+        self.guards: list[Guards] = []
+        self.written: dict[str, list[Hashable]] = {}
+        self.traced_steps = [self._traced(name) for name in self.jobs if name != "end"]
 
-        def traced(name: str) -> Graph:
-            function, examples = jobs[name]
+    def _traced(self, name: str) -> Graph:
+        function, examples = self.jobs[name]
 
-            def on_lists(*arguments: Any) -> list[Any]:
-                results = function(dict(zip(examples, arguments)))
-                written[name] = list(results)
-                return list(results.values())
+        def on_lists(*arguments: Any) -> list[Any]:
+            results = function(dict(zip(examples, arguments)))
+            self.written[name] = list(results)
+            return list(results.values())
 
-            return trace(on_lists, list(examples.values()), careful, ["the data"] * len(examples))
+        def make() -> Graph:
+            return trace(on_lists, list(examples.values()), self.careful, ["the data"] * len(examples))
 
-        def all_traced() -> list[Graph]:
-            with problem.training():
-                steps = [traced(name) for name in jobs if name != "end"]
-            self.epochs_to_repay = calls_to_repay(steps) / problem.steps_per_epoch
-            if self.history and self.epochs - self.history.epochs <= self.epochs_to_repay:
-                raise TraceError("the run is too short to repay compiling")
-            check_llvm()
-            return [*steps, traced("end")]
+        graph, guards = pure_trace(make, self.problem.roots, "the training step")
+        self.guards.append(guards)
+        return graph
 
-        graphs, _ = pure_traces(all_traced, self.roots, "the training step", strict=self.history is not None)
+    def compile(self) -> None:
+        check_llvm()
+        problem, jobs, written = self.problem, self.jobs, self.written
+        graphs = [*self.traced_steps, self._traced("end")]
         self.state, stages = StateSlots(), {}
         for (name, (_, examples)), graph in zip(jobs.items(), graphs):
             stages[name] = Stage.of(self._trimmed(graph), list(examples), written[name], self.state.slot_of)
@@ -124,7 +95,7 @@ class NativeLoop(EagerLoop):
                 stages[name].fed = [(field, name) for field in Table._fields if (field, name) in examples]
         stages["end"].logged = list(self.columns)
         self.machine = EpochMachine(stages, problem.train.rows, problem.batch_size, problem.last_batch)
-        self.careful, self.seconds_per_epoch = careful, self.machine.seconds_per_epoch
+        self.seconds_per_epoch = self.machine.seconds_per_epoch
         self.read, self.assigned = (
             {state: self.state.slot_of(state, x) for stage in stages.values() for state, x in of(stage) if x}
             for of in (lambda stage: stage.graph.captured.items(), lambda stage: stage.graph.assigned.items())
@@ -133,7 +104,6 @@ class NativeLoop(EagerLoop):
         for _, examples in jobs.values():
             self._load(examples)
         self._load_data()
-        self.surroundings = Surroundings(*self.roots) if problem.has_callback else None
 
     def _trimmed(self, graph: Graph) -> Graph:
         """Without the gradients, unless a callback may look at them, and the checks that the report makes."""
@@ -157,7 +127,8 @@ class NativeLoop(EagerLoop):
 
     def _step(self, slots: Slots, table: str) -> Slots:
         """One step of `EagerLoop.epoch`."""
-        _, loss, right = self.problem.step(_table_in(slots, table))
+        with self.problem.training():
+            _, loss, right = self.problem.step(_table_in(slots, table))
         parts = {"total": loss.astype(np.float64) * slots["share", table], "total right": right}
         return {name: slots[name] + parts[name] for name in self._no_totals()}
 
@@ -195,51 +166,53 @@ class NativeLoop(EagerLoop):
         self._load(self._tables(self.measured) | (_slots_of("loss", train) if self.whole else {}))
 
     def epochs_at_once(self) -> int:
-        if self.measured_later or not self.machine:
+        if self.measured_later:
             return 1
         most = MOST_ROWS_AT_ONCE // max(self.problem.train.rows, 16)
         return max(1, min(most, int(self.seconds_at_once / self.seconds_per_epoch)))
 
-    def _follow_the_callback(self) -> None:
-        """It may have changed what the trace froze. "auto" compiles again once that stays put."""
-        if self.epochs_to_wait > 0:
-            self.epochs_to_wait -= 1
-        elif not self.surroundings.changed():
-            if not self.machine:
-                self._prepare(self.careful)
-        elif self.history is None:
-            self._prepare(self.careful)
-        else:
-            self.machine, self.epochs_to_wait = None, self.epochs_to_repay
-            self.surroundings = Surroundings(*self.roots)
-            self.history.compiled = False
-            self.history.compile_reason = "the callback changes something that the step can reach"
-
     def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
-        if self.surroundings:
-            self._follow_the_callback()
-        if not self.machine:
+        if not all(guards.hold() for guards in self.guards):  # A callback has changed something.
+            self._trace_steps(self.careful)
+            self.compile()
+        report = self._run_machine(count, orders, 0, (0.0, 0.0))
+        if report is None:
             return super().run(count, orders)
-        if self.problem.has_callback:  # It may have refilled the arrays.
-            self._load_data()
-        self._load(self._at_the_start() | {slot: raw(value) for value, slot in self.read.items()})
-        began = time.perf_counter()
-        report = self.machine.run(count, orders)
-        self.seconds_per_epoch = (time.perf_counter() - began) / count
         self.seconds_at_once = min(2 * self.seconds_at_once, SECONDS_PER_CALL)
-        doubted = self.machine.doubted()
-        if not self.careful and (doubted or _starts_with_nan(report)):
-            self._prepare(careful=True)  # The NaN may be a mere 0 × inf, which the convention makes 0.
-            return self.run(count, orders)
-        if doubted:
-            return super().run(count, orders)  # The data are bad, and Python has the words for it.
-        for state, slot in self.assigned.items():
-            numbers = np.array(self.machine.slots[slot], order="C")[()]
-            assign_grad(state.value, numbers) if isinstance(state, Grad) else assign(state, numbers)
         for name, table in self.measured_later.items():
             report[-1, REPORT.index(name)], right = self.problem.score(table)
             if self.problem.hits:
                 report[-1, REPORT.index(RIGHT[name])] = right
+        return report
+
+    def rest_of_epoch(self, order: np.ndarray | None, done: int, totals: Totals) -> Totals | None:
+        """The totals after the steps that follow those `done`; or None, if Python must take them."""
+        report = self._run_machine(1, None if order is None else order[None], done, totals)
+        if report is None:
+            return None
+        return report[0, REPORT.index("loss")], report[0, REPORT.index("right")] if self.problem.hits else 0
+
+    def _run_machine(
+        self, count: int, orders: np.ndarray | None, done: int, totals: Totals
+    ) -> np.ndarray | None:
+        """The report of some epochs; or None, with nothing changed, if the data fail a runtime check."""
+        if self.problem.has_callback:  # It may have refilled the arrays.
+            self._load_data()
+        self._load(self._at_the_start() | dict(zip(self._no_totals(), totals)))
+        self._load({slot: raw(value) for value, slot in self.read.items()})
+        began = time.perf_counter()
+        report = self.machine.run(count, orders, done)
+        self.seconds_per_epoch = (time.perf_counter() - began) / count
+        doubted = self.machine.doubted()
+        if not self.careful and (doubted or _starts_with_nan(report)):
+            self._trace_steps(careful=True)  # The NaN may be a mere 0 × inf, which the convention makes 0.
+            self.compile()
+            return self._run_machine(count, orders, done, totals)
+        if doubted:
+            return None
+        for state, slot in self.assigned.items():
+            numbers = np.array(self.machine.slots[slot], order="C")[()]
+            assign_grad(state.value, numbers) if isinstance(state, Grad) else assign(state, numbers)
         return report
 
 

@@ -11,17 +11,14 @@ from .. import nn
 from ..autograd import Value, no_grad
 from ..autograd.graph import ancestors
 from ..autograd.value import assign, leaf, raw
-from ..graph.rows import independent_rows
 from ..nn.logits import TAKE_LOGITS, in_unit_range, refuse_probabilities
 from ..nn.module import Modes
 from ..nn.randomness import Stream
 from ..optim.optimizer import Optimizer
 from . import loss_reader
 from .accuracy import Hits, hits_for, rows_right
-from .batches import NUMBERS_AT_ONCE, batch_sizes, rows_in_a_block
+from .batches import NUMBERS_AT_ONCE, batch_sizes, rows_at_once, rows_in_a_block
 from .data import Table
-
-ROWS_AT_ONCE = 4096
 
 Snapshot = tuple[list[Any], dict[Any, Any], list[Any]]
 
@@ -42,7 +39,9 @@ class Problem:
     ) -> None:
         self.model, self.loss, self.optimizer = model, loss, optimizer
         self.batch_size, self.last_batch = batch_sizes(model, train.rows, batch_size)
-        self.block = rows_in_a_block(model, train.x, ROWS_AT_ONCE)
+        self.full_batches = (train.rows - self.last_batch) // self.batch_size
+        self.steps_per_epoch = self.full_batches + bool(self.last_batch)
+        self.block = rows_in_a_block(model, train.x)
         self.exact_loss = exact_loss  # measure the loss on all rows after each epoch
         self.has_callback = has_callback
         self._heights = {train.rows: self.rows_at_once(train.x)}  # for `_predict`, by a table's rows
@@ -77,9 +76,7 @@ class Problem:
             refuse_probabilities(lambda p: self.loss_of(p, self.sample), self.prediction, lambda: model(few))
 
     def rows_at_once(self, x: np.ndarray) -> int:
-        """All rows, unless there are many and the model, in the mode that it is in, treats each apart."""
-        in_blocks = len(x) > self.block and independent_rows(self.model, x, self.block)
-        return self.block if in_blocks else len(x)
+        return rows_at_once(self.model, x, self.block)
 
     def _rows_to_keep_scores_of(self, train: Table) -> slice:
         """All, unless the class scores would fill the memory, as they may for each token of a text."""
@@ -228,15 +225,17 @@ class Problem:
             counted = counted * (loss_reader.class_weight(plain) / raw(self.class_weight))
         return loss, counted, self.right_in(prediction, batch)
 
-    def batches(self) -> Iterator[slice]:
-        full = self.train.rows - self.last_batch
-        yield from (slice(start, start + self.batch_size) for start in range(0, full, self.batch_size))
-        if self.last_batch:
-            yield slice(full, None)
+    def batch(self, number: int, order: np.ndarray | None) -> Table:
+        """An epoch's batch of this number, with the rows in the given order."""
+        start = number * self.batch_size
+        rows = slice(start, start + self.batch_size if number < self.full_batches else None)
+        return self.train.take(rows if order is None else order[rows])
 
     @property
-    def steps_per_epoch(self) -> int:
-        return (self.train.rows - self.last_batch) // self.batch_size + bool(self.last_batch)
+    def roots(self) -> tuple[Any, ...]:
+        """All that a step starts from, and the modules whose modes it sets."""
+        inner = self.model.named_modules() if isinstance(self.model, nn.Module) else []
+        return self.model, self.loss, self.optimizer, *(module for _, module in inner)
 
     def share_of_epoch(self, rows: int) -> float:
         """What a batch's loss counts for in the epoch's."""

@@ -107,7 +107,7 @@ class Run:
 
     def _call_back(self) -> Any:
         assert self.callback
-        with switched(fitting=False):
+        with switched(jit_disabled=False):
             return self.callback(self.history)
 
     def _orders(self, count: int) -> np.ndarray | None:

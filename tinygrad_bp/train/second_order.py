@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from .. import nn
-from ..autograd import Value
+from ..autograd import Value, no_grad
 from ..autograd.mode import mode
 from ..autograd.storage import raw
-from ..graph.purity import is_steady
+from ..graph.guards.watch import DRAWS, Watch
 from ..nn.losses import aligned
 from ..nn.module import Modes
 from ..optim import LevenbergMarquardt
 from ..optim.jacobian import check_size
 from . import loss_reader
+from .batches import rows_at_once, rows_in_a_block
 from .data import Table
 from .eager import EagerLoop
 from .history import History
@@ -36,8 +37,25 @@ def is_small(residuals: int, parameters: int) -> bool:
 
 def is_steady_in_training(model: Any, x: np.ndarray) -> bool:
     """With dropout or running statistics, no trial step can be judged."""
+    x = x[: rows_at_once(model, x, rows_in_a_block(model, x))]
     with Modes(model).set_to(True):
-        return is_steady(model, x)
+        return is_deterministic(model, x)
+
+
+def is_deterministic(model: Any, x: np.ndarray) -> bool:
+    """Whether a model gives the same outputs at each call, and sets no Value."""
+    outputs = []
+    for _ in range(2):  # The first call may fill a cache.
+        watch = Watch(model)
+        with no_grad(), watch.guards.values_put_back():
+            outputs.append(raw(watch.run(lambda: model(x))))
+            kept = watch.guards.values.items()
+            if not all(np.array_equal(raw(value), old, equal_nan=True) for value, (_, old) in kept):
+                return False
+        if not (watch.effects or watch.unseen):
+            return True
+    draws = any(effect.startswith(DRAWS) for effect in watch.effects)
+    return not draws and np.array_equal(outputs[0], outputs[1], equal_nan=True)
 
 
 def check_steady(problem: Problem) -> None:

@@ -15,11 +15,11 @@ import numpy as np
 from .. import nn
 from ..autograd import Value, no_grad
 from ..autograd.value import assign, raw
-from ..graph.purity import is_steady
 from .data import Table
 from .eager import EagerLoop
 from .end_layers import Layer, end_layers
 from .problem import Problem
+from .second_order import is_deterministic
 
 
 class Scale:
@@ -134,7 +134,7 @@ class StandardUnits:
         """The graph does not show every use of the inputs: `x > 3000` leaves no node."""
         model, x = self.problem.model, self.problem.train.x
         x = x[:: len(x) // 256 + 1] if self.problem.independent_rows else x
-        if not is_steady(model, x):
+        if not is_deterministic(model, x):
             return True
         start = self.problem.snapshot()
         try:

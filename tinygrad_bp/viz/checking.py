@@ -1,7 +1,6 @@
 """`gradcheck`: test the backward pass against finite differences, and find the op to blame."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
 
@@ -10,12 +9,12 @@ import numpy as np
 from ..autograd.convert import as_floats
 from ..autograd.graph import ancestors, parents
 from ..autograd.mode import switched
-from ..autograd.storage import kept_data
 from ..autograd.trees import flatten, paths, unflatten
 from ..autograd.value import Value, assign, leaf, next_serial, raw
 from ..autograd.zero_gradient import gradients_of
+from ..graph.guards.state import Guards
+from ..graph.guards.watch import Watch
 from ..graph.jacobians import outputs_of
-from ..graph.reach import Reach
 from .finite_differences import Estimate, contradiction
 
 MOST_PASSES = 32  # More outputs than this share backward passes, each with a weight of its own.
@@ -49,21 +48,22 @@ def gradcheck(f: Callable[..., Any], *args: Any) -> bool:
         outputs = outputs_of(f(*unflatten(given, structure)))[0]
         return outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=None)
 
-    with switched(recording=True), np.errstate(all="ignore"), _put_back(Reach(f).values):
+    watch = Watch(f, args)
+    with switched(recording=True), np.errstate(all="ignore"), watch.guards.values_put_back():
         start = next_serial()
         try:
-            graph = ancestors(run())
+            graph = ancestors(watch.run(run))
         except IndexError:
             if checked == floats:
                 raise
             given, names = originals, {}  # The integers are indices, which floats cannot be.
-            graph = ancestors(run())
+            graph = ancestors(watch.run(run))
         if names.keys().isdisjoint(graph):  # The arguments stay, since their gradient may have been lost.
             used = [x for x in graph if x.requires_grad and not x.inputs and x.serial < start]
             names |= {x: f"parameter {i}, of shape {x.shape}" for i, x in enumerate(used)}
         if not names:
             raise ValueError("gradcheck has nothing to check. Pass the numbers to differentiate by.")
-        with _put_back(list(names)):
+        with Guards(*names).values_put_back():
             for x in names:
                 assign(x, as_floats(raw(x), np.float64))
             y = _repeatable(run)
@@ -71,17 +71,6 @@ def gradcheck(f: Callable[..., Any], *args: Any) -> bool:
                 name = names[x] + (f" ({x.name})" if x.name else "")
                 raise AssertionError(f"The gradient by {name} is wrong{where}.\n{_blame(y, x)}")
     return True
-
-
-@contextmanager
-def _put_back(values: Iterable[Value]) -> Iterator[None]:
-    """The check nudges its inputs, and its many calls must not count towards a layer's running averages."""
-    originals = {x: kept_data(x) for x in values}
-    try:
-        yield
-    finally:
-        for x, original in originals.items():
-            assign(x, original)
 
 
 def _is_of_kind(x: Any, kinds: str) -> bool:

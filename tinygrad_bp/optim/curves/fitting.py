@@ -55,7 +55,7 @@ def least_squares(
     parameters = Parameters(start, bounds)
     check_size(len(parameters.start), len(parameters.start))
     function = Function(residuals, parameters, sigma)
-    with switched(recording=True, fitting=True), np.errstate(all="ignore"):
+    with switched(recording=True, jit_disabled=True), np.errstate(all="ignore"):
         for way in ways_for(function, parameters.start, USUAL_PASSES):
             lead = Residuals(function) if way.is_slow else way
             first = rescaled(Objective(lead), _at_the_start(Objective(lead)))

@@ -1,0 +1,85 @@
+"""A compiled call as one node of the caller's graph, whose backward pass is compiled when first needed."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..autograd import Op, TraceError, Value, grad
+from ..autograd.storage import raw
+from ..autograd.value import recorded
+from ..graph.interpreter import current, run
+from ..graph.nodes import Graph
+
+
+class Differentiable:
+    """The outputs of a graph that want a gradient, as a function of all its inputs.
+
+    `wanted` has the places of those outputs, and `live` those of the inputs that a gradient reaches.
+    Several outputs are laid end to end, so that the node holds one array.
+    """
+
+    def __init__(
+        self, graph: Graph, wanted: list[int], live: tuple[int, ...], jit: Callable[..., Any]
+    ) -> None:
+        # The call has passed its checks and set its Values by the time that anyone asks for a gradient.
+        outputs = [graph.outputs[i] for i in wanted]
+        self.graph = replace(graph, outputs=outputs, assumptions=[], rare_cases=[], assigned={})
+        self.wanted, self.live = wanted, live
+        users_ops = tuple({node.op for node in graph.steps if node.op and not node.op.built_in})
+        self.in_python = functools.partial(_vjp, self.graph, live, users_ops)
+        self.compiled = jit(self.in_python)
+
+    def inputs_for(self, arguments: list[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+        """The inputs of a call that is about to be made, and their numbers, which the call may change."""
+        inputs = (*(x if isinstance(x, Value) else x.copy() for x in arguments), *current(self.graph))
+        return inputs, [raw(x) for x in inputs]
+
+    def record(self, results: list[Any], inputs: tuple[Any, ...], numbers: list[Any]) -> None:
+        """Replace the results that want a gradient by Values."""
+        joined = _joined([results[i] for i in self.wanted])
+        node = recorded(joined, call, inputs, self.live, (joined, *numbers), {"function": self})
+        if len(self.wanted) == 1:
+            results[self.wanted[0]] = node
+            return
+        start = 0
+        for i in self.wanted:
+            part = node[start : start + results[i].size].reshape(results[i].shape)
+            results[i] = part if part.dtype == results[i].dtype else part.astype(results[i].dtype)
+            start += part.size
+
+    def vjp(self, g: Any, *inputs: Any) -> list[Any]:
+        try:
+            gradients = self.compiled(g, *inputs)
+        except TraceError:  # A user's rule may work on real arrays alone.
+            self.compiled = self.in_python
+            gradients = self.compiled(g, *inputs)
+        by_place = dict(zip(self.live, gradients))
+        return [by_place.get(i) for i in range(len(inputs))]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Differentiable":
+        return self
+
+
+def _joined(outputs: list[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else np.concatenate([y.reshape(-1) for y in outputs])
+
+
+def _vjp(graph: Graph, live: tuple[int, ...], users_ops: tuple[Op, ...], g: Any, *inputs: Any) -> Any:
+    """Run the graph again, and differentiate it. `users_ops` are passed so that guards can reach them."""
+
+    def weighted(*given: Any) -> Any:
+        return (_joined(run(graph, given)) * g).sum()
+
+    return grad(weighted, live)(*inputs)
+
+
+call = Op(
+    "jit",
+    lambda *inputs, function: _joined(run(function.graph, inputs)),
+    lambda g, y, *inputs, function: function.vjp(g, *inputs),
+    kind="other",
+    variadic=True,
+)

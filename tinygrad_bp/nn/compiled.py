@@ -1,0 +1,84 @@
+"""`jit`, for functions and for Modules."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar, overload
+
+from ..compiler.function import Compiled
+from .module import Module
+
+M = TypeVar("M", bound=Module)
+
+
+@overload
+def jit(f: M) -> M: ...
+@overload
+def jit(f: Callable[..., Any]) -> Callable[..., Any]: ...
+def jit(f: Any) -> Any:
+    """Compile a Module, or a function of arrays and of lists, tuples and dicts of them.
+
+    ```
+    slope = jit(grad(lambda x: np.tanh(x).sum()))
+    ```
+
+    `f` is traced, and again only for new shapes or dtypes, or when a variable that it reads has changed.
+    Integers, text and other objects are settings: each new one is traced anew. The Values that it closes
+    over are read at every call, and those that it sets are updated, so it may be a whole training step.
+    It may not branch on its numbers, change other Python state, or read a clock, a file or random numbers.
+
+    A result that wants a gradient comes as a Value. All others are arrays, as is everything from a step
+    that calls `backward()` itself, or under `no_grad()`. Needs the `fast` extra.
+    """
+    if not callable(f):
+        raise TypeError(f"jit needs a function, not {f!r}.")
+    return CompiledModule(f) if isinstance(f, Module) else Compiled(f)
+
+
+def uncompiled(item: Any) -> Any:
+    """The module behind `jit(module)`. Anything else is returned as it is."""
+    return item.__wrapped__ if isinstance(item, CompiledModule) else item
+
+
+class CompiledModule(Module):
+    """Another handle on a module, with the very same attributes, whose calls are compiled."""
+
+    __slots__ = ("__wrapped__", "_compiled")
+    __wrapped__: Any
+
+    def __init__(self, module: Module) -> None:
+        self.__wrapped__ = module = uncompiled(module)
+        self.__dict__ = vars(module)
+        self._compiled = Compiled(module)
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self._compiled(*inputs, **options)
+
+    forward = __call__
+
+    def train(self, mode: bool = True) -> Self:
+        self.__wrapped__.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        self.__wrapped__.eval()
+        return self
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        return self.__wrapped__._members()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__wrapped__[index]
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledModule, (self.__wrapped__,)
+
+    def __repr__(self) -> str:
+        return f"jit({self.__wrapped__!r})"
