@@ -5,12 +5,13 @@ import functools
 import re
 import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..autograd.allocator import tune_allocator_if_large
 from ..autograd.locks import ForkSafeLock
 from ..extras import require
 from ..graph.nodes import structure
@@ -127,9 +128,9 @@ class Program:
 
 
 @_using_llvm.holding
-def _close(engine: Any, context: Any) -> None:
+def _close(engine: Any, context: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     for handle in (engine, context):
-        if sys.is_finalizing():  # llvmlite may be gone already.
+        if is_finalizing():  # llvmlite may be gone already, and so may our globals.
             handle.detach()
         else:
             handle.close()
@@ -151,6 +152,7 @@ class Machine:
         self.program = compiled(_Keyed(stages), host())
         plan, lowering = self.program.plan, self.program.lowering
         arena = _allocate(round_up(max(plan.arena.size, plan.arena.reach), CACHE_LINE))
+        tune_allocator_if_large(arena, [])
         self.address, self.nbytes = arena.ctypes.data, arena.nbytes
         self.slots = {name: buffer.view(arena) for name, buffer in plan.slots.items()}
         for name, stage in stages.items():

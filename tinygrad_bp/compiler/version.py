@@ -106,11 +106,11 @@ class Version:
         self.state.load()
 
     def __call__(self, items: list[Any]) -> Any:
-        differentiable = self.differentiable if mode.recording else None
+        differentiable = self.differentiable if self.differentiable and mode.recording else None
         if differentiable:
             inputs, numbers = differentiable.inputs_for([items[i] for i in self.places])
         for place, slot in self.arguments:
-            slot[...] = raw(items[place])
+            slot[...] = x if type(x := items[place]) is np.ndarray else raw(x)
         self.run()
         if self.doubts:
             return self._after_failed_checks(items)

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,25 +33,34 @@ def batch_sizes(model: Any, rows: int, wanted: int | None) -> tuple[int, int]:
     return size, rows % size
 
 
-def rows_in_a_block(model: Any, x: np.ndarray) -> int:
-    """Images and tokens grow into large arrays, so fewer of those are measured at once."""
-    if len(x) <= FEWEST_ROWS_AT_ONCE or (x.ndim <= 2 and x.dtype.kind == "f"):
-        return ROWS_AT_ONCE
-    try:
-        graph = for_any_rows(_safe_to_trace(model, x), x, [97], is_followed)
-    except Exception:  # What a trace cannot follow is never measured in blocks.
-        return ROWS_AT_ONCE
-    sizes = [math.prod(resolved(node.shape, 1)) for node in graph.steps if Rows in map(type, node.shape)]
-    return int(np.clip(NUMBERS_AT_ONCE // max([1, *sizes]), FEWEST_ROWS_AT_ONCE, ROWS_AT_ONCE))
+class Blocks:
+    """How many rows to measure a model on at once, so that memory stays bounded. Traces of it tell."""
 
+    def __init__(self, model: Callable[[Any], Any], x: np.ndarray) -> None:
+        self.model, self.size = model, ROWS_AT_ONCE
+        self._to_trace: dict[bool, Callable[[Any], Any]] = {}  # in each mode
+        if len(x) > FEWEST_ROWS_AT_ONCE and (x.ndim > 2 or x.dtype.kind != "f"):
+            with suppress(Exception):  # What a trace cannot follow is never measured in blocks.
+                self.size = self._for_large_rows(x)
 
-def rows_at_once(model: Any, x: np.ndarray, block: int) -> int:
-    """All rows, unless there are many and the model, in the mode that it is in, treats each apart."""
-    try:
-        in_blocks = len(x) > block and independent_rows(_safe_to_trace(model, x), x, block)
-    except Exception:  # A real fault shows when the model runs on all the rows.
-        in_blocks = False
-    return block if in_blocks else len(x)
+    def _for_large_rows(self, x: np.ndarray) -> int:
+        """Images and tokens grow into large arrays, so fewer of those are measured at once."""
+        graph = for_any_rows(self._traceable(x), x, [97], is_followed)
+        sizes = [math.prod(resolved(node.shape, 1)) for node in graph.steps if Rows in map(type, node.shape)]
+        return int(np.clip(NUMBERS_AT_ONCE // max([1, *sizes]), FEWEST_ROWS_AT_ONCE, ROWS_AT_ONCE))
+
+    def rows_at_once(self, x: np.ndarray) -> int:
+        """All rows, unless there are many and the model, in the mode that it is in, treats each apart."""
+        with suppress(Exception):  # A real fault shows when the model runs on all the rows.
+            if len(x) > self.size and independent_rows(self._traceable(x), x, self.size):
+                return self.size
+        return len(x)
+
+    def _traceable(self, x: np.ndarray) -> Callable[[Any], Any]:
+        training = getattr(self.model, "training", False)
+        if training not in self._to_trace:
+            self._to_trace[training] = _safe_to_trace(self.model, x)
+        return self._to_trace[training]
 
 
 def _safe_to_trace(model: Callable[[Any], Any], x: np.ndarray) -> Callable[[Any], Any]:

@@ -17,7 +17,7 @@ from ..nn.randomness import Stream
 from ..optim.optimizer import Optimizer
 from . import loss_reader
 from .accuracy import Hits, hits_for, rows_right
-from .batches import NUMBERS_AT_ONCE, batch_sizes, rows_at_once, rows_in_a_block
+from .batches import NUMBERS_AT_ONCE, Blocks, batch_sizes
 from .data import Table
 
 Snapshot = tuple[list[Any], dict[Any, Any], list[Any]]
@@ -41,7 +41,8 @@ class Problem:
         self.batch_size, self.last_batch = batch_sizes(model, train.rows, batch_size)
         self.full_batches = (train.rows - self.last_batch) // self.batch_size
         self.steps_per_epoch = self.full_batches + bool(self.last_batch)
-        self.block = rows_in_a_block(model, train.x)
+        self.blocks = Blocks(model, train.x)
+        self.block = self.blocks.size
         self.exact_loss = exact_loss  # measure the loss on all rows after each epoch
         self.has_callback = has_callback
         self._heights = {train.rows: self.rows_at_once(train.x)}  # for `_predict`, by a table's rows
@@ -76,7 +77,7 @@ class Problem:
             refuse_probabilities(lambda p: self.loss_of(p, self.sample), self.prediction, lambda: model(few))
 
     def rows_at_once(self, x: np.ndarray) -> int:
-        return rows_at_once(self.model, x, self.block)
+        return self.blocks.rows_at_once(x)
 
     def _rows_to_keep_scores_of(self, train: Table) -> slice:
         """All, unless the class scores would fill the memory, as they may for each token of a text."""

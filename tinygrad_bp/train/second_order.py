@@ -16,7 +16,7 @@ from ..nn.module import Modes
 from ..optim import LevenbergMarquardt
 from ..optim.jacobian import check_size
 from . import loss_reader
-from .batches import rows_at_once, rows_in_a_block
+from .batches import Blocks
 from .data import Table
 from .eager import EagerLoop
 from .history import History
@@ -37,7 +37,7 @@ def is_small(residuals: int, parameters: int) -> bool:
 
 def is_steady_in_training(model: Any, x: np.ndarray) -> bool:
     """With dropout or running statistics, no trial step can be judged."""
-    x = x[: rows_at_once(model, x, rows_in_a_block(model, x))]
+    x = x[: Blocks(model, x).rows_at_once(x)]
     with Modes(model).set_to(True):
         return is_deterministic(model, x)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import gc
 import io
 import pickle
@@ -11,7 +12,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ STATELESS = (*SCALARS, np.number, np.bool_, np.dtype, np.ufunc, type(np.sum), Co
 IMMUTABLE_TYPE = 1 << 8  # CPython's flag for a class that is written in C
 
 
+@functools.cache
 def package_of(module: Any) -> str:
     """Which of our packages a module is in, such as "nn"; or USER."""
     top, _, rest = str(module).partition(".")
@@ -46,6 +48,12 @@ def is_stateless(item: Any) -> bool:
         return bool(item) and type(item[0]) is weakref.ref
     if kind is dict:  # a module's globals, as functions written in Cython hold them
         return "__spec__" in item
+    if kind is FunctionType:
+        return bool(package_of(item.__globals__.get("__name__"))) and not item.__closure__
+    if (
+        package_of(kind.__module__) and hasattr(kind, "__get__") and not callable(item)
+    ):  # our descriptors, such as `lr`
+        return True
     is_output = item is sys.stdout or item is sys.stderr or kind.__module__ == "logging"
     return issubclass(kind, STATELESS) or is_output or (issubclass(kind, Op) and item.built_in)
 

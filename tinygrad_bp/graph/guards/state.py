@@ -23,6 +23,7 @@ from . import objects
 from .objects import CONTAINERS, USER, contents, is_same, package_of
 
 MISSING = object()
+_is_trained = operator.attrgetter("requires_grad")
 # An object, the variable that leads to it, and whether it is open: in reach of code that computes the names
 # of attributes, as by getattr, and so may read any.
 Reached = tuple[Any, str, bool]
@@ -78,7 +79,9 @@ class Guards:
             self._unsearched.update(x for x in self._namespaces.values() if package in x.readers)
 
     def _namespace(self, attributes: dict[str, Any], *readers: str) -> Namespace:
-        space = self._namespaces.setdefault(id(attributes), Namespace(attributes, attributes.copy()))
+        if id(attributes) not in self._namespaces:
+            self._namespaces[id(attributes)] = Namespace(attributes, attributes.copy())
+        space = self._namespaces[id(attributes)]
         space.readers.update(readers)
         self._unsearched.add(space)
         return space
@@ -188,7 +191,7 @@ class Guards:
         self._keys = [name for space in spaces for name in space.named]
         self._referrers = [holder for holder, _, _ in self._holders]
         self._sized = [x.now for x in spaces] + [x for x in self._referrers if isinstance(x, CONTAINERS)]
-        self._keyed = [*map(vars, self._instances), *(x for x in self._referrers if isinstance(x, dict))]
+        self._keyed = [x for x in self._referrers if isinstance(x, dict)]
         self._first_kinds, self._then = self._kinds(), self._references()
         self._lengths, self.values = list(map(len, self._sized)), dict.fromkeys(self.values)
         for space in spaces:
@@ -209,15 +212,16 @@ class Guards:
         return True
 
     def _references(self) -> list[Any]:
-        keys = chain.from_iterable(self._keyed)  # The garbage collector passes over keys that are text.
-        named = map(dict.get, self._dicts, self._keys)
-        return [*gc.get_referents(*self._referrers), *named, *keys, *self._kinds()]
+        found = gc.get_referents(*self._referrers)
+        found += map(dict.get, self._dicts, self._keys)
+        found += chain.from_iterable(self._keyed)  # The garbage collector passes over keys that are text.
+        found += self._kinds()
+        return found
 
     def _kinds(self) -> tuple[Any, ...]:
-        trained = map(operator.attrgetter("requires_grad"), self.values)
         return (
             *map(type, self._instances),
             *map(vars, self._instances),
-            *trained,
+            *map(_is_trained, self.values),
             *map(kept_dtype, self.values),
         )

@@ -38,7 +38,8 @@ class Watch:
         self.effects: list[str] = []  # Compiled code would not repeat these,
         self.output = ""  # nor a print, which may be a mere help with debugging.
         self.unseen = ""  # what it did out of the hook's sight, such as an import
-        self.users_code: dict[int, CodeType] = {}
+        self.users_code: list[CodeType] = []
+        self._recorded: dict[tuple[int, int], CodeType] = {}
         self._our_code: set[int] = set()  # One look at that is enough.
         self._skipping: tuple[FrameType, set[str]] | None = None  # until this frame has such an event
 
@@ -73,7 +74,7 @@ class Watch:
         """`what`, with the user's line that sets this variable, or else the last one that names it."""
         uses = [
             (step.opname.startswith("STORE"), code.co_filename, step.positions and step.positions.lineno)
-            for code in self.users_code.values()
+            for code in self.users_code
             for step in dis.get_instructions(code)
             if type(step.argval) is str and step.argval == name
         ]
@@ -100,17 +101,16 @@ class Watch:
                 self._see_builtin(function, place)
 
     def _see_code(self, frame: FrameType, is_users: bool) -> None:
-        code = frame.f_code
-        if is_users:
-            self.users_code[id(code)] = code
-        global_names, attribute_names, imports = _named_by(code)
-        self.guards.add_code(code, USER, attribute_names)
-        if not str(frame.f_globals.get("__name__")).startswith(
-            "numpy."
-        ):  # Like ours, they bear on no result.
-            self.guards.add_globals(frame.f_globals, global_names, map(sys.modules.get, imports))
+        code, space = frame.f_code, frame.f_globals
+        if (id(code), id(space)) not in self._recorded:
+            self._recorded[id(code), id(space)] = code
+            self.users_code += [code] if is_users else []
+            global_names, attribute_names, imports = _named_by(code)
+            self.guards.add_code(code, USER, attribute_names)
+            if not str(space.get("__name__")).startswith("numpy."):  # Like ours, they bear on no result.
+                self.guards.add_globals(space, global_names, map(sys.modules.get, imports))
         if not REFLECTION.isdisjoint(code.co_names):
-            self.guards.open([*frame.f_locals.values(), *map(frame.f_globals.get, global_names)])
+            self.guards.open([*frame.f_locals.values(), *map(space.get, code.co_names)])
 
     def _see_builtin(self, function: Any, place: tuple[str, int]) -> None:
         owner = function.__self__ if isinstance(function.__self__, type) else type(function.__self__)
