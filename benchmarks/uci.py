@@ -75,13 +75,13 @@ def linear(X, for_classes, seed):
 
 def scores(make, name):
     """The mean test error; the seconds of the first fit, compiling included; and the intervals' coverage."""
-    raw, y = table(name)
+    array_of, y = table(name)
     for_classes, shuffler = y.dtype.kind not in "iuf", np.random.RandomState(1)
     errors, seconds, covered = [], [], []
     for seed in range(SPLITS):
         order = shuffler.permutation(len(y))[:MOST_ROWS]
         train, test = np.split(order, [round(0.8 * len(order))])
-        model, X = make(raw, for_classes, seed)
+        model, X = make(array_of, for_classes, seed)
         start = time.perf_counter()
         model.fit(X.iloc[train], y.iloc[train])
         seconds.append(time.perf_counter() - start)

@@ -89,7 +89,7 @@ def test_the_source_walk_quotes_the_engine_whole():
     assert quoted == list(
         map(
             inspect.getsource,
-            (value.apply, value.recorded, backward.shares, backward.propagate, backward.fitted),
+            (value.apply, value.node, backward.input_grads, backward.propagate, backward.like_input),
         )
     )
 

@@ -9,7 +9,7 @@ import importlib.util
 import numpy as np
 
 import tinygrad_bp as bp
-from tinygrad_bp.autograd.trees import flatten, unflatten
+from tinygrad_bp.autograd.base.trees import flatten, unflatten
 
 
 class Variable:

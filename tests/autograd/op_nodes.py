@@ -4,6 +4,7 @@ import functools
 import importlib
 import pkgutil
 import random
+import sys
 from unittest import mock
 
 import numpy as np
@@ -12,14 +13,13 @@ import pytest
 import tinygrad_bp as bp
 from tests.autograd.cases import CASES, HAS_SCIPY, Pick, call_of
 from tinygrad_bp import Value, nn
-from tinygrad_bp.autograd import array_ops, ops
-from tinygrad_bp.autograd.dispatch import SCIPY_SPECIAL
-from tinygrad_bp.autograd.mode import mode
+from tinygrad_bp.autograd import array_ops, ops, value
+from tinygrad_bp.autograd.numpy_api.dispatch import SCIPY_SPECIAL
 from tinygrad_bp.autograd.op import op_table
 from tinygrad_bp.compiler.backward import call
 from tinygrad_bp.functions import decompositions, gamma, special, waves
 from tinygrad_bp.functions.randomness import uniform
-from tinygrad_bp.graph.loops import loop, output
+from tinygrad_bp.graph.transforms.loops import loop, output
 
 for _module in pkgutil.walk_packages(nn.__path__, "tinygrad_bp.nn."):
     importlib.import_module(_module.name)
@@ -36,7 +36,7 @@ def weighted(loss, target=lambda t: t):
 OTHER_CASES = [
     *((f, TABLE) for f in (bp.sigmoid, bp.relu, bp.softplus, bp.softmax, bp.log_softmax, bp.logsumexp)),
     (lambda x: x.astype(np.float64), ROW),
-    (lambda x: ops.refilled(x, x.data), ROW),
+    (lambda x: ops.with_data(x, x.data), ROW),
     (bp.vmap(np.linalg.solve), (2, 3, 3), (2, 3)),
     (lambda x: uniform(x), ROW),
     (Value.detach, ROW),
@@ -81,15 +81,16 @@ def calls():
 @functools.cache
 def nodes_by_op():
     """For each op, the (operands, options) that it was given, the largest first."""
-    found, compute = {}, mode.observer.compute
+    found, unpack = {}, value.unpack
 
-    def noting(op, operands, options):
-        result = compute(op, operands, options)
-        if result.size and all(np.size(x) for x in operands):
-            found.setdefault(op, []).append((operands, options))
-        return result
+    def noting(op, inputs):
+        unpacked = unpack(op, inputs)
+        options = sys._getframe(1).f_locals["options"]
+        if all(np.size(x) for x in unpacked[1]) and np.size(op.forward(*unpacked[1], **options)):
+            found.setdefault(op, []).append((unpacked[1], options))
+        return unpacked
 
-    with mock.patch.object(mode.observer, "compute", noting), np.errstate(all="ignore"):
+    with mock.patch.object(value, "unpack", noting), np.errstate(all="ignore"):
         for f, arrays in calls():
             f(*map(Value, arrays))
     return {op: sorted(uses, key=lambda use: -np.size(use[0][0])) for op, uses in found.items()}
@@ -102,4 +103,4 @@ def plain_ops():
 
 def differentiable_ops():
     # `refilled` passes a gradient to an input that its numbers do not depend on, as it is meant to.
-    return [op for op in plain_ops() if op.with_rules and op is not ops.refilled]
+    return [op for op in plain_ops() if op.with_rules and op is not ops.with_data]

@@ -74,8 +74,8 @@ KNOWN = {
 @pytest.mark.parametrize(("f", "arrays", "expected"), KNOWN.values(), ids=KNOWN)
 def test_known_gradient_on_arrays_and_as_a_graph(f, arrays, expected):
     with np.errstate(all="ignore"):
-        as_graph = bp.grad(lambda *xs: f(*xs).sum(), tuple(range(len(arrays))))(*map(Value, arrays))
-    for first, second, right in zip(gradients(f, *arrays), as_graph, expected, strict=True):
+        create_graph = bp.grad(lambda *xs: f(*xs).sum(), tuple(range(len(arrays))))(*map(Value, arrays))
+    for first, second, right in zip(gradients(f, *arrays), create_graph, expected, strict=True):
         assert_allclose(first, right, rtol=1e-9, atol=1e-14)
         assert_allclose(second.data, right, rtol=1e-9, atol=1e-14)
 
@@ -295,6 +295,8 @@ def test_second_derivatives_are_right_at_zeros_and_singular_matrices():
         "p /= p.sum()",
         "p **= 2",
         "p %= 2",
+        "p += 0.1 * Value(p.data)",
+        "p += np.dot(Value(np.eye(p.size).squeeze()), p.data)",
         "p -= Value(0.1, requires_grad=False) * p.data",
     ],
 )
@@ -303,12 +305,16 @@ def test_a_step_in_place_is_refused_even_before_any_backward(start, step):
         exec(step, {"p": Value(start), "np": np, "Value": Value})
 
 
-def test_a_sum_may_start_from_a_parameter_while_predicting():
-    for w, x in ((Value(2.0), 3.0), (Value([[2.0]]), [3.0])):
-        total = bias = Value(np.ones(np.shape(x)))
-        with bp.no_grad():
-            total += np.dot(w, x)
-        assert (total.item(), bias.item()) == (7, 1)
+def test_a_sum_may_start_from_a_parameter_in_a_forward_pass():
+    def neuron(x):
+        total = bias
+        total += 2 * x
+        return total
+
+    bias = Value(1.0)
+    with bp.no_grad():
+        assert bp.nn.Sequential(neuron)(Value(3.0)).item() == 7
+    assert (neuron(3.0).item(), bias.item()) == (7, 1)
 
 
 def test_a_computed_weight_adds_up_its_gradients():

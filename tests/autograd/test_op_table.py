@@ -10,7 +10,7 @@ from tests.autograd.cases import CASES, HAS_SCIPY
 from tests.autograd.op_nodes import differentiable_ops, nodes_by_op, skip_if_it_needs_scipy
 from tests.autograd.reference import assert_two_derivatives
 from tinygrad_bp.autograd import ops
-from tinygrad_bp.autograd.dispatch import HANDLERS, SCIPY_SPECIAL
+from tinygrad_bp.autograd.numpy_api.dispatch import HANDLERS, SCIPY_SPECIAL
 from tinygrad_bp.autograd.op import op_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import tinygrad_bp as bp
 from tinygrad_bp import Value, nn, optim
-from tinygrad_bp.autograd.graph import ancestors
+from tinygrad_bp.autograd.internals.traversal import ancestors
 
 pytest.importorskip("llvmlite")
 
@@ -84,6 +84,12 @@ def test_a_parameter_that_no_gradient_reaches_keeps_none():
     used, detached, frozen = Value(2.0), Value(3.0), Value(4.0, requires_grad=False)
     bp.jit(lambda x: x * used * detached.detach() * frozen)(1.0).backward()
     assert (used.grad, detached.grad, frozen.grad) == (12, None, None)
+
+
+def test_a_result_that_the_loss_does_not_use_gives_its_parameters_no_gradient():
+    used, unused = nn.Linear(3, 1), nn.Linear(3, 1)
+    bp.jit(lambda x: (used(x), unused(x)))(X)[0].sum().backward()
+    assert used.bias.grad == len(X) and unused.bias.grad is None
 
 
 def test_the_zero_gradient_convention_holds_through_the_call():

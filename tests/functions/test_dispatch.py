@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tinygrad_bp as bp
 from tests.autograd.cases import NOT_IN_THIS_NUMPY
 from tinygrad_bp import Value
-from tinygrad_bp.autograd.dispatch import HANDLERS
+from tinygrad_bp.autograd.numpy_api.dispatch import HANDLERS
 
 
 @pytest.fixture

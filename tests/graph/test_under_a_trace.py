@@ -26,8 +26,8 @@ MUST_OPEN = {
 }
 
 
-def trace(f, examples, primitives, careful=False):
-    return simplified(traced(f, list(map(np.asarray, examples)), careful), primitives)
+def trace(f, examples, primitives, nan_safe=False):
+    return simplified(traced(f, list(map(np.asarray, examples)), nan_safe), primitives)
 
 
 def replay(graph, arrays):
@@ -44,7 +44,7 @@ def test_a_trace_is_refused_or_right_for_other_numbers(function):
         gradient = bp.grad(as_one_number(f), tuple(range(len(examples))))
         for tried, primitives in ((f, CORE), (gradient, CORE), (gradient, op_table())):
             try:
-                graph = trace(tried, examples, primitives, careful=seed == 2)
+                graph = trace(tried, examples, primitives, nan_safe=seed == 2)
             except bp.TraceError:
                 assert function not in MUST_OPEN
                 continue

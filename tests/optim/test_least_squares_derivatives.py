@@ -31,7 +31,7 @@ def assert_is_the_decay_fit(result, rtol=1e-7):
 def check_jacobian(f, flat):
     graph = trace(lambda p: [f(p)], [flat])
     with np.errstate(all="ignore"):
-        runner = runners.runner_for(graph, 1, careful=True)
+        runner = runners.runner_for(graph, 1, nan_safe=True)
         found = np.hstack([block.copy() for block in runner.blocks(flat)])
         ends = [
             [np.ravel(f(bp.Value(flat + h)).data) for h in side * np.eye(len(flat))] for side in (1e-6, -1e-6)

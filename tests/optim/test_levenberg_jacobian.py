@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tinygrad_bp import Op, Value, nn, scan
-from tinygrad_bp.graph import row_jacobian
+from tinygrad_bp.graph.rows import jacobian as row_jacobian
 from tinygrad_bp.graph.trace import trace
 from tinygrad_bp.optim.jacobian import Jacobian
 

@@ -182,6 +182,13 @@ def test_auto_says_which_loop_ran_and_why(model, options, compiled, why):
     assert why in history.compile_reason
 
 
+@pytest.mark.parametrize("options", [{"min_change": 1e-4}, {"validation": 0.3, "patience": 500}])
+def test_auto_stays_compiled_when_it_goes_back_to_an_earlier_epoch(options):
+    model = nn.MLP([3, 9, 2])
+    history = bp.fit(model, X, Y, sgd(model.parameters()), epochs=10**6, **options)
+    assert history.compiled and history.epochs < 10**6
+
+
 def test_without_llvmlite_auto_trains_eagerly(monkeypatch):
     monkeypatch.setitem(sys.modules, "llvmlite", None)
     model = nn.Linear(1, 1)

@@ -11,9 +11,9 @@ import tinygrad_bp as bp
 from tests.autograd.op_nodes import nodes_by_op
 from tinygrad_bp import Value
 from tinygrad_bp.autograd.backward import unbroadcast
+from tinygrad_bp.autograd.internals.nan_safe import contributions
 from tinygrad_bp.autograd.op import op_table
 from tinygrad_bp.autograd.value import apply
-from tinygrad_bp.autograd.zero_gradient import contributions
 from tinygrad_bp.viz import text
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,10 +1,16 @@
-"""The engine: ops, the Value graph and the backward pass. It imports NumPy alone.
+"""The engine: ops, the graph of Values, and the backward pass. It imports NumPy alone.
 
-Read `ops.py`, `value.py` and `backward.py`, in that order.
+Read `op.py`, `ops.py`, `value.py` and `backward.py`, in that order: they are all that a forward and a
+backward pass need. `array_ops.py` has more ops, and the folders have the rest:
+
+- `base/`: types, converting data, and the current thread's mode
+- `numpy_api/`: the operators, methods and indexing that make a Value feel like an array
+- `internals/`: what keeps a graph right, such as copying arrays that the user could write to
+- `functional/`: `grad`, which differentiates a function
 """
 
-from .functional import grad, value_and_grad
-from .mode import TraceError, no_grad
+from .base.mode import TraceError, no_grad
+from .functional.gradients import grad, value_and_grad
 from .op import Op
 from .value import Value
 

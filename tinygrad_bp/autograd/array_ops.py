@@ -8,56 +8,57 @@ from typing import Any
 
 import numpy as np
 
+from .base.types import Operand
 from .op import Op
 
 Axes = tuple[int, ...]
 
 
-def with_axes(reduced: Any, x: Any, axis: Axes) -> Any:
+def with_axes(reduced: Operand, x: Operand, axis: Axes) -> Operand:
     """Give a reduction of `x` its axes back, with length 1, so that it broadcasts against `x`."""
     shape = tuple(1 if i in axis else n for i, n in enumerate(x.shape))
     return reduced if reduced.ndim in (0, x.ndim) else reduced.reshape(shape)
 
 
-def count(x: Any, axis: Axes) -> int:
+def count(x: Operand, axis: Axes) -> int:
     return math.prod(x.shape[i] for i in axis)
 
 
-def _sum_rule(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+def _sum_rule(g: Operand, y: Operand, x: Operand, axis: Axes, keepdims: bool) -> Operand:
     return broadcast_to(with_axes(g, x, axis), shape=x.shape)
 
 
-def extreme_rule(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+def extreme_rule(g: Operand, y: Operand, x: Operand, axis: Axes, keepdims: bool) -> Operand:
     winners = (x == with_axes(y, x, axis)) | (x != x)
     ties = winners.astype(x.dtype).sum(axis, keepdims=True)
     return np.where(winners, with_axes(g, x, axis) / ties, 0)
 
 
-def _shifted(x: Any, axis: Axes) -> tuple[Any, Any]:
+def _shifted(x: Operand, axis: Axes) -> tuple[Operand, Operand]:
     """x less its largest element, so that exp cannot overflow; and that element."""
     largest = np.finfo(x.dtype).max  # A finite shift keeps inf - inf out.
     top = np.minimum(x.max(axis, keepdims=True, initial=-largest), largest)
     return x - top, top
 
 
-def _logsumexp(x: Any, axis: Axes, keepdims: bool) -> Any:
+def _logsumexp(x: Operand, axis: Axes, keepdims: bool) -> Operand:
     shifted, top = _shifted(x, axis)
     total = np.exp(shifted).sum(axis, keepdims=keepdims)
     with np.errstate(divide="ignore"):  # a row of -inf rightly gives -inf
         return np.log(total) + top.reshape(total.shape)
 
 
-def _softmax(x: Any, axis: Axes) -> Any:
+def _softmax(x: Operand, axis: Axes) -> Operand:
     powers = np.exp(_shifted(x, axis)[0])
     return powers / powers.sum(axis, keepdims=True)
 
 
-def _log_softmax(x: Any, axis: Axes) -> Any:
+def _log_softmax(x: Operand, axis: Axes) -> Operand:
     shifted = _shifted(x, axis)[0]
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-def _matmul_left_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _matmul_left_rule(g: Operand, y: Operand, a: Operand, b: Operand) -> Operand:
     if b.ndim == 1:
         return g[..., None] * b
     if a.ndim == 1 and b.ndim > 2:
@@ -65,7 +66,7 @@ def _matmul_left_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
     return g @ b.mT
 
 
-def _matmul_right_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _matmul_right_rule(g: Operand, y: Operand, a: Operand, b: Operand) -> Operand:
     if a.ndim == 1:
         return g[..., None] * a if b.ndim == 1 else a[:, None] * g[..., None, :]
     if b.ndim == 1:
@@ -73,17 +74,17 @@ def _matmul_right_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
     return a.mT @ g
 
 
-class Pieces:
-    """A gradient that is zero outside some indices. Kept apart, n picks from a Value cost n, not n²."""
+class SparseGrad:
+    """A gradient that is zero outside some indices. Kept apart, n indexings of a Value cost n, not n²."""
 
-    __array_ufunc__ = None  # so that `array + pieces` comes here
+    __array_ufunc__ = None  # so that `array + sparse` comes here
 
-    def __init__(self, index: Any, gradient: Any, shape: tuple[int, ...]) -> None:
+    def __init__(self, index: Any, gradient: Operand, shape: tuple[int, ...]) -> None:
         self.indices, self.gradients, self.shape, self.dtype = [index], [gradient], shape, gradient.dtype
         self.rest: Any = None
 
-    def __add__(self, other: Any) -> "Pieces":
-        if type(other) is Pieces:
+    def __add__(self, other: Operand) -> "SparseGrad":
+        if type(other) is SparseGrad:
             self.indices += other.indices
             self.gradients += other.gradients
         else:
@@ -92,12 +93,12 @@ class Pieces:
 
     __radd__ = __add__
 
-    def whole(self) -> Any:
+    def to_dense(self) -> Operand:
         total = scatter(*self.gradients, indices=tuple(self.indices), shape=self.shape)
         return total if self.rest is None else self.rest + total
 
 
-def _scatter(*pieces: Any, indices: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+def _scatter(*pieces: Operand, indices: tuple[Any, ...], shape: tuple[int, ...]) -> Operand:
     total = np.zeros(shape, pieces[0].dtype)
     for index, piece in zip(indices, pieces):
         if any(isinstance(part, np.ndarray) for part in index):
@@ -107,12 +108,12 @@ def _scatter(*pieces: Any, indices: tuple[Any, ...], shape: tuple[int, ...]) -> 
     return total[()]
 
 
-def _concatenate_rule(g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
+def _concatenate_rule(g: Operand, y: Operand, *parts: Operand, axis: int) -> list[Operand]:
     ends = np.cumsum([part.shape[axis] for part in parts]).tolist()
     return [g[(slice(None),) * axis + (slice(start, end),)] for start, end in zip([0, *ends], ends)]
 
 
-def _scatter_add(x: Any, positions: Any, size: int) -> Any:
+def _scatter_add(x: Operand, positions: Operand, size: int) -> Operand:
     row = x.shape[positions.ndim :]
     width = math.prod(row)
     elements = positions.reshape(-1, 1) * width + np.arange(width)
@@ -148,7 +149,8 @@ reshape = Op("reshape", lambda x, shape: x.reshape(shape), lambda g, y, x, shape
 transpose = Op("transpose", lambda x, axes: x.transpose(axes),
                lambda g, y, x, axes: g.transpose(sorted(range(len(axes)), key=axes.__getitem__)), kind="move")
 broadcast_to = Op("broadcast_to", np.broadcast_to, lambda g, y, x, shape: g, kind="move")
-index = Op("index", lambda x, index: x[index], lambda g, y, x, index: Pieces(index, g, x.shape), kind="move")
+index = Op("index", lambda x, index: x[index], lambda g, y, x, index: SparseGrad(index, g, x.shape),
+           kind="move")
 scatter = Op("scatter", _scatter, lambda g, y, *pieces, indices, shape: [g[index] for index in indices],
              kind="move", variadic=True)
 concatenate = Op("concatenate", lambda *parts, axis: np.concatenate(parts, axis), _concatenate_rule,

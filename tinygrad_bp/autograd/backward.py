@@ -2,78 +2,81 @@
 
 from collections.abc import Callable
 from heapq import heappop, heappush
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from .array_ops import Pieces
-from .convert import Array
+from .array_ops import SparseGrad
+from .base.types import Operand, Shape
 
-Shares = Callable[[Any, Any], list[Any]]
-
-
-def shares(node: Any, g: Any) -> list[Any]:
-    """One step of the chain rule: what a node with gradient `g` sends to each of its live inputs."""
-    rules, found = node.op.rules, []
-    if node.op.variadic:
-        together = rules[0](g, *node.saved, **node.options)
-        return [together[i] for i in node.live]
-    for i in node.live:
-        found.append(rules[i](g, *node.saved, **node.options))
-    return found
+Node: TypeAlias = Any  # a Value; `value.py` imports this module, so it cannot be named here
+InputGrads = Callable[[Node, Operand], list[tuple[int, Operand]]]
 
 
-@np.errstate(all="ignore")  # Slopes may be infinite where no gradient flows.
-def propagate(root: Any, seed: Any, shares: Shares = shares) -> dict[Any, Any]:
+def input_grads(node: Node, g: Operand) -> list[tuple[int, Operand]]:
+    """One step of the chain rule: from a node's gradient `g`, (i, gradient) for each input that needs one."""
+    op, args, grads = node.op, (g, *node.saved), []
+    if op.variadic:  # One rule answers for all the inputs.
+        every_grad = op.rules[0](*args, **node.options)
+        return [(i, every_grad[i]) for i, needed in enumerate(node.needs_input_grad) if needed]
+    for i, needed in enumerate(node.needs_input_grad):
+        if needed:
+            grads.append((i, op.rules[i](*args, **node.options)))
+    return grads
+
+
+@np.errstate(all="ignore")  # Derivatives may be infinite where no gradient flows.
+def propagate(root: Node, seed: Operand, input_grads: InputGrads = input_grads) -> dict[Node, Operand]:
     """The gradient of every Value that `root` depends on, given that of `root` itself."""
-    gradients = {root: seed}
+    grads = {root: seed}
     waiting = [(-root.serial, root)]  # A heap gives its smallest item, hence the minus.
     while waiting:
-        _, node = heappop(waiting)  # It is the newest, so all its users have sent it their shares.
-        if type(g := gradients[node]) is Pieces:
-            g = gradients[node] = g.whole()
-        if not node.live:
+        _, node = heappop(waiting)  # It is the newest, so all that use it have added to its gradient.
+        g = grads[node]
+        if type(g) is SparseGrad:
+            g = grads[node] = g.to_dense()
+        if not node.needs_input_grad:
             continue
         try:
-            for i, share in zip(node.live, shares(node, g)):
-                parent, share = node.inputs[i], fitted(share, node.saved[1 + i])
-                if parent in gradients:
-                    gradients[parent] = gradients[parent] + share
+            for i, grad in input_grads(node, g):
+                parent, x = node.inputs[i], node.saved[1 + i]
+                if grad.shape != x.shape or grad.dtype is not x.dtype:
+                    grad = like_input(grad, x)
+                if parent in grads:
+                    grads[parent] = grads[parent] + grad
                 else:
-                    gradients[parent] = share
+                    grads[parent] = grad
                     heappush(waiting, (-parent.serial, parent))
         except Exception as error:
-            blame(node, error)
+            _name_the_rule(error, node)
             raise
-    return gradients
+    return grads
 
 
-def fitted(share: Any, x: Any) -> Any:
+def like_input(grad: Operand, x: Operand) -> Operand:
     """A rule's answer, with the shape and dtype of the input `x`."""
-    if share.shape != x.shape:
-        share = unbroadcast(share, x.shape)
-    if share.dtype != x.dtype:
-        share = share.astype(x.dtype)
-    return share[()] if type(share) is Array and not share.ndim else share
+    if grad.shape != x.shape:
+        grad = unbroadcast(grad, x.shape)
+    return grad if grad.dtype == x.dtype else grad.astype(x.dtype)
 
 
-def unbroadcast(share: Any, shape: tuple[int, ...]) -> Any:
+def unbroadcast(grad: Operand, shape: Shape) -> Operand:
     """An input that was stretched by broadcasting was used many times: add up the uses."""
-    extra = share.ndim - len(shape)
+    extra = grad.ndim - len(shape)
     if extra > 0:
-        share = share.sum(tuple(range(extra)))
-    if share.shape == shape:
-        return share
-    if extra < 0 or any(n not in (1, got) for n, got in zip(shape, share.shape)):
-        raise WrongShape(f"gave a gradient of shape {share.shape} for an input of shape {shape}")
-    return share.sum(tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True)
+        grad = grad.sum(tuple(range(extra)))
+    if grad.shape == shape:
+        return grad
+    if extra < 0 or any(n not in (1, got) for n, got in zip(shape, grad.shape)):
+        raise WrongShape(f"gave a gradient of shape {grad.shape} for an input of shape {shape}")
+    return grad.sum(tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True)
 
 
 class WrongShape(ValueError):
     """A rule's answer is not a gradient of its input."""
 
 
-def blame(node: Any, error: Exception) -> None:
+def _name_the_rule(error: Exception, node: Node) -> None:
     """Add the op's name and the user's line to an error from a rule."""
     if type(error) is WrongShape:
         remedy = "It must give the input's shape, or the shape that the input was broadcast to."

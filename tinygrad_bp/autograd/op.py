@@ -1,6 +1,5 @@
 """An operation, declared once: its forward, its derivative rules and how to print them."""
 
-import functools
 import importlib
 import inspect
 import pickle
@@ -9,33 +8,21 @@ from collections.abc import Callable
 from typing import Any, Literal, get_args
 from weakref import WeakValueDictionary
 
-import numpy as np
+from .base import user_ops
+from .base.types import GraphArray, Operand
 
-from .convert import StandIn, as_numbers
-
-Rule = Callable[..., Any]
+Rule = Callable[..., Operand]
 Kind = Literal["elementwise", "move", "axis", "product", "other"]
 
 _declared: "WeakValueDictionary[tuple[str, str], Op]" = WeakValueDictionary()
 
 
-class Operand:
-    """A Value, or a trace's stand-in for an array: something that records the ops that it is given to."""
-
-    __slots__ = ()
-    requires_grad: bool
-    shape: Any
-    dtype: Any
-    __record_op__: Callable[..., Any]  # (op, *inputs, **options) -> the result
-    __numbers__: Callable[..., Any]  # the numbers inside, for plain NumPy; a trace has none, and raises
-
-
 class Op:
     """A differentiable operation: `Op(name, forward, rule_for_input_0, rule_for_input_1, ...)`.
 
-    A rule is called as `rule(g, y, *inputs, **options)`, where `g` is the gradient arriving at the
-    result `y`, and returns that input's share of it. Write rules with arithmetic and `np.*` calls:
-    the same rule then runs on arrays, on Values (higher derivatives) and under the compiler.
+    A rule is a vector-Jacobian product (VJP). It is called as `rule(g, y, *inputs, **options)`, where `g` is
+    the gradient of the result `y`, and returns the gradient of its input. Write rules with arithmetic and
+    `np.*` calls: the same rule then runs on arrays, on Values (higher derivatives) and under the compiler.
     Rules never undo broadcasting; the backward pass does. `None` marks an input with no derivative.
 
     >>> cube = Op("cube", lambda x: x**3, lambda g, y, x: g * 3 * x**2, slope="3·{x}²")
@@ -43,8 +30,8 @@ class Op:
     8.0
 
     `formula` and `slope` are for display, and refer to the inputs by their names in the rules; a `slope`
-    that contains `{g}` is the input's whole share, as in `"{g} @ {b}ᵀ"`. `{n}` counts the terms along `axis`.
-    `kind` says which inputs an element of the result depends on:
+    that contains `{g}` is the input's whole gradient, as in `"{g} @ {b}ᵀ"`. `{n}` counts the terms along
+    `axis`. `kind` says which inputs an element of the result depends on:
 
     - `"elementwise"`: those at the same position, after broadcasting
     - `"move"`: one; the op only copies elements, and its rules look at shapes alone
@@ -52,13 +39,13 @@ class Op:
     - `"product"`: it is a sum of products of the inputs
     - `"other"`: any of them
 
-    A `variadic` op takes any number of inputs and has one rule, which returns all their shares.
+    A `variadic` op takes any number of inputs and has one rule, which returns all their gradients.
     """
 
     def __init__(
         self,
         name: str,
-        forward: Callable[..., Any],
+        forward: Callable[..., Operand],
         *rules: Rule | None,
         formula: str | None = None,
         slope: str | tuple[str | None, ...] = (),
@@ -75,28 +62,34 @@ class Op:
             )
         self.name = name
         self.forward = forward
-        self.rules = rules
+        self.rules: tuple[Any, ...] = rules
         self.formula = formula
         self.slopes = (slope,) if isinstance(slope, str) else slope
         self.kind = kind
         self.variadic = variadic
         self.arity = len(rules)
         self.with_rules = tuple(i for i, rule in enumerate(rules) if rule)
+        self.without_rules = tuple(i for i, rule in enumerate(rules) if not rule)
         self.module: str = sys._getframe(1).f_globals.get("__name__", "__main__")
         self.built_in = self.module.startswith("tinygrad_bp.")
         if not self.built_in:
-            _check_rules(name, () if variadic else rules)
-            self.forward = _users_forward(name, forward, any(rules))
-            self.rules = tuple(rule and _users_rule(name, rule, variadic) for rule in rules)
+            user_ops.check_signatures(name, () if variadic else rules)
+            self.forward = user_ops.checked_forward(name, forward, is_differentiable=any(rules))
+            self.rules = tuple(rule and user_ops.checked_rule(name, rule, variadic) for rule in rules)
         _declared[self.module, name] = self
 
-    def __call__(self, /, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, /, *inputs: Any, **options: Any) -> Operand:
         """Record the op if any input is a Value; on plain arrays, just compute it."""
         for x in inputs:
-            if isinstance(x, Operand):
+            if isinstance(x, GraphArray):
+                if len(inputs) != self.arity and not self.variadic:
+                    raise TypeError(
+                        f"{self.name} has {self.arity} rule(s) but got {len(inputs)} input(s). "
+                        "Give one rule per input, and pass settings by keyword."
+                    )
                 if options and not self.built_in:  # The caller may change an array before backward runs.
-                    options = {key: _private(option) for key, option in options.items()}
-                return x.__record_op__(self, *inputs, **options)
+                    options = {key: user_ops.copy_arrays(option) for key, option in options.items()}
+                return x.__apply__(self, *inputs, **options)
         return self.forward(*inputs, **options)
 
     @property
@@ -119,75 +112,11 @@ class Op:
         return _find, (self.module, self.name)
 
 
-def _check_rules(name: str, rules: tuple[Rule | None, ...]) -> None:
-    for code in (rule.__code__ for rule in rules if inspect.isfunction(rule)):
-        if code.co_argcount < 2 + len(rules) and not code.co_flags & inspect.CO_VARARGS:
-            raise TypeError(
-                f"Each rule of Op {name!r} must take the gradient, the result and all {len(rules)} input(s), "
-                f"as in lambda g, y, x: ..., but one takes {code.co_argcount} argument(s)."
-            )
-
-
-def _private(item: Any) -> Any:
-    """A copy of an array, or of a list or tuple with any in it. The graph shares none with users' code."""
-    if type(item) in (list, tuple):
-        return type(item)(map(_private, item))
-    return item.copy() if type(item) is np.ndarray or isinstance(item, StandIn) else item
-
-
-def _numbers_from(answer: Any, what: str) -> Any:
-    """What a user's forward or rule returned for plain arrays, as an array of our own."""
-    if isinstance(answer, Operand) and not (answer.requires_grad or isinstance(answer, StandIn)):
-        answer = answer.data  # type: ignore[attr-defined]
-    elif type(answer) in (list, tuple) and any(isinstance(item, StandIn) for item in answer):
-        answer = np.stack(answer)
-    return _private(as_numbers(answer, what))
-
-
-def _users_forward(name: str, forward: Callable[..., Any], has_rules: bool) -> Callable[..., Any]:
-    @functools.wraps(forward)
-    def guarded(*operands: Any, **options: Any) -> Any:
-        answer = forward(*_private(operands), **options)
-        if type(answer) is float and not any(hasattr(x, "dtype") for x in operands):
-            return answer
-        y = _numbers_from(answer, f"The result of {name}")
-        if has_rules and y.dtype.kind in "iub":  # Only floats can carry a gradient.
-            y = y.astype(np.result_type(1.0, *(x.dtype for x in operands if hasattr(x, "dtype"))))
-        return y[()] if type(y) is np.ndarray else y
-
-    return guarded
-
-
-class _NoShare:
-    """What a rule's None becomes. It is an error only if that input wants a gradient."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    @property
-    def shape(self) -> Any:
-        raise TypeError(f"A rule of {self.name} returned None, not a gradient.")
-
-
-def _users_rule(name: str, rule: Rule, variadic: bool) -> Rule:
-    @functools.wraps(rule)
-    def guarded(*given: Any, **options: Any) -> Any:
-        def checked(share: Any) -> Any:
-            if share is None:
-                return _NoShare(name)
-            if isinstance(share, Operand) and any(isinstance(x, Operand) for x in given):
-                return share
-            share = share.detach() if isinstance(share, Operand) else share  # type: ignore[attr-defined]
-            return _numbers_from(share, f"The gradient from {name}")
-
-        answer = rule(*_private(given), **options)
-        return list(map(checked, answer)) if variadic else checked(answer)
-
-    return guarded
-
-
 def _find(module: str, name: str) -> Op:
-    module = module.replace(".autograd.functions.", ".functions.")  # as older pickles name it
+    """The op that a pickle names."""
+    module = module.replace(".autograd.functions.", ".functions.")  # as 0.1.0 named it
+    module = module.replace("tinygrad_bp.graph.batching", "tinygrad_bp.graph.transforms.batching")  # 0.2.0
+    name = "with_data" if (module, name) == ("tinygrad_bp.autograd.ops", "refilled") else name
     importlib.import_module(module)
     return _declared[module, name]
 

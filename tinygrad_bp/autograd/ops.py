@@ -5,30 +5,30 @@ Forwards use `operator` where they can: on scalars it is ten times as fast as a 
 """
 
 import operator
-from typing import Any
 
 import numpy as np
 
+from .base.types import Operand
 from .op import Op
 
 
-def _power_base_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _power_base_rule(g: Operand, y: Operand, a: Operand, b: Operand) -> Operand:
     # a⁰ is flat even at a = 0, where b·a⁻¹ would be 0·inf.
     if isinstance(b, (int, float)):
         return g * b * (a if b == 2 else a ** (b - 1 if b else 0))
     return g * b * a ** (b - 1 + ((a == 0) & (b == 0)))
 
 
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: Operand) -> Operand:
     small = np.exp(-abs(x))  # exp(-|x|) cannot overflow.
     return np.maximum(small, x >= 0) / (1 + small)
 
 
-def _share_if_larger(g: Any, a: Any, b: Any) -> Any:
+def _grad_if_larger(g: Operand, a: Operand, b: Operand) -> Operand:
     return np.where(a < b, 0, np.where(a == b, g / 2, g))
 
 
-def flat(g: Any, y: Any, x: Any) -> Any:
+def flat(g: Operand, y: Operand, x: Operand) -> Operand:
     return np.zeros(g.shape, g.dtype)
 
 
@@ -54,7 +54,7 @@ cos = Op("cos", np.cos, lambda g, y, x: -g * np.sin(x), slope="-sin({x})")
 
 tanh = Op("tanh", np.tanh, lambda g, y, x: g * (1.0 - y * y), slope="1 - {y}²")
 sigmoid = Op("sigmoid", _sigmoid, lambda g, y, x: g * (y * (1 - y)), slope="{y}·(1 - {y})")
-relu = Op("relu", lambda x: np.maximum(x, 0), lambda g, y, x: g * np.sign(y), slope="[{x} > 0]")
+relu = Op("relu", lambda x: np.maximum(x, 0.0), lambda g, y, x: g * np.sign(y), slope="[{x} > 0]")
 softplus = Op("softplus", lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
               lambda g, y, x: g * sigmoid(x), slope="sigmoid({x})")
 
@@ -63,10 +63,10 @@ sign = Op("sign", np.sign, flat, slope="0")
 floor = Op("floor", np.floor, flat, slope="0")
 trunc = Op("trunc", np.trunc, flat, slope="0")
 maximum = Op("maximum", np.maximum,
-             lambda g, y, a, b: _share_if_larger(g, a, b), lambda g, y, a, b: _share_if_larger(g, b, a),
+             lambda g, y, a, b: _grad_if_larger(g, a, b), lambda g, y, a, b: _grad_if_larger(g, b, a),
              slope=("[{a} > {b}]", "[{b} > {a}]"))
 minimum = Op("minimum", np.minimum,
-             lambda g, y, a, b: _share_if_larger(g, b, a), lambda g, y, a, b: _share_if_larger(g, a, b),
+             lambda g, y, a, b: _grad_if_larger(g, b, a), lambda g, y, a, b: _grad_if_larger(g, a, b),
              slope=("[{a} < {b}]", "[{b} < {a}]"))
 where = Op("where", np.where, None,
            lambda g, y, mask, a, b: np.where(mask, g, 0), lambda g, y, mask, a, b: np.where(mask, 0, g),
@@ -76,11 +76,11 @@ identity = Op("identity", lambda x: x, lambda g, y, x: g, formula="{x}", slope="
 # The backward pass gives every gradient its Value's dtype, so this rule has nothing to do.
 astype = Op("astype", lambda x, dtype: x.astype(dtype), lambda g, y, x, dtype: g, formula="{x}", slope="1")
 detach = Op("detach", lambda x: x, None)
-# A Value with other numbers in it, as it was before an update or will be after one. It is still that Value.
-refilled = Op("refilled", lambda x, numbers: numbers, lambda g, y, x, numbers: g, None, slope="1")
+# A Value with other data in it, as it was before an update or will be after one. It is still that Value.
+with_data = Op("with_data", lambda x, data: data, lambda g, y, x, data: g, None, slope="1")
 # fmt: on
 
-# Tests have no derivative, so they give plain booleans: `if x > 0` and `x[x > 0]` just work.
+# Comparisons have no derivative, so they give plain booleans: `if x > 0` and `x[x > 0]` just work.
 less = Op("<", operator.lt, None, None, formula="{a} < {b}")
 less_equal = Op("<=", operator.le, None, None, formula="{a} <= {b}")
 greater = Op(">", operator.gt, None, None, formula="{a} > {b}")

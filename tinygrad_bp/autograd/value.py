@@ -1,4 +1,4 @@
-"""`Value`: a number or an array that remembers the op and the inputs that made it."""
+"""The forward pass. A `Value` is a number or an array that remembers the op and the inputs that made it."""
 
 from __future__ import annotations
 
@@ -6,49 +6,90 @@ import itertools
 from typing import Any
 
 import numpy as np
+from numpy import float64, ndarray
 
-from . import copying, ops
-from .convert import Scalar, as_floats, same_but_for_ones
-from .graph import Cut, cut_from, parents
-from .in_place import augmented
-from .inputs import checked_inputs, stacked
-from .mode import mode
-from .observer import Origin, Scope, line_of
+from . import ops
+from .base.allocator import tune_allocator
+from .base.call_sites import CallSite, call_site, line_of
+from .base.convert import as_floats, same_but_for_ones
+from .base.mode import Scope, mode
+from .base.types import ArrayLike, Operand
+from .internals import pickling
+from .internals.in_place import InPlaceOperators
+from .internals.inputs import explain_shapes, stacked, unpack
+from .internals.nan_safe import gradients_of
+from .internals.storage import accumulate, array_of, snapshot_of
+from .internals.traversal import parents, why_detached
 from .op import Op
-from .storage import Storage, accumulate, assign, raw, settled
-from .zero_gradient import gradients_of
-
-__all__ = ["Value", "apply", "assign", "leaf", "next_serial", "raw", "seed_for", "stacked"]
 
 next_serial = itertools.count().__next__
 
 
 def apply(op: Op, /, *inputs: Any, **options: Any) -> Any:
-    """Compute `op` on the inputs' numbers, and record that in a new Value."""
-    inputs, operands, live = checked_inputs(op, inputs)
-    result = mode.observer.compute(op, operands, options)
-    if live and mode.recording:
-        return recorded(result, op, inputs, live, (result, *operands), options)
-    return without_gradient(result, op, inputs, operands, options)
+    """Compute `op`, and record that in a new Value. `a * b` is `apply(multiply, a, b)`."""
+    if mode.trace is not None:
+        return mode.trace.apply(op, inputs, options)
+    inputs, args, needs_input_grad = unpack(op, inputs)
+    try:
+        result = op.forward(*args, **options)
+    except ValueError as error:
+        explain_shapes(error, op, args)
+        raise
+    if type(result) is ndarray:
+        result = result if result.ndim else result[()]  # A single number is always a NumPy scalar.
+        tune_allocator(result, *args)
+    if not mode.grad_enabled:
+        is_float = type(result) is float64 or result.dtype.kind == "f"
+        return node(result, op, (), (), (), options, "no_grad()") if is_float else result
+    if True in needs_input_grad:
+        return node(result, op, inputs, (result, *args), needs_input_grad, options)
+    return constant(result, op, inputs, args, options)
 
 
-def recorded(data: Any, op: Op | None, inputs: Any, live: Any, saved: Any, options: Any) -> Value:
-    """A new node of the graph."""
+def node(
+    data: Operand,
+    op: Op | None,
+    inputs: tuple[Any, ...],
+    saved: tuple[Operand, ...],
+    needs_input_grad: tuple[bool, ...],
+    options: dict[str, Any],
+    detached_by: str | None = None,
+) -> Value:
+    """A new node of the graph. `object.__new__` skips the checks that `Value(...)` makes on its data."""
     value = object.__new__(Value)
     value._data = data
     value._grad = value.name = None
-    value.requires_grad = True
+    value.requires_grad = detached_by is None
+    value.detached_by = detached_by
     value.op = op
     value.inputs = inputs
-    value.live = live
     value.saved = saved
+    value.needs_input_grad = needs_input_grad
     value.options = options
     value.serial = next_serial()
-    value.origin = mode.observer.origin()
+    value.origin = call_site(3)
     return value
 
 
-class Value(Storage):
+def leaf(array: Operand, requires_grad: bool) -> Value:
+    """A Value with no inputs, around an array that nobody will write to. Nothing is copied or converted."""
+    value = node(array, None, (), (), (), {})
+    value.requires_grad = requires_grad
+    return value
+
+
+def constant(result: Operand, op: Op, inputs: tuple[Any, ...], args: list[Operand], options: Any) -> Any:
+    """The result of an op that no gradient will pass through. Masks and integers come as plain arrays."""
+    if result.dtype.kind != "f":
+        return result
+    if reason := why_detached(op, inputs):
+        return node(result, op, (), (), (), {}, reason)  # It lets go of the graph behind it.
+    value = node(result, op, inputs, (result, *args), (), options)
+    value.requires_grad = False
+    return value
+
+
+class Value(InPlaceOperators):
     """A number or an array whose gradient can be found. Operators and NumPy's functions work on it.
 
     >>> x = Value(3.0, name="x")
@@ -62,21 +103,24 @@ class Value(Storage):
     """
 
     __slots__ = (
-        *("name", "requires_grad", "op", "inputs", "live", "saved", "options", "serial", "origin"),
-        "__weakref__",
+        *("name", "requires_grad", "op", "inputs", "saved", "needs_input_grad", "options", "serial"),
+        *("origin", "detached_by", "__weakref__"),
     )
     name: str | None
     op: Op | None
     inputs: tuple[Any, ...]
-    live: tuple[int, ...]  # the places, among the inputs, of those that get a gradient from it
-    saved: tuple[Any, ...]  # (result, *operands) as they were in the forward pass, for the rules
-    options: dict[str, Any]
+    saved: tuple[Operand, ...]  # the result and then the inputs' arrays, as they were in the forward pass
+    needs_input_grad: tuple[bool, ...]  # for each input; empty if none gets a gradient from this Value
+    options: dict[str, Any]  # the op's settings, such as `axis`
     serial: int  # larger for newer Values
-    origin: Origin  # where it was made, for the debugger
+    origin: CallSite  # where it was made, for the debugger
+    detached_by: str | None  # "detach()" or "no_grad()", if that is why it has no inputs
+
+    __apply__ = staticmethod(apply)  # what the operators and methods in `numpy_api/` call
 
     def __new__(
         cls,
-        data: Any = None,
+        data: ArrayLike | None = None,
         name: str | None = None,
         requires_grad: bool = True,
         *,
@@ -89,31 +133,21 @@ class Value(Storage):
                 "For an operation of your own, declare a bp.Op."
             )
         if isinstance(data, (float, int)):
-            value = leaf(Scalar(data), requires_grad)
-        elif not isinstance(data := stacked(data), Value):
-            value = leaf(as_floats(data), requires_grad)
-        elif requires_grad and not (data.requires_grad and mode.recording):
-            value = leaf(raw(data.detach()), True)
+            value = leaf(float64(data), requires_grad)
         else:
-            value = apply(ops.identity if requires_grad else ops.detach, data)
+            value = _from_data(stacked(data), requires_grad)
         value.name = name
-        return value if cls is Value else copying.recast(value, cls)
+        return value if cls is Value else pickling.as_subclass(value, cls)
 
-    def backward(self, seed: Any = None) -> None:
+    def backward(self, seed: ArrayLike | None = None) -> None:
         """Add to the `.grad` of every Value that this one depends on. An array needs its own, `seed`."""
         if not self.requires_grad:
-            why = f"comes from {self.cut.reason}" if self.cut else "is made of constants"
+            why = f"comes from {self.detached_by}" if self.detached_by else "is made of constants"
             raise ValueError(
                 f"backward() has no gradient to find: this Value {why}. "
                 "Compute it from Values that have requires_grad=True, outside no_grad()."
             )
         accumulate(gradients_of(self, seed_for(self, seed)))
-
-    __record_op__ = staticmethod(apply)
-    __iadd__, __isub__ = augmented(Storage.__add__, "+="), augmented(Storage.__sub__, "-=")
-    __imul__, __itruediv__ = augmented(Storage.__mul__, "*="), augmented(Storage.__truediv__, "/=")
-    __ipow__, __imatmul__ = augmented(Storage.__pow__, "**="), augmented(Storage.__matmul__, "@=")
-    __imod__, __ifloordiv__ = augmented(Storage.__mod__, "%="), augmented(Storage.__floordiv__, "//=")
 
     @property
     def source(self) -> tuple[str, int]:
@@ -125,67 +159,54 @@ class Value(Storage):
         """The module calls that it was made in, innermost first."""
         return self.origin[2]
 
-    @property
-    def cut(self) -> Cut | None:
-        """What it let go of, if it comes from `detach()` or `no_grad()`."""
-        return self.origin[3]
-
     # As micrograd programs and their drawing recipe spell things.
     label = property(lambda self: self.name, lambda self, name: setattr(self, "name", name))
     _prev = property(lambda self: set(parents(self)))
     _op = property(lambda self: self.op.name if self.op else "")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return copying.reduce(self)
+        return pickling.reduce(self)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        copying.restore(self, state, next_serial())
+        pickling.restore(self, state, next_serial())
 
     def __repr__(self) -> str:
-        data = settled(self._data)
-        shown = np.array2string(data, separator=", ", prefix=" " * 11) if type(data) is np.ndarray else data
+        data = snapshot_of(self._data)
+        shown = np.array2string(data, separator=", ", prefix=" " * 11) if type(data) is ndarray else data
         parts = [f"data={shown}"]
         if self._grad is not None and not self.ndim:
-            parts.append(f"grad={settled(self._grad)}")
+            parts.append(f"grad={snapshot_of(self._grad)}")
         if self.name is not None:
             parts.append(f"name={self.name!r}")
-        if self.dtype != np.float64:
+        if self.dtype != float64:
             parts.append(f"dtype={self.dtype}")
         if not self.requires_grad:
             parts.append("requires_grad=False")
         return f"Value({', '.join(parts)})"
 
 
-def leaf(array: Any, requires_grad: bool) -> Value:
-    """A Value around an array that nobody will write to. Nothing is copied or converted."""
-    value = recorded(array, None, (), (), (), {})
-    value.requires_grad = requires_grad
-    return value
+def _from_data(data: Any, requires_grad: bool) -> Value:
+    """`Value(data)`. If `data` is a Value that wants a gradient, the new one passes it on."""
+    if not isinstance(data, Value):
+        return leaf(as_floats(data), requires_grad)
+    if not requires_grad:
+        return data.detach()
+    if data.requires_grad and mode.grad_enabled:
+        return apply(ops.identity, data)
+    return leaf(array_of(data.detach()), True)
 
 
-def without_gradient(result: Any, op: Op, inputs: tuple[Any, ...], operands: list[Any], options: Any) -> Any:
-    """The result of an op that no gradient will pass through. Masks and integers come as plain arrays."""
-    if result.dtype.kind != "f":
-        return result
-    if cut := cut_from(op, inputs):
-        value = recorded(result, op, (), (), (), {})
-        value.origin = (*value.origin[:3], cut)
-    else:
-        value = recorded(result, op, inputs, (), (result, *operands), options)
-    value.requires_grad = False
-    return value
-
-
-def seed_for(root: Value, seed: Any = None) -> Any:
+def seed_for(root: Value, seed: ArrayLike | None = None) -> Operand:
     """The gradient that a backward pass starts from."""
+    shape, dtype = root.shape, root.dtype
     if seed is None:
-        if root.size != 1:
+        if shape and root.size != 1:
             raise ValueError(
-                f"backward() starts from one number, but this Value has shape {root.shape}. "
+                f"backward() starts from one number, but this Value has shape {shape}. "
                 "Call .sum().backward(), or pass a seed of that shape."
             )
-        return np.ones(root.shape, root.dtype) if root.shape else root.dtype.type(1)
-    seed = as_floats(raw(seed), root.dtype, "The seed")
-    if not same_but_for_ones(seed.shape, root.shape):
-        raise ValueError(f"The seed must have the Value's shape {root.shape}, but has shape {seed.shape}.")
-    return seed.reshape(root.shape)[()]
+        return np.ones(shape, dtype) if shape else dtype.type(1)
+    array = as_floats(array_of(seed), dtype, "The seed")
+    if not same_but_for_ones(array.shape, shape):
+        raise ValueError(f"The seed must have the Value's shape {shape}, but has shape {array.shape}.")
+    return array.reshape(shape)[()]

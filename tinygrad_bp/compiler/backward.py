@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, TraceError, Value, grad
-from ..autograd.storage import raw
-from ..autograd.value import recorded
+from ..autograd.internals.storage import array_of
+from ..autograd.value import node as value_node
 from ..graph.interpreter import current, run
 from ..graph.nodes import Graph
 
@@ -26,7 +26,7 @@ class Differentiable:
     ) -> None:
         # The call has passed its checks and set its Values by the time that anyone asks for a gradient.
         outputs = [graph.outputs[i] for i in wanted]
-        self.graph = replace(graph, outputs=outputs, assumptions=[], rare_cases=[], assigned={})
+        self.graph = replace(graph, outputs=outputs, runtime_checks=[], rare_cases=[], assigned={})
         self.wanted, self.live = wanted, live
         users_ops = tuple({node.op for node in graph.steps if node.op and not node.op.built_in})
         self.in_python = functools.partial(_vjp, self.graph, live, users_ops)
@@ -35,12 +35,13 @@ class Differentiable:
     def inputs_for(self, arguments: list[Any]) -> tuple[tuple[Any, ...], list[Any]]:
         """The inputs of a call that is about to be made, and their numbers, which the call may change."""
         inputs = (*(x if isinstance(x, Value) else x.copy() for x in arguments), *current(self.graph))
-        return inputs, [raw(x) for x in inputs]
+        return inputs, [array_of(x) for x in inputs]
 
     def record(self, results: list[Any], inputs: tuple[Any, ...], numbers: list[Any]) -> None:
         """Replace the results that want a gradient by Values."""
         joined = _joined([results[i] for i in self.wanted])
-        node = recorded(joined, call, inputs, self.live, (joined, *numbers), {"function": self})
+        needs_grad = tuple(i in self.live for i in range(len(inputs)))
+        node = value_node(joined, call, inputs, (joined, *numbers), needs_grad, {"function": self})
         if len(self.wanted) == 1:
             results[self.wanted[0]] = node
             return

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, array_ops, ops
-from ..graph.loops import loop, output
 from ..graph.nodes import Graph, Node
+from ..graph.transforms.loops import loop, output
 
 COUNT = np.dtype(float)
 EXACT_BELOW = 2**53  # Integers are kept as doubles.
 
 
-def with_doubts(graph: Graph, is_body: bool = False) -> tuple[Graph, Node | None]:
+def with_counted_checks(graph: Graph, is_body: bool = False) -> tuple[Graph, Node | None]:
     """The graph with its checks as steps, and the node that counts the failed ones, if it makes any."""
     counter = _Counter()
     integers = _integers_that_matter(graph)
@@ -26,16 +26,16 @@ def with_doubts(graph: Graph, is_body: bool = False) -> tuple[Graph, Node | None
             counter.carry_through(node, graph.steps)
         elif node in integers and _may_overflow(node):
             counter.check_range(node)
-    for condition in graph.assumptions:
+    for condition in graph.runtime_checks:
         counter.require(condition)
     for case in graph.rare_cases:
         counter.count(case)
-    return replace(graph, steps=counter.steps, assumptions=[], rare_cases=[]), counter.total
+    return replace(graph, steps=counter.steps, runtime_checks=[], rare_cases=[]), counter.total
 
 
-def unless_doubted(graph: Graph, doubts: Node) -> None:
+def keep_state_on_failure(graph: Graph, failed_checks: Node) -> None:
     """Have the graph leave its state as it was when a check fails."""
-    sound = Node((), np.dtype(bool), ops.equal, (doubts, _number(0.0)))
+    sound = Node((), np.dtype(bool), ops.equal, (failed_checks, _number(0.0)))
     graph.steps.append(sound)
     graph.assigned = dict(graph.assigned)
     for state, new in graph.assigned.items():
@@ -99,11 +99,11 @@ class _Counter:
 
     def carry_through(self, node: Node, steps: list[Node]) -> None:
         """A loop adds up its steps' doubts in a carry of its own, which goes first."""
-        body, doubts = with_doubts(node.options["body"], is_body=True)
-        if doubts is None:
+        body, failed_checks = with_counted_checks(node.options["body"], is_body=True)
+        if failed_checks is None:
             return
         so_far = Node((), COUNT)
-        body.steps.append(Node((), COUNT, ops.add, (so_far, doubts)))
+        body.steps.append(Node((), COUNT, ops.add, (so_far, failed_checks)))
         body.arguments, body.outputs = [so_far, *body.arguments], [body.steps[-1], *body.outputs]
         node.inputs = (_number(0.0), *node.inputs)
         node.options = node.options | {"body": body, "carries": node.options["carries"] + 1}

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.convert import FLOATS, as_numbers
-from ..autograd.mode import mode
-from ..autograd.trees import flatten
+from ..autograd.base.convert import FLOATS, as_numbers
+from ..autograd.base.mode import mode
+from ..autograd.base.trees import flatten
 from ..graph.guards.purity import Impure
 from .version import ARRAYS, Version, call_in_python
 
@@ -34,6 +34,7 @@ class Compiled:
         self.__wrapped__ = f
         self._python_only: set[Hashable] = set()
         self._misses_in_a_row = self._python_calls_left = 0
+        self._last_change = ""  # the variable that made a guard fail
         self._forget()
         _everything_compiled.add(self)
 
@@ -43,7 +44,7 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         f = self.__wrapped__
-        if mode.observer.tracing or mode.jit_disabled:
+        if mode.trace is not None or mode.jit_disabled:
             return f(*args, **kwargs)
         leaves: Any = args
         nesting = None
@@ -62,6 +63,7 @@ class Compiled:
         for place, version in enumerate(self._versions):
             if version.key == key:
                 if not version.guards.hold():
+                    self._last_change = next(iter(version.guards.changes()), "")
                     del self._versions[place]
                     return self._cached(key)
                 if version.state.load():
@@ -90,9 +92,10 @@ class Compiled:
         if self._misses_in_a_row >= MOST_TRACES_IN_A_ROW:
             self._python_calls_left = 50 * self._misses_in_a_row  # A trace costs about 100 plain calls.
         if self._misses_in_a_row == MOST_TRACES_IN_A_ROW:
+            variable = f"`{self._last_change}`" if self._last_change else "a variable that it reads"
             warnings.warn(
                 f"{self!r} had to be traced for {MOST_TRACES_IN_A_ROW} calls in a row, so it now runs as "
-                "plain Python. An integer argument, a shape or a variable that it reads changes before every "
+                f"plain Python. An integer argument, a shape or {variable} changes before every "
                 "call. Pass a number that varies as a float or an array, or keep it in a Value.",
                 RuntimeWarning,
                 stacklevel=3,

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from ..autograd import Op, array_ops
 from ..functions.products import contract
 from ..functions.windows import windows
-from ..graph.loops import loop as loop_op
-from ..graph.loops import output
 from ..graph.nodes import Node
+from ..graph.transforms.loops import loop as loop_op
+from ..graph.transforms.loops import output
 from . import elementwise
 from .views import (
     FIRST,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..autograd import array_ops
-from ..graph.loops import split
 from ..graph.nodes import Node
+from ..graph.transforms.loops import split
 from . import team
 from .blocks import Block, copy
 from .buffers import Buffer

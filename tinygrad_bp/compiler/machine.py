@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd.allocator import tune_allocator_if_large
-from ..autograd.locks import ForkSafeLock
+from ..autograd.base.allocator import tune_allocator
+from ..autograd.base.locks import ForkSafeLock
 from ..extras import require
 from ..graph.nodes import structure
 from .buffers import CACHE_LINE, round_up
 from .fuse import is_number
 from .lower import Lowering
 from .plan import Plan
-from .stage import DOUBTS, Stage, with_bodies
+from .stage import FAILED_CHECKS, Stage, with_bodies
 from .team import WORTH_A_TEAM, Team
 from .views import base_of, seen_as
 
@@ -152,7 +152,7 @@ class Machine:
         self.program = compiled(_Keyed(stages), host())
         plan, lowering = self.program.plan, self.program.lowering
         arena = _allocate(round_up(max(plan.arena.size, plan.arena.reach), CACHE_LINE))
-        tune_allocator_if_large(arena, [])
+        tune_allocator(arena)
         self.address, self.nbytes = arena.ctypes.data, arena.nbytes
         self.slots = {name: buffer.view(arena) for name, buffer in plan.slots.items()}
         for name, stage in stages.items():
@@ -176,11 +176,11 @@ class Machine:
             run = self.team.at_work()(run)
         return np.errstate(all="ignore")(run) if self.callbacks else run
 
-    def doubted(self) -> bool:
+    def failed_a_check(self) -> bool:
         """Whether an assumption has failed since this was last asked."""
-        if not self.slots.get(DOUBTS):
+        if not self.slots.get(FAILED_CHECKS):
             return False
-        self.slots[DOUBTS][...] = 0
+        self.slots[FAILED_CHECKS][...] = 0
         return True
 
 

@@ -2,8 +2,8 @@
 
 import math
 
-from ..graph.loops import loop
 from ..graph.nodes import Graph
+from ..graph.transforms.loops import loop
 from . import elementwise
 
 FEWEST_STEPS = 8  # Tracing alone takes as long as a few.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..autograd import array_ops, ops
-from ..graph.loops import output
 from ..graph.nodes import Node
+from ..graph.transforms.loops import output
 from .buffers import Arena, Buffer
 from .fuse import Call, Kernel, Term, fuse
 from .schedule import lane_axis, lanes_for, schedule

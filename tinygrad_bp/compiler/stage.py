@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..autograd import ops
-from ..graph.loops import loop
 from ..graph.nodes import Graph, Node
 from ..graph.simplify import simplified
-from .checks import COUNT, unless_doubted, with_doubts
+from ..graph.transforms.loops import loop
+from .checks import COUNT, keep_state_on_failure, with_counted_checks
 from .fuse import has_lowering
 
-DOUBTS = "doubts"  # the slot that counts failed checks
+FAILED_CHECKS = "failed checks"  # the slot that counts failed checks
 
 
 @dataclass
@@ -37,15 +37,15 @@ class Stage:
 
         With `all_or_nothing`, a run that has doubts leaves the state as it was, and counts only its own.
         """
-        graph, doubts = with_doubts(_converted_on_loading(simplified(graph, has_lowering)))
+        graph, failed_checks = with_counted_checks(_converted_on_loading(simplified(graph, has_lowering)))
         reads = dict(zip(graph.arguments, arguments))
         reads |= {node: slot_of(state, node) for state, node in graph.captured.items()}
-        if doubts and all_or_nothing:
-            unless_doubted(graph, doubts)
-        elif doubts:
-            reads[so_far := Node((), COUNT)] = DOUBTS
-            graph.steps.append(doubts := Node((), COUNT, ops.add, (so_far, doubts)))
-        writes = dict(zip(outputs, graph.outputs)) | ({DOUBTS: doubts} if doubts else {})
+        if failed_checks and all_or_nothing:
+            keep_state_on_failure(graph, failed_checks)
+        elif failed_checks:
+            reads[so_far := Node((), COUNT)] = FAILED_CHECKS
+            graph.steps.append(failed_checks := Node((), COUNT, ops.add, (so_far, failed_checks)))
+        writes = dict(zip(outputs, graph.outputs)) | ({FAILED_CHECKS: failed_checks} if failed_checks else {})
         writes |= {slot_of(state, node): node for state, node in graph.assigned.items() if node}
         return cls(graph, reads, writes)
 

@@ -7,23 +7,30 @@ from typing import Any
 import numpy as np
 
 from ..autograd import TraceError, Value
-from ..autograd.graph import ancestors
-from ..autograd.mode import mode, switched
-from ..autograd.observer import Shared
-from ..autograd.op import Operand
-from ..autograd.storage import assign, assign_grad, kept_data, kept_grad, raw, raw_grad
-from ..autograd.trees import flatten, unflatten
+from ..autograd.base.mode import mode, set_mode
+from ..autograd.base.trees import flatten, unflatten
+from ..autograd.base.types import GraphArray
+from ..autograd.internals.storage import (
+    Aliased,
+    array_of,
+    assign,
+    assign_grad,
+    grad_of,
+    stored_data,
+    stored_grad,
+)
+from ..autograd.internals.traversal import ancestors
 from ..autograd.value import leaf
-from ..graph.arguments import argument_names
 from ..graph.guards.purity import pure_trace
 from ..graph.guards.state import Guards
 from ..graph.nodes import Grad
 from ..graph.trace import trace
+from ..graph.transforms.arguments import argument_names
 from .backward import Differentiable
 from .machine import Machine, check_llvm, host
-from .stage import DOUBTS, Stage, StateSlots
+from .stage import FAILED_CHECKS, Stage, StateSlots
 
-ARRAYS = (np.ndarray, np.generic, Operand)
+ARRAYS = (np.ndarray, np.generic, GraphArray)
 
 
 class Version:
@@ -36,7 +43,7 @@ class Version:
         self.f, self.key, self.nesting, self.jit = f, key, nesting, jit
         self.places = [i for i, x in enumerate(items) if isinstance(x, ARRAYS)]
         self.settings = [None if isinstance(x, ARRAYS) else x for x in items]
-        self._compile(items, careful=False)
+        self._compile(items, nan_safe=False)
 
     def _on_tracers(self, *arguments: Any) -> list[Any]:
         """`f`'s arrays as a flat list. Notes how to nest them again, and which of them want gradients."""
@@ -52,8 +59,8 @@ class Version:
                     "A compiled function cannot change a list or dict that is its argument. "
                     "Return a new one, or let the function close over Values and set their .data."
                 )
-        tracing: Any = mode.observer
-        if any(_wants_gradient(x) and tracing.holder(x).has_used_grad() for x in arguments):
+        tracing: Any = mode.trace
+        if any(_wants_gradient(x) and tracing.storage_of(x).has_used_grad() for x in arguments):
             raise TraceError("A compiled function cannot use the .grad of its argument.")
         self.result_places = [i for i, y in enumerate(results) if isinstance(y, (*ARRAYS, list))]
         self.results = [None if isinstance(y, (*ARRAYS, list)) else y for y in results]
@@ -63,31 +70,31 @@ class Version:
                 "Return them in a tuple, a named tuple or a dict, and build that object outside."
             )
         outputs = [results[i] for i in self.result_places]
-        self.wanted = [i for i, y in enumerate(outputs) if _wants_gradient(y) and not is_step]
-        reached = set(ancestors(*(outputs[i] for i in self.wanted), since=tracing.start))
-        sources = [*arguments, *tracing.captured]
-        self.reached = {
-            i if i < len(arguments) else x
-            for i, x in enumerate(sources)
-            if _wants_gradient(x) and x in reached
-        }
+        # Results that reach the same inputs make one node, so an unused one gives none a gradient.
+        sources: dict[Value, Any] = {x: i for i, x in enumerate(arguments) if _wants_gradient(x)}
+        sources |= {x: x for x in tracing.captured if _wants_gradient(x)}
+        self.groups: dict[frozenset[Any], list[int]] = {}
+        for i, y in enumerate(outputs):
+            if _wants_gradient(y) and not is_step:
+                reached = frozenset(sources[x] for x in ancestors(y, since=tracing.start) if x in sources)
+                self.groups.setdefault(reached, []).append(i)
         return outputs
 
-    def _compile(self, items: list[Any], careful: bool) -> None:
+    def _compile(self, items: list[Any], nan_safe: bool) -> None:
         names = argument_names(self.f, len(items)) if self.nesting is None else []
         names = [f"the argument {name}" for name in names] or ["an argument"] * len(items)
         examples, names = [items[i] for i in self.places], [names[i] for i in self.places]
         graph, self.guards = pure_trace(
-            lambda: trace(self._on_tracers, examples, careful, names),
+            lambda: trace(self._on_tracers, examples, nan_safe, names),
             [self.f, *self.settings],
             getattr(self.f, "__name__", type(self.f).__name__),
         )
-        self.differentiable = None
-        if self.wanted:
-            sources = [*range(len(graph.arguments)), *graph.captured]
-            live = tuple(i for i, source in enumerate(sources) if source in self.reached)
-            self.differentiable = Differentiable(graph, self.wanted, live, self.jit)
-        self.may_need_care = bool(graph.rare_cases)
+        sources = [*range(len(graph.arguments)), *graph.captured]
+        self.differentiable = [
+            Differentiable(graph, wanted, tuple(i for i, x in enumerate(sources) if x in reached), self.jit)
+            for reached, wanted in self.groups.items()
+        ]
+        self.has_nan_checks = bool(graph.rare_cases)
         reads: list[Hashable] = list(range(len(graph.arguments)))
         writes: list[Hashable] = [("out", i) for i in range(len(graph.outputs))]
         self.state = State()
@@ -100,24 +107,25 @@ class Version:
         self.machine = Machine({"main": stage})
         self.nbytes = self.machine.nbytes + self.guards.nbytes
         self.state.attach(self.machine, stage)
-        self.run, self.doubts = self.machine.stage("main"), self.machine.slots.get(DOUBTS)
+        self.run, self.failed_checks = self.machine.stage("main"), self.machine.slots.get(FAILED_CHECKS)
         self.arguments = [(place, self.machine.slots[slot]) for place, slot in zip(self.places, reads)]
         self.outputs = [(self.machine.slots[slot], node.dtype) for slot, node in zip(writes, graph.outputs)]
         self.state.load()
 
     def __call__(self, items: list[Any]) -> Any:
-        differentiable = self.differentiable if self.differentiable and mode.recording else None
-        if differentiable:
-            inputs, numbers = differentiable.inputs_for([items[i] for i in self.places])
+        wants_graph = self.differentiable and mode.grad_enabled
+        if wants_graph:
+            inputs, numbers = self.differentiable[0].inputs_for([items[i] for i in self.places])
         for place, slot in self.arguments:
-            slot[...] = x if type(x := items[place]) is np.ndarray else raw(x)
+            slot[...] = x if type(x := items[place]) is np.ndarray else array_of(x)
         self.run()
-        if self.doubts:
+        if self.failed_checks:
             return self._after_failed_checks(items)
         self.state.set_gradients()
         arrays = [slot.astype(dtype, "C")[()] for slot, dtype in self.outputs]
-        if differentiable:
-            differentiable.record(arrays, inputs, numbers)
+        if wants_graph:
+            for group in self.differentiable:
+                group.record(arrays, inputs, numbers)
         if self.result_nesting is None and arrays:
             return arrays[0]
         results = list(self.results)
@@ -126,9 +134,9 @@ class Version:
         return unflatten(results, self.result_nesting)
 
     def _after_failed_checks(self, items: list[Any]) -> Any:
-        before = self.state.after_a_doubt()
-        if self.may_need_care:
-            self._compile(items, careful=True)
+        before = self.state.after_a_failed_check()
+        if self.has_nan_checks:
+            self._compile(items, nan_safe=True)
             return self(items)
         try:  # Python has the words for bad data, and NumPy the answer for integers that overflow.
             return call_in_python(self.f, items, self.nesting)
@@ -143,24 +151,24 @@ def call_in_python(f: Callable[..., Any], items: list[Any], nesting: Any) -> Any
     given = [_as_given(x) if isinstance(x, ARRAYS) and not _wants_gradient(x) else x for x in items]
     args, kwargs = (given, {}) if nesting is None else unflatten(given, nesting)
     results, form, is_step = _call(f, args, kwargs)
-    keep_graph = mode.recording and not is_step
+    keep_graph = mode.grad_enabled and not is_step
     for i, y in enumerate(results):
         if isinstance(y, (*ARRAYS, list)) and not (keep_graph and _wants_gradient(y)):
-            results[i] = np.array(raw(y))[()]
+            results[i] = np.array(array_of(y))[()]
     return unflatten(results, form)
 
 
 def _call(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Any], Any, bool]:
     """The results as a flat list, their nesting, and whether `f` is a step: one that calls `backward()`."""
     before = mode.backward_passes
-    with switched(recording=True):
+    with set_mode(grad_enabled=True):
         results, nesting = flatten(f(*args, **kwargs))
     return results, nesting, mode.backward_passes > before
 
 
 def _as_given(argument: Any) -> Any:
     """An argument for a call in plain Python. It needs a Value's methods, as its tracer had them."""
-    numbers = np.array(raw(argument))[()]
+    numbers = np.array(array_of(argument))[()]
     return leaf(numbers, False) if numbers.dtype.kind == "f" else numbers
 
 
@@ -185,7 +193,7 @@ class State(StateSlots):
         graph = stage.graph
         read = {state: machine.slots[self.slot_of(state, x)] for state, x in graph.captured.items()}
         homes = {
-            state: x and Shared(machine.slots[self.slot_of(state, x)], with_user=False)
+            state: x and Aliased(machine.slots[self.slot_of(state, x)], with_user=False)
             for state, x in graph.assigned.items()
         }
         self.values = [state for state in read if not isinstance(state, Grad)]
@@ -198,21 +206,21 @@ class State(StateSlots):
 
     def load(self) -> bool:
         """Bring the slots up to date. False if the state no longer has the form that was traced."""
-        if self.absent and any(kept_grad(value) is not None for value in self.absent):
+        if self.absent and any(stored_grad(value) is not None for value in self.absent):
             return False
         for value, slot, node in self.read_gradients:
-            g = raw_grad(value)
+            g = grad_of(value)
             if g is None or (np.shape(g), np.result_type(g)) != (node.shape, node.dtype):
                 return False
             slot[...] = g
-        if all(map(operator.is_, map(kept_data, self.values), self.loaded)):
+        if all(map(operator.is_, map(stored_data, self.values), self.loaded)):
             return True
         for i, (value, (slot, home)) in enumerate(zip(self.values, self.slots)):
-            if (kept := kept_data(value)) is not self.loaded[i]:
+            if (kept := stored_data(value)) is not self.loaded[i]:
                 if (kept.shape, kept.dtype) != (slot.shape, slot.dtype):
                     return False
-                slot[...] = kept.array if type(kept) is Shared else kept
-                self.loaded[i] = home or (None if type(kept) is Shared else kept)
+                slot[...] = kept.array if type(kept) is Aliased else kept
+                self.loaded[i] = home or (None if type(kept) is Aliased else kept)
                 if home:
                     assign(value, home)
         return True
@@ -221,9 +229,9 @@ class State(StateSlots):
         for value, home in self.gradients:
             assign_grad(value, home)
 
-    def after_a_doubt(self) -> list[tuple[Value, Any]]:
+    def after_a_failed_check(self) -> list[tuple[Value, Any]]:
         """Drop the gradients that the run overwrote. Returns the Values that it sets, with numbers."""
         for value, home in self.gradients:
-            if kept_grad(value) is home and value not in self.carried:
+            if stored_grad(value) is home and value not in self.carried:
                 assign_grad(value, None)
-        return [(value, raw(value)) for value, (_, home) in zip(self.values, self.slots) if home]
+        return [(value, array_of(value)) for value, (_, home) in zip(self.values, self.slots) if home]

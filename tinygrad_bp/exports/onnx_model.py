@@ -13,8 +13,8 @@ from ..autograd import Op, TraceError, array_ops, ops
 from ..extras import require
 from ..functions import elementwise
 from ..graph.nodes import Node
-from ..graph.row_rules import Rows
-from ..graph.rows import resolved
+from ..graph.rows.independence import resolved
+from ..graph.rows.rules import Rows
 from .columns import Categories
 from .traced import Program
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..autograd import Op, array_ops, ops
 from ..autograd.op import op_table
 from ..functions import elementwise, reductions
-from ..graph.row_rules import Rows
+from ..graph.rows.rules import Rows
 from .columns import Categories, cells_of, encoded, is_gap, numbers
 from .notation import array_names
 from .traced import Program

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..autograd import ops
-from ..autograd.convert import as_floats
-from ..autograd.value import raw
+from ..autograd.base.convert import as_floats
+from ..autograd.internals.storage import array_of
 from ..graph.nodes import Node
 from .rounding import PRODUCTS, first_layer, working_inputs
 from .traced import Program
@@ -28,7 +28,7 @@ def check_resolution(program: Program, example: Any) -> None:
             least = np.ptp(_stirred(program, x), axis=0) / 100
             _check_inputs(program, x, np.fmax(np.ptp(program.run(x), axis=0), least))
     if example is not None:  # A few rows say little of the range, so the outputs' size stands for it.
-        rows = as_floats(raw(example), np.float64).reshape(-1, *row)[:64]
+        rows = as_floats(array_of(example), np.float64).reshape(-1, *row)[:64]
         _check_inputs(program, rows, np.abs(program.run(rows)).max() + BLUR)
     y = _stirred(program, x).reshape(len(x), -1)
     blur = np.spacing(np.abs(y).min(axis=0).astype(np.float32)) / np.ptp(y, axis=0)

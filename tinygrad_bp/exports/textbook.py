@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 
 from ..autograd import Op, array_ops, ops
-from ..autograd.convert import as_floats
-from ..autograd.value import raw
+from ..autograd.base.convert import as_floats
+from ..autograd.internals.storage import array_of
 from ..graph.nodes import Node
-from ..graph.rows import resolved
+from ..graph.rows.independence import resolved
 from ..nn import Module
 from ..saving.save_load import check_module
 from .columns import columns_of
@@ -67,7 +67,7 @@ def equations(
     _fold_constants(program)
     batches = [working_inputs(program, node or program.output) for node in first_layer(program)]
     if example is not None:
-        batches.append(np.resize(as_floats(raw(example), np.float64), batches[0].shape))
+        batches.append(np.resize(as_floats(array_of(example), np.float64), batches[0].shape))
     round_numbers(program, digits, batches)
     notation = Notation(latex)
     notation.legend += [f"# {name!r} is an index into {labels!r}" for name, labels in categories.items()]

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, TraceError, Value, array_ops, no_grad
-from ..autograd.convert import as_floats, as_numbers
-from ..autograd.mode import switched
-from ..autograd.value import raw, stacked
+from ..autograd.base.convert import as_floats, as_numbers
+from ..autograd.base.mode import set_mode
+from ..autograd.internals.inputs import stacked
+from ..autograd.internals.storage import array_of
 from ..graph.guards.watch import Watch
 from ..graph.nodes import Graph, Node
-from ..graph.rows import for_any_rows, in_order, most_rows, resolved
+from ..graph.rows.independence import for_any_rows, in_order, most_rows, resolved
 from ..graph.simplify import simplified
 from ..graph.trace import trace
 from ..nn import Module
@@ -56,7 +57,7 @@ class Program:
 
 def program_of(model: Module, primitives: Collection[Op], example: Any, width: int | None = None) -> Program:
     """Trace `model`. `width` is the number of inputs, for when neither the model nor an example tells."""
-    with evaluating(model), switched(jit_disabled=True):
+    with evaluating(model), set_mode(jit_disabled=True):
         return _program_of(model, primitives, example, width)
 
 
@@ -101,7 +102,7 @@ def for_one_row(model: Module, primitives: Collection[Op], program: Program) -> 
     try:
         with evaluating(model):
             model = _safe_to_trace(model, np.zeros(row.shape, row.dtype))
-            graph = trace(lambda x: [stacked(model(x)).reshape(shape)], [row], careful=True)
+            graph = trace(lambda x: [stacked(model(x)).reshape(shape)], [row], nan_safe=True)
             graph = simplified(graph, primitives)
     except (ValueError, IndexError, AssertionError):  # It takes no batch of one, as after a squeeze().
         return program
@@ -118,9 +119,9 @@ def _safe_to_trace(model: Module, x: np.ndarray) -> Module:
 def _with_weights(model: Module, graph: Graph) -> Program:
     values = {value: name for name, value in reversed(model.named_values())}
     for value, node in graph.captured.items():
-        node.data = np.asarray(raw(value))
+        node.data = np.asarray(array_of(value))
     names = {node: values.get(value, "constant") for value, node in graph.captured.items()}
-    return Program(graph.arguments[0], graph.steps, graph.outputs[0], names, graph.assumptions)
+    return Program(graph.arguments[0], graph.steps, graph.outputs[0], names, graph.runtime_checks)
 
 
 def _agree(a: Any, b: Any) -> bool:
@@ -133,7 +134,9 @@ def _agree(a: Any, b: Any) -> bool:
 
 def _predict(model: Module, x: np.ndarray) -> np.ndarray:
     with no_grad(), np.errstate(all="ignore"):
-        return np.asarray(raw(stacked(model(Value(x, requires_grad=False) if x.dtype.kind == "f" else x))))
+        return np.asarray(
+            array_of(stacked(model(Value(x, requires_grad=False) if x.dtype.kind == "f" else x)))
+        )
 
 
 def _takes(model: Module, x: np.ndarray) -> bool:
@@ -164,7 +167,7 @@ def _width(model: Module, lengths: set[int], dtype: Any, given: int | None) -> i
 
 def _as_batch(model: Module, example: Any, dtype: np.dtype) -> np.ndarray:
     """The example as rows of floats; or of integers, if it has those and the model takes nothing else."""
-    given = as_numbers(raw(example), "The example")
+    given = as_numbers(array_of(example), "The example")
     if not given.size:
         raise ValueError(f"The example is empty, of shape {given.shape}. Pass at least one row.")
     x = as_floats(given, dtype, "The example")

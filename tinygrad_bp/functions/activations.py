@@ -3,10 +3,10 @@
 from typing import Any
 
 from ..autograd import ops
-from ..autograd.array_methods import ArrayMethods
-from ..autograd.convert import as_floats
-from ..autograd.inputs import stacked
-from ..autograd.spellings import explains_keywords
+from ..autograd.base.convert import as_floats
+from ..autograd.base.pytorch_hints import explains_keywords
+from ..autograd.internals.inputs import stacked
+from ..autograd.numpy_api.methods import ArrayMethods
 from ..autograd.value import Value
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.dispatch import add_handlers, axes, handles
+from ..autograd.numpy_api.dispatch import add_handlers, axes, handles
 from .common import flat_if_none, operand, prepared
 
 

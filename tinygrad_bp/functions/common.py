@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.dispatch import Unsupported
-from ..autograd.inputs import as_operand
-from ..autograd.op import Operand
+from ..autograd.base.types import GraphArray
+from ..autograd.internals.inputs import as_operand
+from ..autograd.numpy_api.dispatch import Unsupported
 
 # For a forward that works out several formulas and picks one: the others may overflow.
 quietly = np.errstate(all="ignore")
@@ -47,7 +47,7 @@ def lowered(exact: Callable[..., Any], in_other_ops: Callable[..., Any]) -> Call
     """A forward that is NumPy's own on arrays. Under a trace it gives simpler ops, to compile."""
 
     def forward(*inputs: Any, **options: Any) -> Any:
-        return (in_other_ops if any(isinstance(x, Operand) for x in inputs) else exact)(*inputs, **options)
+        return (in_other_ops if any(isinstance(x, GraphArray) for x in inputs) else exact)(*inputs, **options)
 
     return forward
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd.array_ops import Axes
-from ..autograd.dispatch import Unsupported, handles
-from ..autograd.mode import mode
+from ..autograd.base.mode import mode
+from ..autograd.internals.storage import array_of
+from ..autograd.numpy_api.dispatch import Unsupported, handles
 from ..autograd.op import Op
-from ..autograd.storage import raw
 from .common import flat_at_zero, float_type, operand, prepared
 from .linalg import on_matrices
 
@@ -50,11 +50,11 @@ checked = Op("unique_vectors", _refuse_arbitrary, _checked_rule, None)
 
 
 def _largest(values: Any) -> Any:
-    return abs(raw(values)).max(-1, keepdims=True, initial=0)
+    return abs(array_of(values)).max(-1, keepdims=True, initial=0)
 
 
 def _is_rounding(x: Any, values: Any) -> Any:
-    return abs(raw(x)) <= ROUNDING * float(np.finfo(values.dtype).eps) * _largest(values)
+    return abs(array_of(x)) <= ROUNDING * float(np.finfo(values.dtype).eps) * _largest(values)
 
 
 def _gaps(values: Any) -> tuple[Any, Any]:
@@ -236,8 +236,8 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     inverse, s = _pinv(a, cutoff), _svdvals(a)
     x = inverse @ b
     x = x + inverse @ (b - a @ x)  # This wins back the digits that forming an inverse loses.
-    rank = (raw(s) > cutoff * _largest(s)).sum().astype(np.int32)
+    rank = (array_of(s) > cutoff * _largest(s)).sum().astype(np.int32)
     # NumPy leaves out the residuals at deficient rank, but a trace's shapes cannot depend on its numbers.
-    has_residuals = m > n and (mode.observer.tracing or rank == n)
+    has_residuals = m > n and (mode.trace is not None or rank == n)
     residuals = np.square(b - a @ x).sum(0).reshape(-1) if has_residuals else np.zeros(0)
     return prepared(x, dtype), prepared(residuals, dtype), rank, prepared(s, dtype)

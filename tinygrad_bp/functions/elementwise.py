@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import ops
-from ..autograd.convert import blank
-from ..autograd.cusps import HALF_SQUARES
-from ..autograd.dispatch import add_handlers, handles, on_numbers
-from ..autograd.indexing import pick
+from ..autograd.base.convert import blank
+from ..autograd.functional.cusps import HALF_SQUARES
+from ..autograd.numpy_api.dispatch import add_handlers, handles, on_numbers
+from ..autograd.numpy_api.indexing import indexed
 from ..autograd.op import Op
 from .common import flat_at_zero, lowered, operand, prepared
 
@@ -178,7 +178,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     x, xp, fp = operand(x), operand(xp), operand(fp)
     np.interp(0, blank(xp), blank(fp))  # NumPy checks the shapes.
     end = np.clip(np.searchsorted(xp, x, "right"), 1, len(xp) - 1)
-    (x0, x1), (y0, y1) = ((pick(knots, end - 1), pick(knots, end)) for knots in (xp, fp))
+    (x0, x1), (y0, y1) = ((indexed(knots, end - 1), indexed(knots, end)) for knots in (xp, fp))
     line = np.where(np.isinf(x1), y0, y1 + (x - x1) * (y1 - y0) / flat_at_zero(x1 - x0))
     # Next to an infinite knot that is NaN, where NumPy gives the knot that x is on, or else the infinity.
     beside_infinity = np.where(x == x0, y0, np.where(x == x1, y1, y0 + y1))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.dispatch import SCIPY_SPECIAL
+from ..autograd.numpy_api.dispatch import SCIPY_SPECIAL
 from ..autograd.op import Op
 from .common import float_type, from_scipy, lowered, polynomial, quietly
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd.array_ops import Axes, count, extreme_rule, with_axes
-from ..autograd.cusps import HALF_SQUARES
-from ..autograd.dispatch import Unsupported, add_handlers, axes, handles
+from ..autograd.functional.cusps import HALF_SQUARES
+from ..autograd.internals.storage import array_of
+from ..autograd.numpy_api.dispatch import Unsupported, add_handlers, axes, handles
 from ..autograd.op import Op
-from ..autograd.storage import raw
 from .common import flat_at_zero, masked_by, operand
 
 
@@ -115,7 +115,9 @@ add_handlers(
         "linalg.inv": on_matrices(inv),
         "linalg.det": on_matrices(det),
         "linalg.solve": lambda a, b: solve(a, b),
-        "linalg.slogdet": lambda a: SlogdetResult(raw(on_matrices(det_sign)(a)), on_matrices(log_det)(a)),
+        "linalg.slogdet": lambda a: SlogdetResult(
+            array_of(on_matrices(det_sign)(a)), on_matrices(log_det)(a)
+        ),
         "linalg.multi_dot": lambda arrays: functools.reduce(operator.matmul, map(operand, arrays)),
     }
 )

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.convert import blank
-from ..autograd.dispatch import HANDLERS, add_handlers, handles, numpy_functions, on_numbers
-from ..autograd.op import Op, Operand
+from ..autograd.base.convert import blank
+from ..autograd.base.types import GraphArray
+from ..autograd.numpy_api.dispatch import HANDLERS, add_handlers, handles, numpy_functions, on_numbers
+from ..autograd.op import Op
 from .common import flat_if_none, lowered, operand, prepared
 
 
@@ -38,12 +39,12 @@ for _function in numpy_functions(
 
 @handles("result_type")
 def _result_type(*items: Any) -> np.dtype:
-    return np.result_type(*(x.dtype if isinstance(x, Operand) else x for x in items))
+    return np.result_type(*(x.dtype if isinstance(x, GraphArray) else x for x in items))
 
 
 @handles("full_like")
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    if not isinstance(fill_value, Operand):
+    if not isinstance(fill_value, GraphArray):
         return on_numbers(np.full_like, blank(a), fill_value, dtype, shape=shape)
     fill_value = prepared(fill_value, a.dtype if dtype is None else dtype)
     return np.broadcast_to(fill_value, a.shape if shape is None else shape)

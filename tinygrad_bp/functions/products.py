@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import array_ops
-from ..autograd.dispatch import Unsupported, add_handlers, axes, handles
+from ..autograd.numpy_api.dispatch import Unsupported, add_handlers, axes, handles
 from ..autograd.op import Op
 from .common import lowered, operand, prepared, reshaped
 

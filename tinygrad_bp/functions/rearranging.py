@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd.array_ops import scatter_add
-from ..autograd.dispatch import HANDLERS, Unsupported, handles, numpy_functions, on_numbers
+from ..autograd.numpy_api.dispatch import HANDLERS, Unsupported, handles, numpy_functions, on_numbers
 from ..autograd.op import Op
 from .common import operand
 

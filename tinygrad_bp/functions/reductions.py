@@ -8,8 +8,8 @@ import numpy as np
 
 from ..autograd import array_ops
 from ..autograd.array_ops import Axes, count, extreme_rule, with_axes
-from ..autograd.cusps import HALF_SQUARES
-from ..autograd.dispatch import Unsupported, add_handlers, axes, handles
+from ..autograd.functional.cusps import HALF_SQUARES
+from ..autograd.numpy_api.dispatch import Unsupported, add_handlers, axes, handles
 from ..autograd.op import Op
 from .common import along, flat_at_zero, flat_if_none, lowered, masked_by, operand, prepared
 

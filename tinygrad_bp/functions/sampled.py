@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.convert import blank
-from ..autograd.dispatch import axes, handles
+from ..autograd.base.convert import blank
+from ..autograd.numpy_api.dispatch import axes, handles
 from ..autograd.op import Op
 from .common import along, float_type, lowered, operand, prepared
 

@@ -7,9 +7,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ..autograd import array_ops, ops
-from ..autograd.convert import blank
-from ..autograd.dispatch import HANDLERS, Unsupported, add_handlers, handles, numbers, numpy_functions
-from ..autograd.indexing import pick
+from ..autograd.base.convert import blank
+from ..autograd.numpy_api.dispatch import (
+    HANDLERS,
+    Unsupported,
+    add_handlers,
+    handles,
+    numbers,
+    numpy_functions,
+)
+from ..autograd.numpy_api.indexing import indexed
 from .common import along, flat_if_none, operand, prepared, reshaped
 
 
@@ -142,7 +149,7 @@ def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "
     a, axis = flat_if_none(prepared(a, None, out), axis)
     indices = operand(indices)
     indices = indices.astype(int) if indices.dtype == bool or not indices.size else indices
-    return pick(a, (slice(None),) * axis + (indices,))
+    return indexed(a, (slice(None),) * axis + (indices,))
 
 
 @handles("take_along_axis")
@@ -152,4 +159,4 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
         raise ValueError(f"np.take_along_axis needs integer indices with {arr.ndim} axes, like the array.")
     index = list(np.indices(arr.shape, sparse=True))
     index[axis] = indices
-    return pick(arr, tuple(index))
+    return indexed(arr, tuple(index))

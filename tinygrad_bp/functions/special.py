@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import ops
-from ..autograd.dispatch import SCIPY_SPECIAL
+from ..autograd.numpy_api.dispatch import SCIPY_SPECIAL
 from ..autograd.op import Op
 from .common import float_type, polynomial, quietly
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.dispatch import SCIPY_SPECIAL, add_handlers
+from ..autograd.numpy_api.dispatch import SCIPY_SPECIAL, add_handlers
 from ..autograd.op import Op
 from .common import from_scipy, polynomial, quietly
 

@@ -13,8 +13,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..autograd import array_ops
 from ..autograd.array_ops import Axes, with_axes
-from ..autograd.convert import blank
-from ..autograd.dispatch import handles
+from ..autograd.base.convert import blank
+from ..autograd.numpy_api.dispatch import handles
 from ..autograd.op import Op
 from .common import lowered
 

@@ -4,8 +4,8 @@
 `vmap`, `scan` and the Jacobians are built on those.
 """
 
-from .jacobians import hessian, jacobian, jvp
-from .mapping import vmap
-from .scanning import scan
+from .transforms.jacobians import hessian, jacobian, jvp
+from .transforms.scan import scan
+from .transforms.vmap import vmap
 
 __all__ = ["hessian", "jacobian", "jvp", "scan", "vmap"]

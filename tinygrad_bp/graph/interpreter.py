@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..autograd import Op, Value
-from ..autograd.mode import mode
-from ..autograd.storage import raw_grad
+from ..autograd.base.mode import rules_out, runtime_check
+from ..autograd.internals.storage import grad_of
 from ..autograd.value import leaf
 from .nodes import Grad, Graph, Node
 from .tracer import Tracer
 
 
-class NeedsCare(ArithmeticError):
+class NaNInGradient(ArithmeticError):
     """A rare case has come up, such as a NaN in a gradient. A careful trace handles it."""
 
 
@@ -40,17 +40,17 @@ def run(
         for x in node.inputs:
             if last_reader[x] is node:
                 known.pop(x, None)
-    if not all(mode.observer.holds(result_of(node)) for node in graph.assumptions):
+    if not all(runtime_check(result_of(node)) for node in graph.runtime_checks):
         raise ValueError("A label, index or weight is out of range.")
     for case in map(result_of, graph.rare_cases):
-        if not mode.observer.rules_out(case if isinstance(case, Tracer) else case.any()):
-            raise NeedsCare
+        if not rules_out(case if isinstance(case, Tracer) else case.any()):
+            raise NaNInGradient
     return [result_of(node) for node in graph.outputs]
 
 
 def current(graph: Graph) -> list[Any]:
     """What the graph captured, as it is now."""
-    return [raw_grad(source.value) if isinstance(source, Grad) else source for source in graph.captured]
+    return [grad_of(source.value) if isinstance(source, Grad) else source for source in graph.captured]
 
 
 def as_they_are(op: Op, inputs: Sequence[Any], /, **options: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, Value
-from ..autograd.observer import line_of
+from ..autograd.base.call_sites import line_of
 
 
 @dataclass(eq=False, slots=True)
@@ -52,7 +52,7 @@ class Graph:
     captured: dict[Any, Node]
     steps: list[Node]  # every node that has an op, each after its inputs
     outputs: list[Node]
-    assumptions: list[Node] = field(default_factory=list)  # checks on the data, which must all be true
+    runtime_checks: list[Node] = field(default_factory=list)  # checks on the data, which must all be true
     rare_cases: list[Node] = field(default_factory=list)  # which must all be false, or it needs more care
     assigned: dict[Any, Node | None] = field(default_factory=dict)  # the Values and Grads that it sets
     absent: list[Grad] = field(default_factory=list)  # those that it found to be None
@@ -64,7 +64,7 @@ class Graph:
     @property
     def ends(self) -> list[Node]:
         """The nodes that are wanted for their own sake."""
-        return [*self.outputs, *self.assumptions, *self.rare_cases, *filter(None, self.assigned.values())]
+        return [*self.outputs, *self.runtime_checks, *self.rare_cases, *filter(None, self.assigned.values())]
 
     @property
     def constants(self) -> list[Node]:

@@ -7,20 +7,26 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, TraceError, array_ops
-from ..autograd.mode import switched
-from ..autograd.observer import Observer
+from ..autograd.base.mode import set_mode
+from ..autograd.internals.inputs import explain_shapes
 from ..functions.products import contract
 from ..functions.windows import fold, window_view, windows
 from .nodes import Node
 
 Form = tuple[tuple[int, ...], np.dtype]
 
-_on_numpy = Observer()
+
+def _computed(op: Op, args: list[Any], options: dict[str, Any]) -> Any:
+    try:
+        return op.forward(*args, **options)
+    except ValueError as error:
+        explain_shapes(error, op, args)
+        raise
 
 
 def _matmul(a: Any, b: Any) -> Form:
     if not (a.shape and b.shape) or a.shape[-1] != b.shape[-min(2, len(b.shape))]:
-        _on_numpy.compute(array_ops.matmul, [_blank(a), _blank(b)], {})  # for NumPy's words
+        _computed(array_ops.matmul, [_blank(a), _blank(b)], {})  # for NumPy's words
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.shape[:-2] or b.shape[:-2] else ()
     return (*stack, *a.shape[-2:-1], *b.shape[1:][-1:]), np.promote_types(a.dtype, b.dtype)
 
@@ -82,7 +88,7 @@ def _along_axes(op: Op, x: Node, options: dict[str, Any]) -> Form:
 
 def _users(op: Op, inputs: list[Any], options: dict[str, Any]) -> Form:
     try:
-        with switched(observer=Observer()):
+        with set_mode(trace=None):
             result = _on_blanks(op, inputs, options)
     except Exception as error:
         raise TraceError(
@@ -95,10 +101,10 @@ def _users(op: Op, inputs: list[Any], options: dict[str, Any]) -> Form:
 def _on_blanks(op: Op, inputs: list[Any], options: dict[str, Any]) -> Any:
     blanks = [_blank(x) for x in inputs]
     try:
-        return _on_numpy.compute(op, blanks, options)
+        return _computed(op, blanks, options)
     except np.linalg.LinAlgError:  # A matrix of equal numbers is singular.
         blanks = [x + np.eye(*x.shape[-2:], dtype=x.dtype) if np.ndim(x) > 1 else x for x in blanks]
-        return _on_numpy.compute(op, blanks, options)
+        return _computed(op, blanks, options)
 
 
 def _blank(x: Any) -> Any:

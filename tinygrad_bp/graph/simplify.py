@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, TraceError, array_ops, ops
-from .loops import loop, output, split
 from .nodes import Graph, Node, frozen
 from .trace import trace
+from .transforms.loops import loop, output, split
 
 PASSING = (ops.identity, ops.detach, ops.astype, array_ops.reshape, array_ops.broadcast_to)
 
@@ -28,7 +28,9 @@ def simplified(graph: Graph, primitives: Collection[Op] | Callable[[Op], bool]) 
         captured=builder.captured,
         steps=builder.steps,
         outputs=[new(node) for node in graph.outputs],
-        assumptions=[x for x in dict.fromkeys(builder.assumptions) if x.data is None or not x.data.all()],
+        runtime_checks=[
+            x for x in dict.fromkeys(builder.runtime_checks) if x.data is None or not x.data.all()
+        ],
         rare_cases=[x for x in dict.fromkeys(builder.rare_cases) if x.data is None or x.data.any()],
         assigned={state: node and new(node) for state, node in graph.assigned.items()},
     )
@@ -41,7 +43,7 @@ class _Builder:
         self.is_primitive, self.captured = is_primitive, captured
         self.known: dict[Any, Node] = {}  # by what they compute, so that nothing is computed twice
         self.steps: list[Node] = []
-        self.assumptions: list[Node] = []
+        self.runtime_checks: list[Node] = []
         self.rare_cases: list[Node] = []
         self.opening: list[Op] = []
 
@@ -56,7 +58,7 @@ class _Builder:
 
         for node in graph.steps:
             twins[node] = self._step(node, tuple(map(new, node.inputs)))
-        self.assumptions += map(new, graph.assumptions)
+        self.runtime_checks += map(new, graph.runtime_checks)
         self.rare_cases += map(new, graph.rare_cases)
         return new
 
@@ -136,7 +138,7 @@ def _unchanged_input(node: Node, inputs: tuple[Node, ...]) -> Node | None:
     op = node.op
     if op in PASSING or (op in (ops.multiply, ops.divide, ops.power) and _is_one(inputs[1])):
         same = inputs[0]
-    elif op is ops.refilled or (op is ops.multiply and _is_one(inputs[0])):
+    elif op is ops.with_data or (op is ops.multiply and _is_one(inputs[0])):
         same = inputs[1]
     elif op is array_ops.index and not node.options["index"]:
         same = inputs[0]

@@ -1,15 +1,18 @@
 """The stand-in for an array while a function is traced. Whatever is done to it becomes a node."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ..autograd import Op, TraceError, Value, array_ops, ops
-from ..autograd.array_methods import ArrayMethods
-from ..autograd.convert import StandIn, blank
-from ..autograd.inputs import as_operand, stacked
-from ..autograd.mode import mode
+from ..autograd.base.call_sites import PACKAGE
+from ..autograd.base.convert import blank
+from ..autograd.base.mode import mode
+from ..autograd.base.types import TracerBase
+from ..autograd.internals.inputs import as_operand, stacked
+from ..autograd.numpy_api.methods import ArrayMethods
 from ..autograd.value import apply
 from .nodes import Node
 
@@ -30,8 +33,8 @@ def _record(op: Op, /, *inputs: Any, **options: Any) -> Any:
     inputs = tuple(map(stacked, inputs))
     if any(isinstance(x, Value) for x in inputs):
         return apply(op, *inputs, **options)
-    trace: Any = mode.observer
-    if not trace.tracing:
+    trace: Any = mode.trace
+    if trace is None:
         raise Leak(next(x.node for x in inputs if isinstance(x, Tracer)))
     result = trace.add(op, inputs, options)
     if (
@@ -57,12 +60,12 @@ def _in_place(op: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return method
 
 
-class Tracer(ArrayMethods, StandIn):
+class Tracer(ArrayMethods, TracerBase):
     """It can be written to in place, as an array can: it then stands for a new node."""
 
     __slots__ = ("_node", "base", "owner", "views")
     requires_grad = False
-    __record_op__ = staticmethod(_record)
+    __apply__ = staticmethod(_record)
 
     def __init__(self, node: Node, owner: Any) -> None:
         self._node: Node | None = node
@@ -89,8 +92,11 @@ class Tracer(ArrayMethods, StandIn):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # Code that asks isinstance(x, np.ndarray) must take the branch that it takes on real numbers.
-        return np.ndarray if self.shape else Tracer
+        # Code that asks isinstance(x, np.ndarray) must take the branch that it takes on real numbers. So must
+        # the user's isinstance(x, float); ours goes on to use the number.
+        if self.shape:
+            return np.ndarray
+        return Tracer if sys._getframe(1).f_code.co_filename.startswith(PACKAGE) else self.dtype.type
 
     def __numbers__(self) -> NoReturn:
         raise self.owner.refusal(self.node)
@@ -115,7 +121,7 @@ class Tracer(ArrayMethods, StandIn):
         if not isinstance(item := as_operand(item, "The item"), Tracer):
             item = (
                 np.asarray(item)
-                if not isinstance(item, Value) or (item.requires_grad and mode.recording)
+                if not isinstance(item, Value) or (item.requires_grad and mode.grad_enabled)
                 else item.data
             )
         new = np.broadcast_to(item.astype(self.dtype), np.shape(blank(self)[index]))
@@ -127,7 +133,7 @@ class Tracer(ArrayMethods, StandIn):
 
     def _become(self, node: Node) -> None:
         base, index = self.base or (None, ())
-        if self.owner is not mode.observer or index is None:
+        if self.owner is not mode.trace or index is None:
             raise TraceError(
                 "A write in place to a reshaped or transposed array, or to one from outside the function "
                 "that vmap or scan runs, cannot be traced. Write `a = a + x` for `a += x`."

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..autograd.spellings import module_explains
+from ..autograd.base.pytorch_hints import module_explains
 from . import init
 from .convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
 from .embedding import Embedding

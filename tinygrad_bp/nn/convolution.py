@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.inputs import as_operand
+from ..autograd.internals.inputs import as_operand
 from ..autograd.value import apply
 from ..functions.products import contract
 from ..functions.windows import bordered, first_max, windows, zero_pad

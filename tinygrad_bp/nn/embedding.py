@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import Value
-from ..autograd.inputs import as_operand
-from ..autograd.mode import holds
-from ..autograd.value import raw
+from ..autograd import Value, ops
+from ..autograd.base.mode import runtime_check
+from ..autograd.internals.inputs import as_operand
+from ..autograd.internals.storage import array_of
 from .layers import whole_sizes
 from .module import Module
 from .randomness import generator
@@ -35,17 +35,17 @@ class Embedding(Module):
         self.weight = Value(weight)
 
     def forward(self, ids: Any) -> Value:
-        ids = self._checked(raw(as_operand(ids, "The input")))
+        ids = self._checked(array_of(as_operand(ids, "The input")))
         rows = self.weight[ids]
         if self.padding_idx is None:
             return rows
-        return np.where((ids == self.padding_idx)[..., None], rows.detach(), rows)
+        return ops.where((ids == self.padding_idx)[..., None], rows.detach(), rows)
 
     def _checked(self, ids: Any) -> Any:
         known = (ids >= 0) & (ids < self.num_embeddings)
         if ids.dtype.kind == "f":
             known = known & (ids == np.floor(ids))
-        if not holds(known):
+        if not runtime_check(known):
             raise ValueError(
                 f"{self!r} takes whole numbers from 0 to {self.num_embeddings - 1}, but the input of shape "
                 f"{ids.shape} holds {np.ravel(ids)[np.argmin(known)]}. "

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, Value, array_ops, ops
-from ..autograd.convert import as_floats
-from ..autograd.dispatch import axes
-from ..autograd.inputs import as_operand
-from ..autograd.spellings import explains_keywords
-from ..autograd.value import apply, leaf, raw
+from ..autograd.base.convert import as_floats
+from ..autograd.base.pytorch_hints import explains_keywords
+from ..autograd.internals.inputs import as_operand
+from ..autograd.internals.storage import array_of
+from ..autograd.numpy_api.dispatch import axes
+from ..autograd.value import apply, leaf
 from .init import Initialiser, fan_in, glorot, he, nguyen_widrow
 from .module import Module
 from .randomness import Stream, generator
@@ -97,8 +98,8 @@ class Rescale(Module):
     """
 
     def __init__(self, offset: Any, scale: Any) -> None:
-        offset = np.atleast_1d(as_floats(raw(offset), what="Rescale's offset"))
-        scale = np.atleast_1d(as_floats(raw(scale), what="Rescale's scale"))
+        offset = np.atleast_1d(as_floats(array_of(offset), what="Rescale's offset"))
+        scale = np.atleast_1d(as_floats(array_of(scale), what="Rescale's scale"))
         if offset.ndim != 1 or offset.shape != scale.shape or not offset.size:
             raise ValueError(
                 "Rescale needs one offset and one scale for each column, "

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd import Value, array_ops, ops
-from ..autograd.graph import ancestors, parents
-from ..autograd.value import leaf, raw, seed_for
-from ..autograd.zero_gradient import gradients_of
+from ..autograd.internals.nan_safe import gradients_of
+from ..autograd.internals.storage import array_of
+from ..autograd.internals.traversal import ancestors, inputs_needing_grad, parents
+from ..autograd.value import leaf, seed_for
 from .losses import binary_cross_entropy_with_logits, binary_op, class_op, cross_entropy
 
 TAKE_LOGITS = (cross_entropy, binary_cross_entropy_with_logits)
@@ -45,7 +46,7 @@ class Classification(NamedTuple):
 
 
 def numbers(node: Value) -> Any:
-    return node.saved[0] if node.inputs else raw(node)
+    return node.saved[0] if node.inputs else array_of(node)
 
 
 def trained_leaves(node: Value) -> set[Value]:
@@ -61,7 +62,7 @@ def unmoved(node: Any) -> Any:
 
 def classifications(nodes: list[Value], gradients: dict[Value, Any]) -> list[Classification]:
     """What the graph of a loss, whose `nodes` are given oldest first, takes as logits."""
-    declared = [node for node in nodes if node.op in (class_op, binary_op) and 0 in node.live]
+    declared = [node for node in nodes if node.op in (class_op, binary_op) and 0 in inputs_needing_grad(node)]
     declared = [node for node in declared if node.inputs[0].size]
     if declared:
         return list(map(_declared, declared))

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, Value, array_ops, ops
-from ..autograd.inputs import as_operand
-from ..autograd.mode import holds
-from ..autograd.value import apply, raw
+from ..autograd.base.mode import runtime_check
+from ..autograd.internals.inputs import as_operand
+from ..autograd.internals.storage import array_of
+from ..autograd.value import apply
 
 Formula = Callable[..., Any]
 
@@ -132,7 +133,7 @@ def row_weights(sample_weight: Any, rows: int) -> Any:
 
 
 def _checked_weights(weights: Any, name: str) -> Any:
-    if not (holds((weights >= 0) & (weights < np.inf)) and holds(weights.sum() > 0)):
+    if not (runtime_check((weights >= 0) & (weights < np.inf)) and runtime_check(weights.sum() > 0)):
         raise ValueError(f"{name} must be finite and not negative, with at least one above zero.")
     return weights
 
@@ -185,10 +186,10 @@ def binary_cross_entropy_with_logits(
 ) -> Value:
     """The mean loss of yes-or-no scores, taken before any sigmoid, against targets from 0 to 1."""
     p, t = aligned("binary_cross_entropy_with_logits", logits, target)
-    if not holds((t >= 0) & (t <= 1)):
+    if not runtime_check((t >= 0) & (t <= 1)):
         raise ValueError(
-            f"binary_cross_entropy_with_logits needs targets from 0 to 1, but they run from {raw(t).min()} "
-            f"to {raw(t).max()}. Recode the two classes as 0 and 1."
+            f"binary_cross_entropy_with_logits needs targets from 0 to 1, but they run from "
+            f"{array_of(t).min()} to {array_of(t).max()}. Recode the two classes as 0 and 1."
         )
     return _total(binary_op, p, t, sample_weight, reduction)
 
@@ -240,7 +241,7 @@ def _probabilities(p: Any, t: Any) -> Any:
         raise ValueError(
             f"cross_entropy got logits of shape {p.shape} but labels of shape {t.shape}. {remedy}"
         )
-    if not (holds(t >= 0) and holds(abs(t.sum(-1) - 1) < 1e-3)):
+    if not (runtime_check(t >= 0) and runtime_check(abs(t.sum(-1) - 1) < 1e-3)):
         raise ValueError(
             "cross_entropy got targets shaped like the logits, so each row must be probabilities that "
             "add up to 1. Or pass one class number per row."
@@ -268,10 +269,10 @@ def _mean_class_weight(weighted_labels: Any, sample_weight: Any, dtype: Any) -> 
 
 def _one_hot(labels: Any, classes: int) -> Any:
     matches = labels == np.arange(classes)
-    if not holds(matches.sum() == labels.size):
-        row = int(np.argmin(raw(matches).any(-1)))
+    if not runtime_check(matches.sum() == labels.size):
+        row = int(np.argmin(array_of(matches).any(-1)))
         raise ValueError(
-            f"cross_entropy got the label {raw(labels).flat[row]:g} in row {row}. "
+            f"cross_entropy got the label {array_of(labels).flat[row]:g} in row {row}. "
             f"With {classes} columns of logits, labels must be whole numbers from 0 to {classes - 1}."
         )
     return matches

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.convert import as_floats, float_dtype, same_but_for_ones
-from ..autograd.mode import mode
-from ..autograd.spellings import explains
-from ..autograd.value import assign, raw
+from ..autograd.base.convert import as_floats, float_dtype, same_but_for_ones
+from ..autograd.base.mode import mode
+from ..autograd.base.pytorch_hints import explains
+from ..autograd.internals.storage import array_of, assign, copy_for_user
 from .spellings import IN_A_MODULE
 
 
@@ -43,7 +43,7 @@ class Module:
 
         def __setattr__(self, name: str, item: Any) -> None:
             old = vars(self).get(name)
-            untracked = isinstance(item, Value) and item.op and not mode.recording
+            untracked = isinstance(item, Value) and item.op and not mode.grad_enabled
             numbers = untracked or isinstance(item, np.ndarray | list | float | int)
             if numbers and _is_state(old) and old.requires_grad:
                 raise TypeError(
@@ -53,13 +53,12 @@ class Module:
             super().__setattr__(name, item)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        observer = mode.observer
-        outer = observer.scope
-        observer.scope = self, outer  # Drawings box nodes by the module that made them.
+        outer = mode.scope
+        mode.scope = self, outer  # Drawings box nodes by the module that made them.
         try:
             return self.forward(*inputs, **options)
         finally:
-            observer.scope = outer
+            mode.scope = outer
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and all inside it in training mode, where dropout is on, and return it."""
@@ -125,7 +124,7 @@ class Module:
                 f"missing {[name for name in values if name not in state]}, "
                 f"unexpected {[name for name in state if name not in values]}. Build the same architecture."
             )
-        arrays = {name: as_floats(raw(state[name]), value.dtype, name) for name, value in values.items()}
+        arrays = {name: as_floats(array_of(state[name]), value.dtype, name) for name, value in values.items()}
         for name, value in values.items():
             if not same_but_for_ones(arrays[name].shape, value.shape):
                 raise ValueError(
@@ -139,7 +138,7 @@ class Module:
         """Convert all the numbers to float32 or float64, in place, and return the module."""
         dtype = float_dtype(dtype)
         for _, value in self.named_values():
-            assign(value, raw(value).astype(dtype))
+            assign(value, array_of(value).astype(dtype))
             value.grad = None
         return self
 
@@ -184,7 +183,7 @@ def evaluating(model: Any) -> AbstractContextManager[None]:
 
 
 def _copy_of(value: Value) -> Any:
-    numbers = mode.observer.copy_for_user(raw(value))
+    numbers = copy_for_user(array_of(value))
     return np.asarray(numbers) if type(numbers) in (np.float64, np.float32) else numbers
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.value import raw
+from ..autograd.internals.storage import array_of
 from .layers import as_input, whole_sizes
 from .module import Module
 
@@ -54,7 +54,7 @@ class BatchNorm(Module):
             centred = x - by_channel(mean)
             variance = (centred * centred).mean(others)
             if self.track_running_stats:
-                self._track(raw(mean), raw(variance), x.size // self.num_features)
+                self._track(array_of(mean), array_of(variance), x.size // self.num_features)
         else:
             centred, variance = x - by_channel(self.running_mean), self.running_var
         normal = centred * by_channel(1 / np.sqrt(variance + self.eps))
@@ -63,11 +63,11 @@ class BatchNorm(Module):
         return normal * by_channel(self.weight) + by_channel(self.bias)
 
     def _track(self, mean: Any, variance: Any, count: int) -> None:
-        self.num_batches_tracked.data = batches = raw(self.num_batches_tracked) + 1
+        self.num_batches_tracked.data = batches = array_of(self.num_batches_tracked) + 1
         share = 1 / batches if self.momentum is None else self.momentum
         # A batch lies closer to its own mean than to the true one, which count / (count - 1) makes up for.
         for average, new in ((self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))):
-            average.data = (1 - share) * raw(average) + share * new
+            average.data = (1 - share) * array_of(average) + share * new
 
     def _checked(self, x: Value) -> Value:
         if x.ndim not in self.dimensions or x.shape[1] != self.num_features:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.storage import assign, raw
+from ..autograd.internals.storage import array_of, assign
 from ..functions.randomness import uniform
 from ..graph.guards.watch import DRAWS, note_effect
 
@@ -58,6 +58,6 @@ class Stream:
 
     def uniform(self, shape: tuple[int, ...]) -> Any:
         """The next numbers, evenly spread over [0, 1)."""
-        counter, size = raw(self.counter), math.prod(shape)
+        counter, size = array_of(self.counter), math.prod(shape)
         assign(self.counter, counter + size)
         return uniform(counter + np.arange(size, dtype=float).reshape(shape))

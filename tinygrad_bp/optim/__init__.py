@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..autograd.spellings import module_explains
+from ..autograd.base.pytorch_hints import module_explains
 from .first_order import SGD, Adam, AdamW, RMSprop
 from .levenberg_marquardt import LevenbergMarquardt
 from .schedules import cosine, step_decay, warm_up

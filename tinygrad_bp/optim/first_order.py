@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.storage import assign, raw
+from ..autograd.internals.storage import array_of, assign
 from .optimizer import GradientOptimizer, Moving, Rates, State
 from .schedules import Schedule
 from .settings import Rate
@@ -96,7 +96,7 @@ class Adam(GradientOptimizer):
     def rates_for_a_step(self, rates: Rates, moving: Moving) -> Rates:
         moves = {p for p, _, _ in moving}
         mask = np.array([p in moves for p in self.params])
-        assign(self.steps, steps := raw(self.steps) + mask)
+        assign(self.steps, steps := array_of(self.steps) + mask)
         steps = steps if len(moves) == len(mask) else steps[mask]
         beta1, beta2 = rates.pop("beta1"), rates.pop("beta2")
         # The running means start from zero, so after t steps they have filled up to only 1 - betaᵗ.

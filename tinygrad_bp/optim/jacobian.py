@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, Value, ops
-from ..autograd.graph import ancestors
-from ..autograd.value import raw
+from ..autograd.internals.storage import array_of
+from ..autograd.internals.traversal import ancestors, inputs_needing_grad
 from ..graph.interpreter import run
 from ..graph.nodes import Graph, Node, structure
-from ..graph.row_jacobian import GraphJacobian, with_results
+from ..graph.rows.jacobian import GraphJacobian, with_results
 from ..graph.trace import trace
 
 LARGEST_MATRIX = 2**26  # numbers: 0.5 GB, and a solve holds about three
@@ -71,15 +71,15 @@ class Recording:
         self.numbers: list[Any] = []  # for the graph's inputs
         self.results: list[Any] = []  # of its steps
         self.is_all_ours = True  # A user's op may read anything, so what it did once need not hold again.
-        nodes = {p: self._input(raw(p)) for p in params}
+        nodes = {p: self._input(array_of(p)) for p in params}
         for value in ancestors(result):
-            if live := [i for i in value.live if value.inputs[i] in nodes]:
+            if live := [i for i in inputs_needing_grad(value) if value.inputs[i] in nodes]:
                 inputs = [
                     nodes[value.inputs[i]] if i in live else self._input(x, value.dtype)
                     for i, x in enumerate(value.saved[1:])
                 ]
                 nodes[value] = self._node_for(value, inputs, live)
-        self.graph.outputs.append(nodes[result] if result in nodes else self._input(raw(result)))
+        self.graph.outputs.append(nodes[result] if result in nodes else self._input(array_of(result)))
 
     def _input(self, numbers: Any, dtype: Any = None) -> Node:
         if type(numbers) in (int, float):

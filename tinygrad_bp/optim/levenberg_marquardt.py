@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, no_grad
-from ..autograd.graph import ancestors
-from ..autograd.mode import switched
-from ..autograd.value import assign, raw, stacked
+from ..autograd.base.mode import set_mode
+from ..autograd.internals.inputs import stacked
+from ..autograd.internals.storage import array_of, assign
+from ..autograd.internals.traversal import ancestors
 from .damping import EPS, TINY, Damping
 from .jacobian import Jacobian
 from .linearised import Linearised, linearise
@@ -60,7 +61,7 @@ class LevenbergMarquardt(Optimizer):
         """With `bayesian=True`, how many parameters the data pin down."""
         return self.state.get("effective_parameters")
 
-    @switched(recording=True, jit_disabled=True)
+    @set_mode(grad_enabled=True, jit_disabled=True)
     @np.errstate(all="ignore")  # A trial step may overflow; it is then turned down.
     def step(self, closure: Closure) -> float:
         """Take one step, and return the sum of squared residuals after it.
@@ -116,7 +117,7 @@ class LevenbergMarquardt(Optimizer):
 
         def trial(step: np.ndarray) -> tuple[float, Any]:
             self._place(weights + step)
-            parts = (np.asarray(raw(part), np.float64).reshape(-1) for part in parts_of(closure))
+            parts = (np.asarray(array_of(part), np.float64).reshape(-1) for part in parts_of(closure))
             if not local.kept:
                 with no_grad():  # It saves memory, but on small arrays it takes longer than recording.
                     return sum(float(part @ part) for part in parts), None
@@ -135,7 +136,7 @@ class LevenbergMarquardt(Optimizer):
             assign(p, weights[columns].reshape(p.shape).astype(p.dtype, copy=False)[()])
 
     def _weights(self) -> np.ndarray:
-        return np.concatenate([raw(p).reshape(-1) for p in self._jacobian.columns], dtype=np.float64)
+        return np.concatenate([array_of(p).reshape(-1) for p in self._jacobian.columns], dtype=np.float64)
 
     def _weigh_evidence(self, local: Linearised, weights: np.ndarray) -> None:
         """MacKay's rule: the penalty is the noise's variance over the weights' variance."""

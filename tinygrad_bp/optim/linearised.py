@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.storage import raw
+from ..autograd.internals.storage import array_of
 from .jacobian import Jacobian, check_size
 
 Kept = tuple[np.ndarray, np.ndarray, Any]  # some rows of J, their residuals, and their places among all
@@ -108,7 +108,7 @@ def linearise(parts: Iterable[Value], jacobian: Jacobian) -> Linearised:
         check_size(min(count, width), width)
         if sums is None and count >= width:
             sums = ByParameters(width)
-        residuals = np.asarray(raw(part), np.float64).reshape(-1)
+        residuals = np.asarray(array_of(part), np.float64).reshape(-1)
         for block, rows in jacobian.blocks(part, np.arange(part.size).reshape(part.shape)):
             held.append((block, residuals[rows], rows + before))
             while sums and held:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.convert import FLOAT64, as_floats
-from ..autograd.mode import holds, switched
-from ..autograd.observer import Observer
-from ..autograd.spellings import explains
-from ..autograd.storage import assign, forget_gradients, raw, with_gradients
+from ..autograd.base.convert import FLOAT64, as_floats
+from ..autograd.base.mode import runtime_check, set_mode
+from ..autograd.base.pytorch_hints import explains
+from ..autograd.internals.storage import array_of, assign, clear_grads, with_gradients
 from ..autograd.value import leaf
 from .schedules import Schedule
 from .settings import LearningRate, Limit, Rate
@@ -48,7 +47,7 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Forget the gradients, which would otherwise add up from one backward pass to the next."""
-        forget_gradients(self.params)
+        clear_grads(self.params)
 
     def remembered_values(self) -> dict[str, Value]:
         """The Values that its steps update, apart from the parameters."""
@@ -57,7 +56,7 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of its settings and all that it remembers, from which training can go on."""
         shapes = str([p.shape for p in self.params])
-        values = {name: np.array(raw(value)) for name, value in self.remembered_values().items()}
+        values = {name: np.array(array_of(value)) for name, value in self.remembered_values().items()}
         state = {f"state.{name}": item for name, item in self.state.items() if type(name) is str}
         return {"type": type(self).__name__, "shapes": shapes, **self._settings(), **values, **state}
 
@@ -120,7 +119,7 @@ class GradientOptimizer(Optimizer):
         """The numbers that `update` needs, as float64. One that is off is left out."""
         for rate, number in self._refused.values():
             rate.checked(number)
-        return {name: raw(value) for name, value in self._rates.items() if self._in_use[name]}
+        return {name: array_of(value) for name, value in self._rates.items() if self._in_use[name]}
 
     def rates_for_a_step(self, rates: Rates, moving: Moving) -> Rates:
         """The rates, and what follows from them for this one step."""
@@ -155,9 +154,9 @@ class GradientOptimizer(Optimizer):
                 assign(value, part if part.dtype is dtype else part.astype(dtype))
 
     def _next_in_schedule(self, schedule: Schedule) -> Any:
-        step = raw(self.schedule_step)
-        lr = as_floats(raw(schedule(step)), FLOAT64, "The schedule's result")
-        if lr.ndim or not holds((lr >= 0) & (lr < math.inf)):
+        step = array_of(self.schedule_step)
+        lr = as_floats(array_of(schedule(step)), FLOAT64, "The schedule's result")
+        if lr.ndim or not runtime_check((lr >= 0) & (lr < math.inf)):
             raise ValueError(
                 f"The schedule gives the learning rate {lr} at step {step:.0f}, counting from 0. "
                 "It must give one finite number of 0 or more; np.maximum(rate, 0) keeps it from going lower."
@@ -171,10 +170,10 @@ class GradientOptimizer(Optimizer):
         if memory is None:
             memory = self.state[p] = tuple(leaf(part, False) for part in self.initial_state(p))
         if memory and memory[0].dtype != p.dtype:  # The model was converted, which a trace must not repeat.
-            with switched(observer=Observer()):
+            with set_mode(trace=None):
                 for value in memory:
-                    assign(value, raw(value).astype(p.dtype))
-        return tuple(map(raw, memory))
+                    assign(value, array_of(value).astype(p.dtype))
+        return tuple(map(array_of, memory))
 
     def remembered_values(self) -> dict[str, Value]:
         memories = enumerate(self.state.values())

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.convert import StandIn
-from ..autograd.storage import assign, raw
+from ..autograd.base.types import TracerBase
+from ..autograd.internals.storage import array_of, assign
 
 
 def checked(name: str, number: Any, below: float = math.inf) -> float:
@@ -43,11 +43,11 @@ class Rate:
             return self
         if self.name in optimizer._refused:
             return optimizer._refused[self.name][1]
-        number = raw(optimizer._rates[self.name])
-        return number if isinstance(number, StandIn) else float(number)
+        number = array_of(optimizer._rates[self.name])
+        return number if isinstance(number, TracerBase) else float(number)
 
     def __set__(self, optimizer: Any, number: Any) -> None:
-        is_traced = isinstance(number := raw(number), StandIn)
+        is_traced = isinstance(number := array_of(number), TracerBase)
         try:
             number = number if is_traced else self.checked(number)
         except ValueError:  # The next step says so. A schedule may well overshoot after the last one.
@@ -69,8 +69,8 @@ class LearningRate(Rate):
     def __get__(self, optimizer: Any, owner: Any = None) -> Any:
         if optimizer is None or optimizer.schedule is None:
             return super().__get__(optimizer)
-        number = raw(optimizer.schedule(raw(optimizer.schedule_step)))
-        return number if isinstance(number, StandIn) else float(number)
+        number = array_of(optimizer.schedule(array_of(optimizer.schedule_step)))
+        return number if isinstance(number, TracerBase) else float(number)
 
     def __set__(self, optimizer: Any, lr: Any) -> None:
         schedule = lr if callable(lr) else None

@@ -11,8 +11,9 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value
-from ..autograd.convert import FLOATS
-from ..autograd.value import assign, leaf
+from ..autograd.base.convert import FLOATS
+from ..autograd.internals.storage import assign
+from ..autograd.value import leaf
 from ..nn.compiled import uncompiled
 from .archive import Reader, Record, check_limits, dotted, named_parts
 from .mismatch import Mismatch

@@ -21,7 +21,7 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Op, Value
-from ..autograd.value import raw
+from ..autograd.internals.storage import array_of
 from ..optim.optimizer import Optimizer
 from .archive import Record
 from .plain_data import constructor_call
@@ -76,7 +76,7 @@ def _value_contents(value: Value) -> Contents:
     if value.name is not None:
         fields["label"] = value.name
     attributes = dict(getattr(value, "__dict__", {}))
-    return Contents("Value", fields, attributes=attributes, array=np.asarray(raw(value)))
+    return Contents("Value", fields, attributes=attributes, array=np.asarray(array_of(value)))
 
 
 def _code_contents(item: Any) -> Contents | None:

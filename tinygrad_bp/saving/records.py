@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value
-from ..autograd.convert import FLOATS
+from ..autograd.base.convert import FLOATS
 from ..nn.compiled import uncompiled
 from .archive import MAX_DEPTH, MAX_DESCRIPTION, Reader, Record, dotted, named_parts
 from .objects import ARRAY_KINDS, PRIMITIVES, Contents, contents_of, is_built_in

@@ -16,8 +16,9 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value
-from ..autograd.convert import FLOATS
-from ..autograd.value import assign, leaf, raw
+from ..autograd.base.convert import FLOATS
+from ..autograd.internals.storage import array_of, assign
+from ..autograd.value import leaf
 from ..nn.compiled import CompiledModule
 from .archive import Record, dotted, named_parts
 from .mismatch import MISSING, Mismatch, NotRestorable, describe, describe_record, mismatch
@@ -227,7 +228,7 @@ class Restorer:
                 raise NotRestorable(dotted(name, key), describe(new), describe(old))
         requires_grad = record.get("trained", value.requires_grad)
         apply = partial(set_value, value, data, None, requires_grad, record.get("label"))
-        undo = partial(set_value, value, raw(value), value.grad, value.requires_grad, value.name)
+        undo = partial(set_value, value, array_of(value), value.grad, value.requires_grad, value.name)
         self._changes.append((apply, undo))
 
     # All other objects. `contents` are those of `current`, if it has the same kind as the record.

@@ -7,8 +7,8 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value
-from ..autograd.convert import StandIn
-from ..autograd.functional import as_value
+from ..autograd.base.types import TracerBase
+from ..autograd.functional.gradients import as_value
 from ..exports.columns import Categories, encoded
 
 
@@ -27,7 +27,7 @@ class TableModel(nn.Sequential):
         self.columns, self.categories = columns, categories
 
     def forward(self, x: Any) -> Any:
-        if isinstance(x, np.ma.MaskedArray) or (self.columns and not isinstance(x, Value | StandIn)):
+        if isinstance(x, np.ma.MaskedArray) or (self.columns and not isinstance(x, Value | TracerBase)):
             x = encoded(x, self.columns, self.categories)
         return super().forward(x)
 

@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from .. import nn
 from ..autograd import Value, no_grad
-from ..autograd.mode import switched
+from ..autograd.base.mode import set_mode
 from ..train.data import Table
 from ..train.history import History
 from .kinds import Job, Kind
@@ -130,7 +130,7 @@ def _for_numbers(held_out: Table, candidates: list[Kind]) -> np.ndarray:
     return _pruned(weights)
 
 
-@switched(recording=True)
+@set_mode(grad_enabled=True)
 def _for_classes(held_out: Table, job: Job, flattery: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The weights of the logits with the least log loss. With none, the answer is the classes' shares."""
     rows, kinds, classes = held_out.x.shape

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.graph import ancestors
+from ..autograd.internals.traversal import ancestors
 from ..nn.losses import binary_op, class_op
 from .data import Table
 

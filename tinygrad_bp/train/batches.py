@@ -11,8 +11,8 @@ import numpy as np
 from ..autograd import no_grad
 from ..graph.guards.state import Guards
 from ..graph.guards.watch import Watch
-from ..graph.row_rules import Rows, is_followed
-from ..graph.rows import for_any_rows, independent_rows, resolved
+from ..graph.rows.independence import for_any_rows, independent_rows, resolved
+from ..graph.rows.rules import Rows, is_followed
 from ..nn.module import Module
 from ..nn.normalisation import BatchNorm
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd.convert import as_floats, as_numbers, position
-from ..autograd.value import raw
+from ..autograd.base.convert import as_floats, as_numbers, position
+from ..autograd.internals.storage import array_of
 from ..nn.losses import row_weights
 
 IDS = np.dtype(np.int64)
@@ -49,7 +49,7 @@ def checked_table(
     table = Table(x[:, None] if x.ndim == 1 else x, y)
     if weights is None:
         return table
-    table = table._replace(weights=row_weights(as_floats(raw(weights), dtype, "sample_weight"), len(x)))
+    table = table._replace(weights=row_weights(as_floats(array_of(weights), dtype, "sample_weight"), len(x)))
     # A batch of nothing but weightless rows would have no mean.
     return table if table.weights.all() else table.take(table.weights > 0)
 
@@ -59,7 +59,7 @@ def input_forms(x: Any, dtype: np.dtype, has_embedding: bool = False) -> list[tu
 
     Integers are measurements, unless the model has an Embedding, or fails on floats as it indexes with them.
     """
-    given = as_numbers(raw(x), "X")
+    given = as_numbers(array_of(x), "X")
     if has_embedding:
         return [(IDS if given.dtype.kind in "iu" else dtype, given.ndim == 1), (dtype, False)]
     if given.dtype.kind not in "iu":
@@ -78,7 +78,7 @@ def _check_same_index(x: Any, y: Any, prefix: str) -> None:
 
 
 def _checked_array(data: Any, name: str, dtype: np.dtype, keep_integers: bool = False) -> np.ndarray:
-    given = as_numbers(raw(data), name)
+    given = as_numbers(array_of(data), name)
     if given.ndim == 0:
         raise ValueError(f"{name} is a single number. Pass a list or array with one row per sample.")
     if given.size == 0:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.value import raw
+from ..autograd.internals.storage import array_of
 from .data import Table
 from .problem import Problem, movement
 
@@ -37,10 +37,10 @@ class EagerLoop:
         problem, params = self.problem, self.problem.optimizer.params
         report = np.empty((count, len(REPORT)))
         for i in range(count):
-            before = [raw(p) for p in params]
+            before = [array_of(p) for p in params]
             loss, right = self.epoch(None if orders is None else orders[i])
             val_loss, val_right = self.score(problem.validation) if problem.validation else (np.nan, 0)
-            report[i] = loss, val_loss, *movement(before, [raw(p) for p in params]), right, val_right
+            report[i] = loss, val_loss, *movement(before, [array_of(p) for p in params]), right, val_right
         return report
 
     def epoch(self, order: np.ndarray | None) -> Totals:
@@ -69,9 +69,12 @@ class EagerLoop:
             with problem.training():
                 for number in range(min(problem.steps_per_epoch, MOST_STEPS_REPLAYED)):
                     loss, *_ = problem.step(problem.batch(number, order))
-                    if np.isfinite(raw(loss)) and is_huge(raw(loss)):
+                    if np.isfinite(array_of(loss)) and is_huge(array_of(loss)):
                         break
-                    numbers = [raw(loss), *(p.grad for p in problem.optimizer.params if p.grad is not None)]
+                    numbers = [
+                        array_of(loss),
+                        *(p.grad for p in problem.optimizer.params if p.grad is not None),
+                    ]
                     if not all(np.isfinite(x).all() for x in numbers):
                         return loss
             return None

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd import Value, array_ops
-from ..autograd.graph import ancestors, parents
-from ..autograd.value import assign, leaf, raw
+from ..autograd.internals.storage import array_of, assign
+from ..autograd.internals.traversal import ancestors, parents
+from ..autograd.value import leaf
 from .problem import Problem
 
 
@@ -21,7 +22,7 @@ class Layer:
         return iter((self.weight, self.bias))
 
     def numbers(self) -> tuple[np.ndarray, np.ndarray]:
-        return raw(self.weight).astype(float), raw(self.bias).astype(float)
+        return array_of(self.weight).astype(float), array_of(self.bias).astype(float)
 
     def set(self, weight: np.ndarray, bias: np.ndarray) -> None:
         assign(self.weight, weight.astype(self.weight.dtype))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import nn, optim
-from ..autograd.mode import switched
+from ..autograd.base.mode import set_mode
 from ..nn.module import Modes, evaluating
 from ..nn.randomness import generator
 from ..optim.optimizer import Optimizer
@@ -107,7 +107,7 @@ def fit(
 
     # Divergence has an error of its own.
     with (
-        switched(recording=True, jit_disabled=True),
+        set_mode(grad_enabled=True, jit_disabled=True),
         np.errstate(all="ignore"),
         ExitStack() as unless_it_starts,
     ):

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.graph import ancestors
-from ..autograd.value import leaf, raw, seed_for
-from ..autograd.zero_gradient import gradients_of
+from ..autograd.internals.nan_safe import gradients_of
+from ..autograd.internals.storage import array_of
+from ..autograd.internals.traversal import ancestors
+from ..autograd.value import leaf, seed_for
 from ..nn import losses
 from .data import Table
 
@@ -47,7 +48,7 @@ def _is_class_weight(x: Any) -> bool:
 
 def adds_up(loss: Loss, prediction: Any, table: Table) -> bool:
     """Whether the loss is a sum over the rows, rather than a mean."""
-    count = next(n for n in PRIMES if raw(prediction)[0].size % n)
+    count = next(n for n in PRIMES if array_of(prediction)[0].size % n)
     p, root = _recorded(loss, prediction, table, np.repeat([0, -1], count), 1.0)
 
     def of_constant(numbers: np.ndarray) -> float:
@@ -112,19 +113,19 @@ def takes_errors(loss: Loss, prediction: Any, table: Table) -> bool:
     """Whether the loss subtracts the targets from the predictions, which are therefore in the same units."""
     if np.size(prediction) != table.y.size:
         return False
-    root = loss(p := leaf(raw(prediction).astype(float), True), table)
-    errors = raw(p).ravel() - table.y.ravel()
+    root = loss(p := leaf(array_of(prediction).astype(float), True), table)
+    errors = array_of(p).ravel() - table.y.ravel()
 
     def equals(numbers: Any, expected: Any) -> bool:
         same_size = np.size(numbers) == expected.size
         return same_size and np.allclose(abs(np.ravel(numbers)), abs(expected.ravel()), 1e-9, 0)
 
     return any(
-        any(equals(x, raw(p)) for x in node.saved[1:3])
+        any(equals(x, array_of(p)) for x in node.saved[1:3])
         if node.op.name in OF_ERRORS
-        else equals(raw(node), errors)
+        else equals(array_of(node), errors)
         for node in ancestors(root)
-        if node.op and node.live and node.op.name in OF_ERRORS | {"-", "+"}
+        if node.op and node.needs_input_grad and node.op.name in OF_ERRORS | {"-", "+"}
     )
 
 
@@ -134,7 +135,7 @@ def _is_ours(node: Any) -> bool:
 
 
 def _recorded(loss: Loss, prediction: Any, table: Table, rows: Any, weight: float) -> tuple[Value, Value]:
-    p, few = leaf(raw(prediction)[rows].astype(float), True), table.take(rows)
+    p, few = leaf(array_of(prediction)[rows].astype(float), True), table.take(rows)
     return p, loss(p, few if few.weights is None else few._replace(weights=np.full(few.rows, weight)))
 
 
@@ -149,7 +150,7 @@ def _degree(
     found = {prediction: start}
     for node in ancestors(root):
         follows = [isinstance(x, Value) and x in found for x in node.inputs]
-        if not (node.op and node.live and any(follows)):
+        if not (node.op and node.needs_input_grad and any(follows)):
             continue
         degrees = [
             found[x] if known else of_constant(np.asarray(numbers, float)) if np.size(numbers) else 0

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import TraceError, ops
-from ..autograd.storage import assign, assign_grad, raw
+from ..autograd.internals.storage import array_of, assign, assign_grad
 from ..compiler.machine import SECONDS_PER_CALL, EpochMachine, check_llvm
 from ..compiler.stage import Stage, StateSlots
 from ..graph.guards.purity import pure_trace
@@ -21,7 +21,7 @@ from .problem import Problem, movement
 MEASURED_NATIVELY = 4  # blocks of rows; a longer table is measured between epochs, a block at a time
 MOST_ROWS_AT_ONCE = 2**17  # bounds the memory of the row orders and the log
 RIGHT = {"loss": "right", "val_loss": "val_right"}  # the columns of the report that go together
-PASS_NAN_ON = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.negative, ops.sqrt, ops.refilled)
+PASS_NAN_ON = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.negative, ops.sqrt, ops.with_data)
 
 Slots = dict[Hashable, Any]
 
@@ -43,7 +43,7 @@ class NativeLoop(EagerLoop):
         self.columns = [name for name in REPORT if problem.hits or name not in RIGHT.values()]
         self.whole = problem.batch_size == problem.train.rows
         self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
-        self._trace_steps(careful=False)
+        self._trace_steps(nan_safe=False)
 
     def _jobs(self) -> dict[str, tuple[Callable[[Slots], Slots], Slots]]:
         """For each stage: a function from slots to slots, and examples of those that it reads."""
@@ -63,8 +63,8 @@ class NativeLoop(EagerLoop):
         jobs["end"] = self._end, self._tables(self.measured) | self._at_the_start()
         return jobs
 
-    def _trace_steps(self, careful: bool) -> None:
-        self.careful, self.jobs = careful, self._jobs()
+    def _trace_steps(self, nan_safe: bool) -> None:
+        self.nan_safe, self.jobs = nan_safe, self._jobs()
         self.guards: list[Guards] = []
         self.written: dict[str, list[Hashable]] = {}
         self.traced_steps = [self._traced(name) for name in self.jobs if name != "end"]
@@ -78,7 +78,7 @@ class NativeLoop(EagerLoop):
             return list(results.values())
 
         def make() -> Graph:
-            return trace(on_lists, list(examples.values()), self.careful, ["the data"] * len(examples))
+            return trace(on_lists, list(examples.values()), self.nan_safe, ["the data"] * len(examples))
 
         graph, guards = pure_trace(make, self.problem.roots, "the training step")
         self.guards.append(guards)
@@ -137,19 +137,19 @@ class NativeLoop(EagerLoop):
 
     def _end(self, slots: Slots) -> Slots:
         """One row of `EagerLoop.run`'s report."""
-        now: Slots = {("before", i): raw(p) for i, p in enumerate(self.problem.optimizer.params)}
+        now: Slots = {("before", i): array_of(p) for i, p in enumerate(self.problem.optimizer.params)}
         report = {"loss": slots["total"], "val_loss": np.float64(np.nan)}
         report |= {"right": slots.get("total right", np.float64(0)), "val_right": np.float64(0)}
         for name in (name for name in self.measured if name not in self.measured_later):
             prediction = self.problem.model((table := _table_in(slots, name)).x)
-            report[name] = raw(self.problem.loss_of(prediction, table))
+            report[name] = array_of(self.problem.loss_of(prediction, table))
             report[RIGHT[name]] = self.problem.right_in(prediction, table)
         report["change"], report["size"] = movement([slots[name] for name in now], list(now.values()))
         written: Slots = {name: report[name].astype(np.float64) for name in self.columns}
         return written | self._no_totals() | now
 
     def _at_the_start(self) -> Slots:
-        before: Slots = {("before", i): raw(p) for i, p in enumerate(self.problem.optimizer.params)}
+        before: Slots = {("before", i): array_of(p) for i, p in enumerate(self.problem.optimizer.params)}
         return before | self._no_totals()
 
     def _tables(self, tables: dict[str, Table]) -> Slots:
@@ -173,7 +173,7 @@ class NativeLoop(EagerLoop):
 
     def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
         if not all(guards.hold() for guards in self.guards):  # A callback has changed something.
-            self._trace_steps(self.careful)
+            self._trace_steps(self.nan_safe)
             self.compile()
         report = self._run_machine(count, orders, 0, (0.0, 0.0))
         if report is None:
@@ -199,16 +199,16 @@ class NativeLoop(EagerLoop):
         if self.problem.has_callback:  # It may have refilled the arrays.
             self._load_data()
         self._load(self._at_the_start() | dict(zip(self._no_totals(), totals)))
-        self._load({slot: raw(value) for value, slot in self.read.items()})
+        self._load({slot: array_of(value) for value, slot in self.read.items()})
         began = time.perf_counter()
         report = self.machine.run(count, orders, done)
         self.seconds_per_epoch = (time.perf_counter() - began) / count
-        doubted = self.machine.doubted()
-        if not self.careful and (doubted or _starts_with_nan(report)):
-            self._trace_steps(careful=True)  # The NaN may be a mere 0 × inf, which the convention makes 0.
+        failed_a_check = self.machine.failed_a_check()
+        if not self.nan_safe and (failed_a_check or _starts_with_nan(report)):
+            self._trace_steps(nan_safe=True)  # The NaN may be a mere 0 × inf, which the convention makes 0.
             self.compile()
             return self._run_machine(count, orders, done, totals)
-        if doubted:
+        if failed_a_check:
             return None
         for state, slot in self.assigned.items():
             numbers = np.array(self.machine.slots[slot], order="C")[()]

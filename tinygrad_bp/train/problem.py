@@ -9,8 +9,9 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value, no_grad
-from ..autograd.graph import ancestors
-from ..autograd.value import assign, leaf, raw
+from ..autograd.internals.storage import array_of, assign
+from ..autograd.internals.traversal import ancestors
+from ..autograd.value import leaf
 from ..nn.logits import TAKE_LOGITS, in_unit_range, refuse_probabilities
 from ..nn.module import Modes
 from ..nn.randomness import Stream
@@ -60,7 +61,7 @@ class Problem:
         rows = self._rows_to_keep_scores_of(train)
         self.scores_are_many = rows.step > 1
         prediction = self._predict(train.x[rows] if self.scores_are_many else train.x)
-        self.prediction = raw(prediction)  # before training, for the rows of `sample`
+        self.prediction = array_of(prediction)  # before training, for the rows of `sample`
         self.in_both_units: list[Any] = []  # for `StandardUnits`: weights as last seen, (raw, standard)
         target_shape = (-1, *self._target_shape(prediction, train))
         self.train, self.validation = train._replace(y=train.y.reshape(target_shape)), validation
@@ -93,7 +94,7 @@ class Problem:
             if height == len(x):
                 return self.model(x)
             blocks = (x[start : start + height] for start in range(0, len(x), height))
-            return leaf(np.concatenate([raw(self.model(block)) for block in blocks]), False)
+            return leaf(np.concatenate([array_of(self.model(block)) for block in blocks]), False)
 
     def loss_of(self, prediction: Any, table: Table) -> Value:
         """The loss of a prediction against a table's targets and row weights."""
@@ -128,7 +129,7 @@ class Problem:
             """The wrong shape broadcasts into a square, or fails."""
             try:
                 loss = self.loss_of(
-                    leaf(raw(prediction)[:16], True), few._replace(y=few.y.reshape(-1, *shape))
+                    leaf(array_of(prediction)[:16], True), few._replace(y=few.y.reshape(-1, *shape))
                 )
             except (ValueError, IndexError, TypeError):
                 return np.inf
@@ -165,7 +166,7 @@ class Problem:
         if self.takes_errors:
             prediction = train.y.reshape(shape)
         elif prediction is None:
-            prediction = raw(self._predict(train.x))
+            prediction = array_of(self._predict(train.x))
         mean = np.average(prediction, 0, train.weights)
         with no_grad():
             loss = self.loss_of(leaf(np.full(shape, mean, float), False), train).item()
@@ -198,7 +199,7 @@ class Problem:
 
     def right_in(self, prediction: Any, table: Table) -> Any:
         """How many rows a classifier gets right; 0 for any other model."""
-        return np.float64(0) if self.hits is None else rows_right(self.hits, raw(prediction), table)
+        return np.float64(0) if self.hits is None else rows_right(self.hits, array_of(prediction), table)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -221,9 +222,9 @@ class Problem:
             loss = loss * (batch.weights.mean() / self.mean_weight)
         loss.backward()
         self.optimizer.step()  # type: ignore[attr-defined]
-        counted = raw(loss)
+        counted = array_of(loss)
         if self.class_weight is not None:  # Likewise, but not in the step itself, which is PyTorch's.
-            counted = counted * (loss_reader.class_weight(plain) / raw(self.class_weight))
+            counted = counted * (loss_reader.class_weight(plain) / array_of(self.class_weight))
         return loss, counted, self.right_in(prediction, batch)
 
     def batch(self, number: int, order: np.ndarray | None) -> Table:
@@ -259,7 +260,7 @@ class Problem:
         losses, sizes, right = [], [], 0.0
         for start in range(0, table.rows, self.block):
             part = table.take(slice(start, start + self.block))
-            loss = self.loss_of(scores := leaf(raw(self._predict(part.x)), True), part)
+            loss = self.loss_of(scores := leaf(array_of(self._predict(part.x)), True), part)
             class_weight = loss_reader.class_weight(loss)
             losses.append(loss.item())
             sizes.append(part.total_weight * float(class_weight or 1))
@@ -271,12 +272,14 @@ class Problem:
         self.values[:] = dict.fromkeys([*self.values, *values])
 
     def snapshot(self) -> Snapshot:
-        return list(map(raw, self.values)), dict(self.optimizer.state), self.in_both_units
+        return list(map(array_of, self.values)), dict(self.optimizer.state), self.in_both_units
 
     def restore(self, snapshot: Snapshot) -> None:
         for value, data in zip(self.values, snapshot[0]):
             assign(value, data)
-        self.optimizer.state, self.in_both_units = dict(snapshot[1]), snapshot[2]
+        self.optimizer.state.clear()  # Another dict in its place would fail the guards.
+        self.optimizer.state.update(snapshot[1])
+        self.in_both_units = snapshot[2]
 
 
 def movement(before: list[Any], after: list[Any]) -> tuple[Any, Any]:

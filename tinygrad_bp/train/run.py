@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.mode import switched
+from ..autograd.base.mode import set_mode
 from ..nn import Module
 from ..optim.optimizer import GradientOptimizer
 from .data import Table
@@ -107,7 +107,7 @@ class Run:
 
     def _call_back(self) -> Any:
         assert self.callback
-        with switched(jit_disabled=False):
+        with set_mode(jit_disabled=False):
             return self.callback(self.history)
 
     def _orders(self, count: int) -> np.ndarray | None:

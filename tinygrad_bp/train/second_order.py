@@ -8,8 +8,8 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value, no_grad
-from ..autograd.mode import mode
-from ..autograd.storage import raw
+from ..autograd.base.mode import mode
+from ..autograd.internals.storage import array_of
 from ..graph.guards.watch import DRAWS, Watch
 from ..nn.losses import aligned
 from ..nn.module import Modes
@@ -48,9 +48,9 @@ def is_deterministic(model: Any, x: np.ndarray) -> bool:
     for _ in range(2):  # The first call may fill a cache.
         watch = Watch(model)
         with no_grad(), watch.guards.values_put_back():
-            outputs.append(raw(watch.run(lambda: model(x))))
+            outputs.append(array_of(watch.run(lambda: model(x))))
             kept = watch.guards.values.items()
-            if not all(np.array_equal(raw(value), old, equal_nan=True) for value, (_, old) in kept):
+            if not all(np.array_equal(array_of(value), old, equal_nan=True) for value, (_, old) in kept):
                 return False
         if not (watch.effects or watch.unseen):
             return True
@@ -88,12 +88,12 @@ class SecondOrderLoop(EagerLoop):
 
     def _residuals(self) -> Iterator[Value]:
         train = self.problem.train
-        if train.rows > self.height or self.problem.has_callback or not mode.recording:
+        if train.rows > self.height or self.problem.has_callback or not mode.grad_enabled:
             for start in range(0, train.rows, self.height):
                 yield self._errors(train.take(slice(start, start + self.height)))
             return
         # The trial that ended one step is where the next begins, and the model is steady.
-        weights = list(map(raw, self.optimizer.params))
+        weights = list(map(array_of, self.optimizer.params))
         if not (self.last and all(map(operator.is_, weights, self.last[0]))):
             self.last = weights, self._errors(train)
         yield self.last[1]

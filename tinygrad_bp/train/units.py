@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value, no_grad
-from ..autograd.value import assign, raw
+from ..autograd.internals.storage import array_of, assign
 from .data import Table
 from .eager import EagerLoop
 from .end_layers import Layer, end_layers
@@ -84,7 +84,7 @@ class StandardUnits:
     def in_force(self) -> Iterator[None]:
         """Within this block, the model maps scaled inputs to scaled targets."""
         latest = self.problem.in_both_units
-        if latest and all(np.array_equal(raw(p), old) for p, (old, _) in zip(self.params, latest)):
+        if latest and all(np.array_equal(array_of(p), old) for p, (old, _) in zip(self.params, latest)):
             for p, (_, standard) in zip(self.params, latest):
                 assign(p, standard)  # Converting back and forth would add rounding at each step.
         else:
@@ -94,10 +94,12 @@ class StandardUnits:
         try:
             yield
         finally:
-            standards = [raw(p) for p in self.params]
+            standards = [array_of(p) for p in self.params]
             for layer in self.layers:
                 layer.set(*self._to_raw(layer))
-            self.problem.in_both_units = [(raw(p), standard) for p, standard in zip(self.params, standards)]
+            self.problem.in_both_units = [
+                (array_of(p), standard) for p, standard in zip(self.params, standards)
+            ]
 
     def _to_standard(self, layer: Layer) -> tuple[Any, Any]:
         weight, bias = layer.numbers()
@@ -139,10 +141,10 @@ class StandardUnits:
         start = self.problem.snapshot()
         try:
             with no_grad():
-                expected = raw(model(self.x.standard(x)))
+                expected = array_of(model(self.x.standard(x)))
                 for layer in self.first:
                     layer.set(*self._for_raw_inputs(*layer.numbers()))
-                return bool(abs(raw(model(x)) - expected).max() <= 0.01 * abs(expected).max())
+                return bool(abs(array_of(model(x)) - expected).max() <= 0.01 * abs(expected).max())
         except (ValueError, IndexError):  # The model takes them for ids too.
             return False
         finally:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, array_ops, ops
-from ..autograd.graph import parents
+from ..autograd.internals.traversal import inputs_needing_grad, parents
 from ..nn.logits import Classification, classifications, unmoved
 from .survey import Survey, is_loss
 
@@ -83,7 +83,11 @@ class Anatomy(Survey):
         return found
 
     def _slot_of_weights(self, node: Any, bias: Value | None) -> int | None:
-        factors = {slot: unmoved(node.inputs[slot]) for slot in node.live if slot < 2 <= len(node.inputs)}
+        factors = {
+            slot: unmoved(node.inputs[slot])
+            for slot in inputs_needing_grad(node)
+            if slot < 2 <= len(node.inputs)
+        }
         slots = [slot for slot, x in factors.items() if is_trained_leaf(x)]
         if node.op is array_ops.linear:
             return 1 if 1 in slots else None
@@ -111,7 +115,7 @@ class Anatomy(Survey):
         scalars = {node for node in self.nodes if not node.inputs and node.size == 1}
         outgoing = defaultdict(list)
         for node in self.nodes if len(scalars) > 2 else ():  # Fewer weights make no layer.
-            if node.op is ops.multiply and len(node.live) == 2:
+            if node.op is ops.multiply and len(inputs_needing_grad(node)) == 2:
                 for x, weight in (node.inputs, node.inputs[::-1]):
                     if x.inputs and weight in scalars:
                         outgoing[x].append(weight)
@@ -178,7 +182,7 @@ def _compares_rows(node: Any) -> bool:
     if not (is_loss(node) or node.op is ops.subtract):
         return False
     a, b = (np.shape(x) for x in node.saved[1:3])
-    return a == b and a[:1] > (1,) and len(node.live) == 1
+    return a == b and a[:1] > (1,) and len(inputs_needing_grad(node)) == 1
 
 
 def _score(node: Any, first: Any) -> float:

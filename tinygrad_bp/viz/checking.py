@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.convert import as_floats
-from ..autograd.graph import ancestors, parents
-from ..autograd.mode import switched
-from ..autograd.trees import flatten, paths, unflatten
-from ..autograd.value import Value, assign, leaf, next_serial, raw
-from ..autograd.zero_gradient import gradients_of
+from ..autograd.base.convert import as_floats
+from ..autograd.base.mode import set_mode
+from ..autograd.base.trees import flatten, paths, unflatten
+from ..autograd.internals.nan_safe import gradients_of
+from ..autograd.internals.storage import array_of, assign
+from ..autograd.internals.traversal import ancestors, parents
+from ..autograd.value import Value, leaf, next_serial
 from ..graph.guards.state import Guards
 from ..graph.guards.watch import Watch
-from ..graph.jacobians import outputs_of
+from ..graph.transforms.jacobians import outputs_of
 from .finite_differences import Estimate, contradiction
 
 MOST_PASSES = 32  # More outputs than this share backward passes, each with a weight of its own.
@@ -49,7 +50,7 @@ def gradcheck(f: Callable[..., Any], *args: Any) -> bool:
         return outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=None)
 
     watch = Watch(f, args)
-    with switched(recording=True), np.errstate(all="ignore"), watch.guards.values_put_back():
+    with set_mode(grad_enabled=True), np.errstate(all="ignore"), watch.guards.values_put_back():
         start = next_serial()
         try:
             graph = ancestors(watch.run(run))
@@ -65,7 +66,7 @@ def gradcheck(f: Callable[..., Any], *args: Any) -> bool:
             raise ValueError("gradcheck has nothing to check. Pass the numbers to differentiate by.")
         with Guards(*names).values_put_back():
             for x in names:
-                assign(x, as_floats(raw(x), np.float64))
+                assign(x, as_floats(array_of(x), np.float64))
             y = _repeatable(run)
             for x, where in _mismatches(run, y, list(names)):
                 name = names[x] + (f" ({x.name})" if x.name else "")
@@ -83,7 +84,7 @@ def _as_leaf(x: Any) -> Value:
     """A parameter stays itself, since `f` may reach it through a model and not through its arguments."""
     if isinstance(x, Value) and x.requires_grad and not x.inputs:
         return x
-    return Value(raw(x), name=x.name if isinstance(x, Value) else None)
+    return Value(array_of(x), name=x.name if isinstance(x, Value) else None)
 
 
 def _subscripts(keys: tuple[Any, ...]) -> str:
@@ -96,18 +97,18 @@ def _element(i: Any, shape: tuple[int, ...]) -> str:
 
 def _repeatable(run: Callable[[], Value]) -> Value:
     y = run()
-    if np.isnan(raw(y)).any() or (y.size and np.isinf(raw(y)).all()):
+    if np.isnan(array_of(y)).any() or (y.size and np.isinf(array_of(y)).all()):
         raise ValueError(
             "gradcheck needs a finite result, not NaN or infinity. bp.diagnose finds their source."
         )
-    if not np.array_equal(raw(y), raw(run())):
+    if not np.array_equal(array_of(y), array_of(run())):
         raise ValueError("gradcheck needs the same result from each call. Seed or fix whatever is random.")
     return y
 
 
 def _mismatches(run: Callable[[], Value], y: Value, inputs: list[Value]) -> Iterator[tuple[Value, str]]:
     """Each input whose gradient is wrong, with where and how. `y` is what `run` gives at present."""
-    centre = np.ravel(raw(y)).astype(np.float64)
+    centre = np.ravel(array_of(y)).astype(np.float64)
     # Seeds other than 1 expose a rule that forgets g.
     weights = np.where(np.isfinite(centre), -1.5 + 0.4 * np.cos(np.arange(y.size)), 0).astype(y.dtype)
     passes = min(y.size, MOST_PASSES)
@@ -116,7 +117,7 @@ def _mismatches(run: Callable[[], Value], y: Value, inputs: list[Value]) -> Iter
     rounding, slope_rounding = np.zeros((2, passes))
     for k in range(passes):
         gradients = gradients_of(y, np.where(group == k, weights, 0).reshape(y.shape)[()])
-        rounding[k] = sum(_rounding(g * raw(node)) for node, g in gradients.items())
+        rounding[k] = sum(_rounding(g * array_of(node)) for node, g in gradients.items())
         slope_rounding[k] = max(map(_rounding, gradients.values()))
         for x in gradients.keys() & claims.keys():
             claims[x][k] = np.ravel(gradients[x])
@@ -125,18 +126,18 @@ def _mismatches(run: Callable[[], Value], y: Value, inputs: list[Value]) -> Iter
         return np.bincount(group, np.where(weights == 0, 0, weights * per_output), passes)
 
     def moved(x: Value, i: int, to: float) -> Any:
-        before, data = raw(x), np.array(raw(x))
+        before, data = array_of(x), np.array(array_of(x))
         data.flat[i] = to
         assign(x, data[()])
         try:
-            return np.broadcast_to(np.ravel(raw(run())), centre.shape)
+            return np.broadcast_to(np.ravel(array_of(run())), centre.shape)
         except (ValueError, ArithmeticError):  # The step left the function's domain.
             return centre * np.nan
         finally:
             assign(x, before)
 
     for x in inputs if passes else ():
-        numbers = np.ravel(raw(x))
+        numbers = np.ravel(array_of(x))
         smallest = abs(numbers[numbers != 0]).min(initial=1.0)
         for i in np.flatnonzero(np.isfinite(numbers)).tolist():
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..autograd import no_grad
-from ..autograd.convert import as_floats
-from ..autograd.value import raw, stacked
+from ..autograd.base.convert import as_floats
+from ..autograd.internals.inputs import stacked
+from ..autograd.internals.storage import array_of
 from ..exports.notation import as_names
 from ..nn.module import evaluating
 from .classes import as_rows, classified
@@ -93,7 +94,7 @@ def plot_decision_boundary(
     """
     if not callable(getattr(model, "predict", model)):
         raise TypeError(f"plot_decision_boundary takes the model first, but got {type(model).__name__}.")
-    points, labels = as_floats(raw(stacked(X)), np.float64, "X"), as_rows(Y, "Y")
+    points, labels = as_floats(array_of(stacked(X)), np.float64, "X"), as_rows(Y, "Y")
     if points.shape != (len(labels), 2):
         raise ValueError(
             f"plot_decision_boundary needs two inputs for each of the {len(labels)} labels, but X has shape "

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.value import raw, stacked
+from ..autograd.internals.inputs import stacked
+from ..autograd.internals.storage import array_of
 from ..functions import sigmoid
 
 
@@ -22,7 +23,7 @@ class Classified:
 
 def as_rows(data: Any, what: str) -> np.ndarray:
     """A vector of labels or numbers, or a table of scores."""
-    array = np.asarray(raw(stacked(data)))
+    array = np.asarray(array_of(stacked(data)))
     if array.dtype == object:  # pandas holds text so, and numbers that may be missing.
         for row, item in enumerate(array.ravel().tolist()):
             if not isinstance(item, str | int | float | np.generic) or item != item:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd import Value, array_ops
-from ..autograd.backward import fitted
-from ..autograd.zero_gradient import contributions
+from ..autograd.backward import like_input
+from ..autograd.internals.nan_safe import contributions
 from . import text
 from .survey import Survey
 
@@ -127,7 +127,7 @@ def _slopes(user: Any, slot: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 def _share_with(user: Any, slot: int, g: Any, operands: list[Any]) -> np.ndarray:
     share = user.op.rules[slot](g, user.saved[0], *operands)
-    return np.asarray(fitted(np.asarray(share), np.asarray(operands[slot])))
+    return np.asarray(like_input(np.asarray(share), np.asarray(operands[slot])))
 
 
 def _other_factor(user: Any, slot: int, j: int, i: int) -> int:

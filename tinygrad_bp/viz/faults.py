@@ -70,8 +70,8 @@ def _finding(survey: Survey, origin: Origin) -> Finding:
 
 
 def _why_given(survey: Survey, node: Value) -> tuple[str, str]:
-    if node.cut:
-        reason = node.cut.reason
+    if node.detached_by:
+        reason = node.detached_by
         return f"The steps before {reason} were not recorded.", f"Compute it without {reason}, and ask again."
     if survey.role(node) == "parameter":
         return (

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..autograd.convert import as_floats
-from ..autograd.value import raw, stacked
+from ..autograd.base.convert import as_floats
+from ..autograd.internals.inputs import stacked
+from ..autograd.internals.storage import array_of
 from ..exports.notation import as_names
 from ..optim.curves import Solution
 from .plots import add_legend, axes_for
@@ -95,7 +96,7 @@ def _dots(ax: "Axes", x: np.ndarray, y: np.ndarray, bars: Any, colour: str, labe
 def _numbers(data: Any, x: Any, what: str) -> np.ndarray:
     if hasattr(data, "reindex") and hasattr(x, "reindex") and not data.index.equals(x.index):
         data = data.reindex(x.index)  # paired by label, as in the fit
-    return np.asarray(as_floats(raw(stacked(data)), np.float64, what))
+    return np.asarray(as_floats(array_of(stacked(data)), np.float64, what))
 
 
 def _table(array: np.ndarray, rows: int, what: str, hint: str = "") -> np.ndarray:

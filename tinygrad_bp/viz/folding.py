@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..autograd import Value
-from ..autograd.graph import parents
+from ..autograd.internals.traversal import parents
 from . import text
 from .survey import Survey, calls
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, ops
-from ..autograd.graph import parents
+from ..autograd.internals.traversal import parents
 from . import text
 from .anatomy import Anatomy
 from .findings import Finding

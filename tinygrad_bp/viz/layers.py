@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, array_ops, ops
-from ..autograd.convert import as_floats
-from ..autograd.graph import ancestors, parents
-from ..autograd.mode import switched
-from ..autograd.value import raw
+from ..autograd.base.convert import as_floats
+from ..autograd.base.mode import set_mode
+from ..autograd.internals.storage import array_of
+from ..autograd.internals.traversal import ancestors, parents
 from ..nn import GELU, BatchNorm1d, Ensemble, LayerNorm, Linear, Module, Rescale, SiLU
 from ..nn.module import evaluating
 from .survey import place
@@ -100,12 +100,12 @@ def _extend(model: Module, node: Any, sources: list[Layer], layer_of: dict[Value
 
 def _predicted(model: Module, x: Value) -> Any:
     """In evaluation mode, so that drawing moves no running mean and draws no random number."""
-    with switched(recording=True), evaluating(model), np.errstate(all="ignore"):
+    with set_mode(grad_enabled=True), evaluating(model), np.errstate(all="ignore"):
         return model(x)
 
 
 def _as_row(row: Any, like: Value) -> Any:
-    numbers = as_floats(raw(row), what="The row")
+    numbers = as_floats(array_of(row), what="The row")
     if numbers.size != like.size:
         raise ValueError(
             f"draw_network shows one row, of {like.size} numbers, but got shape {numbers.shape}. "

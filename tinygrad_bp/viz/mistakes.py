@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, array_ops, ops
-from ..autograd.graph import parents
+from ..autograd.internals.traversal import parents
 from ..nn import Dropout, Module
 from ..nn.logits import REMEDY, adds_up_to_one, in_unit_range, probabilities_behind, unmoved
 from .anatomy import Anatomy, is_computed
@@ -181,9 +181,9 @@ def _weighs_something(net: Anatomy, node: Value) -> bool:
 
 def prediction_in_training_mode(net: Anatomy) -> Iterator[Finding]:
     root = net.root
-    if root.grad is not None or not (root.ndim or root.cut):
+    if root.grad is not None or not (root.ndim or root.detached_by):
         return  # It is a loss to train on.
-    if root.cut:  # The graph is gone, so only the modules' present mode can tell.
+    if root.detached_by:  # The graph is gone, so only the modules' present mode can tell.
         owners = [net.model] if net.model is not None else [call[0] for call in calls(root.scope)[:1]]
         used = [(module, root) for owner in owners for _, module in owner.named_modules() if module.training]
     else:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.mode import switched
-from ..autograd.value import raw
+from ..autograd.base.mode import set_mode
+from ..autograd.internals.storage import array_of
 from ..exports.notation import as_names, check_counts
 from ..nn import Module, mse_loss
 from ..saving.atomic import write
@@ -68,8 +68,8 @@ def _numbered(letter: str, layer: Layer) -> list[str]:
 
 def _loss_of(prediction: Value, target: Any, loss: Callable[[Any, Any], Value]) -> Value:
     """The loss for a batch of one row. Its target is a number for each output, or else one class."""
-    target = np.asarray(raw(target))
-    with switched(recording=True):
+    target = np.asarray(array_of(target))
+    with set_mode(grad_enabled=True):
         error = loss(prediction, target.reshape(prediction.shape if target.size == prediction.size else -1))
     if not (isinstance(error, Value) and error.size == 1 and error.requires_grad):
         raise TypeError("draw_network needs a loss(prediction, target) that gives a Value of one number.")

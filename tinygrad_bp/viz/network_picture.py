@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.value import raw
+from ..autograd.internals.storage import array_of
 from .layers import Layer
 from .render import BLUE, FONT, GREY, INK, RED, Drawing, cell, span, table
 from .survey import Survey
@@ -93,14 +93,14 @@ class NetworkPicture:
                 return [span(letter, GREY, 11), span(shown)]
             lines.append(span(f"{letter} {shown}", GREY, 11))
         if self.activations:
-            lines.append(span(number(np.ravel(raw(layer.last))[i]), size=13, bold=True))
+            lines.append(span(number(np.ravel(array_of(layer.last))[i]), size=13, bold=True))
         if self.gradients and layer.before:
             lines.append(span(f"δ {number(self._delta(layer, i))}", GREEN, 11))
         return lines
 
     def _add_weights(self, k: int, along: float, strongest: float) -> None:
         """The arrows into layer `k`, each labelled that far `along` its way."""
-        layer, incoming = self.layers[k], np.ravel(raw(self.layers[k - 1].last))
+        layer, incoming = self.layers[k], np.ravel(array_of(self.layers[k - 1].last))
         for (i, start), (j, end) in product(self.ys[k - 1].items(), self.ys[k].items()):
             if i is None or j is None:
                 continue
@@ -123,7 +123,7 @@ class NetworkPicture:
         lines = [span(note, GREY, 11) for note in notes]
         if self.loss is not None:
             deltas = "δ is its gradient by a neuron's sum, or bias. A weight's is δ × its input."
-            lines.append(span(f"The loss is {number(raw(self.loss).item())}. {deltas}", GREEN, 11))
+            lines.append(span(f"The loss is {number(array_of(self.loss).item())}. {deltas}", GREEN, 11))
         return lines
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd import Value, array_ops, ops
-from ..autograd.array_ops import Pieces
+from ..autograd.array_ops import SparseGrad
 from ..autograd.backward import unbroadcast
-from ..autograd.zero_gradient import contributions
+from ..autograd.internals.nan_safe import contributions
 from .survey import Survey
 
 # To these ops, a score of -inf means "leave me out".
@@ -49,7 +49,7 @@ def _any(mask: Any) -> Any:
 
 
 def _mark(masks: dict[Value, Any], node: Value, mask: Any) -> None:
-    if type(mask) is Pieces:  # Marked in place, so that n picks from an array cost n, not n².
+    if type(mask) is SparseGrad:  # Marked in place, so that n picks from an array cost n, not n².
         if node not in masks:
             masks[node] = np.zeros(node.shape, bool)
         masks[node] = np.asarray(masks[node])
@@ -73,7 +73,9 @@ def _forward(survey: Survey, masks: dict[Value, Any]) -> Iterator[Origin]:
             yield Origin(node, "forward", fresh, None, turned)
         for slot, elements in culprits:
             x, y, parent = node.saved[slot + 1], node.saved[0], node.inputs[slot]
-            turns = type(elements) is not Pieces and not _any(elements & (x != x)) and _any(mask & (y != y))
+            turns = (
+                type(elements) is not SparseGrad and not _any(elements & (x != x)) and _any(mask & (y != y))
+            )
             later = node if turns else turned
             if isinstance(parent, Value):
                 _mark(masks, parent, elements)
@@ -92,9 +94,9 @@ def _culprits(node: Any, mask: Any) -> tuple[list[tuple[int, Any]], Any]:
         return found, not found
     if op.kind == "move":
         found = [
-            (slot, read if type(read) is Pieces else read & _bad(operands[slot]))
+            (slot, read if type(read) is SparseGrad else read & _bad(operands[slot]))
             for slot, read in enumerate(_read_by(node, mask))
-            if type(read) is Pieces or _any(read)
+            if type(read) is SparseGrad or _any(read)
         ]
     elif is_elementwise(node):
         taken = [mask] * len(operands)
@@ -110,7 +112,7 @@ def _culprits(node: Any, mask: Any) -> tuple[list[tuple[int, Any]], Any]:
         if op.name in SKIP_MINUS_INF:
             worse = [(slot, elements & (operands[slot] != -np.inf)) for slot, elements in found]
             found = worse if any(_any(elements) for _, elements in worse) else found
-    found = [(slot, elements) for slot, elements in found if type(elements) is Pieces or _any(elements)]
+    found = [(slot, elements) for slot, elements in found if type(elements) is SparseGrad or _any(elements)]
     return found, mask & (not found)
 
 
@@ -142,7 +144,7 @@ def _read_by(node: Any, mask: Any) -> list[Any]:
         operands = [np.ones(np.shape(x)) for x in operands]
     sent = [rule and rule(g, y, *operands, **options) for rule in op.rules]
     return [
-        np.False_ if share is None else share if type(share) is Pieces else _shrunk(share, x)
+        np.False_ if share is None else share if type(share) is SparseGrad else _shrunk(share, x)
         for share, x in zip(sent[0] if op.variadic else sent, operands)
     ]
 

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from ..autograd import Value
-from ..autograd.graph import parents
+from ..autograd.internals.traversal import parents
 from .folding import Fold
 from .survey import Survey, calls, is_loss
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
+from ..autograd.internals.traversal import inputs_needing_grad
 from . import text
 from .findings import Finding
 from .graph_picture import Arrow, GraphPicture
@@ -65,7 +66,7 @@ class _Story:
         return max((self.backward.get(self.outline.box(user), own) for user in users), default=own)
 
     def _sends(self, user: Value, slot: int) -> bool:
-        return slot in user.live and user in self.picture.gradients
+        return slot in inputs_needing_grad(user) and user in self.picture.gradients
 
     def times(self) -> Iterator[tuple[str, int]]:
         """For the ids of the parts of cards, when they appear."""

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..autograd.convert import as_floats
-from ..autograd.value import raw, stacked
+from ..autograd.base.convert import as_floats
+from ..autograd.internals.inputs import stacked
+from ..autograd.internals.storage import array_of
 from ..exports.notation import as_names
 from ..extras import require
 from ..train.history import History
@@ -104,7 +105,7 @@ def _as_history(run: Any) -> History:
         raise TypeError(
             f"plot_history needs the History that fit returns or a list of losses, not {type(run).__name__}."
         )
-    losses = _columns([raw(loss) for loss in run], "The list of losses")
+    losses = _columns([array_of(loss) for loss in run], "The list of losses")
     if losses.size != len(losses):
         raise ValueError(f"plot_history needs one loss for each step, but a run has shape {losses.shape}.")
     return _Losses(loss=losses.ravel().tolist())
@@ -177,5 +178,5 @@ def _scatter(ax: "Axes", t: np.ndarray, p: np.ndarray) -> None:
 
 
 def _columns(data: Any, what: str) -> np.ndarray:
-    array = np.atleast_1d(as_floats(raw(stacked(data)), np.float64, what))
+    array = np.atleast_1d(as_floats(array_of(stacked(data)), np.float64, what))
     return array[:, None] if array.ndim == 1 else array

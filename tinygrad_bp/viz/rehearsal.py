@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.graph import parents
-from ..autograd.mode import switched
+from ..autograd.base.mode import set_mode
+from ..autograd.internals.nan_safe import gradients_of
+from ..autograd.internals.traversal import parents
 from ..autograd.value import apply, leaf
-from ..autograd.zero_gradient import gradients_of
 from .survey import Survey
 
 
@@ -18,7 +18,7 @@ class Rehearsal:
     def __init__(self, survey: Survey, weights: dict[Value, Any]) -> None:
         self.survey, self.weights = survey, weights
         self.copies: dict[Value, Value] = {node: leaf(numbers, True) for node, numbers in weights.items()}
-        with switched(recording=True):
+        with set_mode(grad_enabled=True):
             for node in survey.nodes:
                 if any(x in self.copies for x in parents(node)):
                     self.copies[node] = self._again(node)

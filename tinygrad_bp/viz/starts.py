@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, ops
-from ..autograd.graph import parents
+from ..autograd.internals.traversal import inputs_needing_grad, parents
 from ..nn.logits import trained_leaves, unmoved
 from .anatomy import Anatomy, Weighing, is_computed, is_trained_leaf
 from .findings import Finding
@@ -130,9 +130,15 @@ def _inputs(net: Anatomy) -> Iterator[tuple[Value, Any, Any]]:
         if not is_computed(layer.input) and node.size and np.size(data := node.saved[2 - layer.slot]):
             yield node, data, np.atleast_1d(net.value(layer.sums))
     if len(net.neurons) > 1:  # Outside a network, a large factor is just part of a formula.
-        scalings = [node for node in net.nodes if node.op is ops.multiply and len(node.live) == 1]
-        if scalings := [node for node in scalings if is_trained_leaf(node.inputs[node.live[0]])]:
-            data = np.concatenate([node.saved[2 - node.live[0]] for node in scalings], axis=None)
+        scalings = [
+            node for node in net.nodes if node.op is ops.multiply and len(inputs_needing_grad(node)) == 1
+        ]
+        if scalings := [
+            node for node in scalings if is_trained_leaf(node.inputs[inputs_needing_grad(node)[0]])
+        ]:
+            data = np.concatenate(
+                [node.saved[2 - inputs_needing_grad(node)[0]] for node in scalings], axis=None
+            )
             yield scalings[0], data, np.concatenate([node.saved[0] for node in scalings], axis=None)
 
 
@@ -157,7 +163,7 @@ def loss_above_chance(net: Anatomy) -> Iterator[Finding]:
 
 def error_above_chance(net: Anatomy) -> Iterator[Finding]:
     if (node := net.comparison) is not None and net.weighings and not net.classifications:
-        guess, targets = node.saved[1:3] if node.live[0] == 0 else node.saved[2:0:-1]
+        guess, targets = node.saved[1:3] if inputs_needing_grad(node)[0] == 0 else node.saved[2:0:-1]
         error, spread = rms(guess - targets), rms(targets - targets.mean(0))
         if len(targets) >= ROWS and spread and error > 10 * max(spread, 1):
             yield Finding.at(

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.graph import ancestors
-from ..autograd.value import raw
-from ..autograd.zero_gradient import contributions, gradients_of
+from ..autograd.internals.nan_safe import contributions, gradients_of
+from ..autograd.internals.storage import array_of
+from ..autograd.internals.traversal import ancestors
 from ..nn import Module
 from . import text
 from .variables import variable_names
@@ -163,7 +163,7 @@ class Survey:
         """The numbers as the forward pass saw them: weights may have been stepped since."""
         if node.inputs:
             return node.saved[0]
-        return next((user.saved[slot + 1] for user, slot in self.uses.get(node, ())), raw(node))
+        return next((user.saved[slot + 1] for user, slot in self.uses.get(node, ())), array_of(node))
 
     def operand(self, node: Value, slot: int) -> str:
         """What to call one of a node's inputs, which may be a plain constant."""
@@ -183,8 +183,8 @@ class Survey:
         return [self.operand(node, slot) for slot in range(len(node.inputs[:listed]))]
 
     def formula(self, node: Value) -> str:
-        if node.cut:
-            return f"cut off by {node.cut.reason}"
+        if node.detached_by:
+            return f"cut off by {node.detached_by}"
         return text.formula(node, self.operands(node)) if node.inputs else ""
 
     def links(self, node: Value) -> dict[int, Link]:
@@ -219,22 +219,19 @@ class Survey:
 
     def why_no_gradient(self, x: Value) -> tuple[str, str]:
         """Why the backward pass does not reach `x`, to follow the word "it"; and what to do about it."""
-        root, cuts = self.name(self.root), [node for node in self.nodes if node.cut]
-        if x.cut:
+        root, cuts = self.name(self.root), [node for node in self.nodes if node.detached_by]
+        if x.detached_by:
             return f"was {_cut(x)}", "Ask about the Value that it was made from."
         if not x.requires_grad:
             return "is a constant (requires_grad=False)", "Make it with Value(data) to get a gradient."
-        for node in cuts:
-            if x.serial in (node.cut.behind or ()):
-                return f"reaches {root} only through a Value {_cut(node)}", f"Remove the {node.cut.reason}."
         if x in self.uses:
             user = self.uses[x][0][0]
             cause = f"is used only where there is no derivative: {self.formula(user)}, at {place(user)}"
             return cause, "Use a smooth function of it instead."
         for node in cuts:
-            if node.cut.behind is None and node.serial > x.serial:
+            if node.serial > x.serial:
                 cause = f"is either unused, or lies behind a Value {_cut(node)}"
-                return cause, f"Remove the {node.cut.reason} if the gradient should pass."
+                return cause, f"Remove the {node.detached_by} if the gradient should pass."
         return (
             f"is unused: {root} was not computed from it",
             "Compute with the Value itself: its .data, its .item() and comparisons carry no gradient.",
@@ -246,5 +243,5 @@ def place(node: Value) -> str:
 
 
 def _cut(node: Any) -> str:
-    how = "detached by detach()" if node.cut.reason == "detach()" else f"made under {node.cut.reason}"
+    how = "detached by detach()" if node.detached_by == "detach()" else f"made under {node.detached_by}"
     return f"{how}, at or before {place(node)}"

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, ops
-from ..autograd.graph import parents
-from ..autograd.storage import assign, assign_grad, raw, raw_grad
+from ..autograd.internals.storage import array_of, assign, assign_grad, grad_of
+from ..autograd.internals.traversal import inputs_needing_grad, parents
 from ..optim.optimizer import GradientOptimizer, Optimizer
 from .anatomy import Anatomy
 from .findings import Finding
@@ -29,7 +29,7 @@ def length(arrays: Iterable[Any]) -> float:
 def spoilt_gradients(net: Anatomy) -> Iterator[Finding]:
     """A `.grad` that is not finite, though this graph's gradient is."""
     for node in net.gradients:
-        if not node.inputs and (g := raw_grad(node)) is not None and not math.isfinite(size := magnitude(g)):
+        if not node.inputs and (g := grad_of(node)) is not None and not math.isfinite(size := magnitude(g)):
             yield Finding.at(
                 net,
                 node,
@@ -43,17 +43,17 @@ def spoilt_gradients(net: Anatomy) -> Iterator[Finding]:
 
 def leftover_gradients(net: Anatomy, optimizer: Optimizer | None) -> Iterator[Finding]:
     # Until backward() has run on this loss, zero_grad() may be yet to come.
-    passes = raw_grad(net.root) if net.root.size == 1 and net.root.inputs else None
+    passes = grad_of(net.root) if net.root.size == 1 and net.root.inputs else None
     if passes is None or np.ravel(passes)[0] not in range(1, 100) or _is_a_share(net.root):
         return
-    leaves = [x for x in net.gradients if not x.inputs and raw_grad(x) is not None]
+    leaves = [x for x in net.gradients if not x.inputs and grad_of(x) is not None]
     trained = set(optimizer.params) if optimizer else {x for x in leaves if id(x) in net.paths}
     leaves = [x for x in leaves if x in trained or not trained]
-    stale = [x for x in leaves if _holds_more(raw_grad(x), net.gradients[x], net.value(x))]
+    stale = [x for x in leaves if _holds_more(grad_of(x), net.gradients[x], net.value(x))]
     if not trained and 2 * sum(len(net.uses[x]) for x in stale) <= sum(len(net.uses[x]) for x in leaves):
         return  # Nobody clears the .grad of data that happens to be a Value.
-    own, held = length(net.gradients[x] for x in stale), length(map(raw_grad, stale))
-    extra = length(raw_grad(x) - net.gradients[x] for x in stale)
+    own, held = length(net.gradients[x] for x in stale), length(map(grad_of, stale))
+    extra = length(grad_of(x) - net.gradients[x] for x in stale)
     if stale and min(extra, held) > own / 4 and not _is_part_of_a_loss(net.root):
         oldest = min(stale, key=lambda x: x.serial)
         yield Finding.at(
@@ -82,9 +82,9 @@ def _holds_more(held: Any, own: Any, weights: Any) -> bool:
 
 def _is_a_share(loss: Any) -> bool:
     """Whether a mean loss was scaled down, as each is when batches are added up on purpose."""
-    if loss.op not in (ops.divide, ops.multiply) or len(loss.live) != 1:
+    if loss.op not in (ops.divide, ops.multiply) or len(inputs_needing_grad(loss)) != 1:
         return False
-    whole = loss.inputs[loss.live[0]]
+    whole = loss.inputs[inputs_needing_grad(loss)[0]]
     is_mean = whole.op and (whole.op.name == "mean" or (is_loss(whole) and whole.op.name != "sse_loss"))
     return bool(is_mean and abs(loss.saved[0]) < abs(whole.saved[0]))
 
@@ -93,7 +93,7 @@ def _is_part_of_a_loss(part: Value) -> bool:
     """Whether the backward pass began further on. A Value does not know its users, but Python does."""
     holders = [holder for holder in gc.get_referrers(part) if type(holder) is tuple]
     users = [user for user in gc.get_referrers(*holders) if isinstance(user, Value)] if holders else []
-    return any(raw_grad(user) is not None and any(x is part for x in parents(user)) for user in users)
+    return any(grad_of(user) is not None and any(x is part for x in parents(user)) for user in users)
 
 
 def rate_too_high(net: Anatomy, optimizer: GradientOptimizer) -> Iterator[Finding]:
@@ -152,7 +152,7 @@ def _steps(net: Anatomy, optimizer: GradientOptimizer) -> Iterator[Rehearsal]:
         for p, copy in copies.items():
             assign_grad(copy, gradients[p])
         twin.step()
-        yield (rehearsal := Rehearsal(net, {p: raw(copy) for p, copy in copies.items()}))
+        yield (rehearsal := Rehearsal(net, {p: array_of(copy) for p, copy in copies.items()}))
         gradients = rehearsal.gradients()
 
 

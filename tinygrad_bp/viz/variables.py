@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from ..autograd import Value
-from ..autograd.observer import NUMPY, PACKAGE
+from ..autograd.base.call_sites import NUMPY, PACKAGE
 
 LONGEST_LIST = 1000  # Longer ones hold data, and are not searched.
 STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")

@@ -6,7 +6,7 @@ import unicodedata
 from typing import Any
 
 from ...graph.nodes import Node
-from ...graph.rows import resolved
+from ...graph.rows.independence import resolved
 from ..columns import Categories
 from ..traced import Program
 from .arrays import Array

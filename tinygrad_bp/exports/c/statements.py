@@ -10,7 +10,7 @@ import numpy as np
 
 from ...autograd import Op, array_ops, ops
 from ...graph.nodes import Node
-from ...graph.rows import resolved
+from ...graph.rows.independence import resolved
 from ..notation import array_names
 from ..traced import Program
 from .arrays import Array, Storage, View, whole

@@ -18,8 +18,12 @@ from typing import Any
 import numpy as np
 
 from ...autograd import Op, Value
+from ...autograd.base.mode import mode
 
-USER = ""  # stands for all code but ours, which goes by its package
+# Code goes by who wrote it: one of our packages, such as "nn"; a library whose globals bear on no result; or
+# anyone else, wherever it is installed.
+USER, LIBRARY = "user", "library"
+NUMERICAL = ("numpy", "scipy", "pandas")
 SCALARS = (float, int, complex, str, bytes, type(None))
 CONTAINERS = (dict, list, set, deque)
 STATELESS = (*SCALARS, np.number, np.bool_, np.dtype, np.ufunc, type(np.sum), CodeType, FrameType)
@@ -27,10 +31,16 @@ IMMUTABLE_TYPE = 1 << 8  # CPython's flag for a class that is written in C
 
 
 @functools.cache
-def package_of(module: Any) -> str:
-    """Which of our packages a module is in, such as "nn"; or USER."""
+def author_of(module: Any) -> str:
     top, _, rest = str(module).partition(".")
-    return rest.partition(".")[0] if top == "tinygrad_bp" else USER
+    if top == "tinygrad_bp":
+        return rest.partition(".")[0]
+    is_library = top in NUMERICAL or top in sys.stdlib_module_names or top.startswith("namedtuple_")
+    return LIBRARY if is_library else USER
+
+
+def is_ours(module: Any) -> bool:
+    return author_of(module) not in (USER, LIBRARY)
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -43,19 +53,19 @@ def is_same(a: Any, b: Any) -> bool:
 def is_stateless(item: Any) -> bool:
     kind = type(item)
     if issubclass(kind, type):
-        return bool(item.__flags__ & IMMUTABLE_TYPE) or package_of(item.__module__) == "autograd"
+        return bool(item.__flags__ & IMMUTABLE_TYPE) or author_of(item.__module__) == "autograd"
     if kind is list:  # In such lists pandas notes each view that is taken.
         return bool(item) and type(item[0]) is weakref.ref
     if kind is dict:  # a module's globals, as functions written in Cython hold them
-        return "__spec__" in item
+        return "__spec__" in item or item is sys.modules
     if kind is FunctionType:
-        return bool(package_of(item.__globals__.get("__name__"))) and not item.__closure__
+        return is_ours(item.__globals__.get("__name__")) and not item.__closure__
     if (
-        package_of(kind.__module__) and hasattr(kind, "__get__") and not callable(item)
+        is_ours(kind.__module__) and hasattr(kind, "__get__") and not callable(item)
     ):  # our descriptors, such as `lr`
         return True
-    is_output = item is sys.stdout or item is sys.stderr or kind.__module__ == "logging"
-    return issubclass(kind, STATELESS) or is_output or (issubclass(kind, Op) and item.built_in)
+    is_aside = item is sys.stdout or item is sys.stderr or item is mode
+    return issubclass(kind, STATELESS) or is_aside or (issubclass(kind, Op) and item.built_in)
 
 
 def is_part_of_a_model(item: Any, seen: set[int]) -> bool:
@@ -107,13 +117,13 @@ def position(item: Any) -> Any:
     try:
         return pickle.dumps(item) if is_random(item) else item.tell()
     except Exception:
-        return None if getattr(item, "closed", False) else object()
+        return None if is_random(item) or getattr(item, "closed", False) else object()
 
 
 def memory(item: Any) -> Any:
     """An array, or one over the memory of another object, such as a bytearray; otherwise None."""
     with contextlib.suppress(TypeError, ValueError, BufferError):
-        return np.asarray(item if isinstance(item, np.ndarray) else memoryview(item))
+        return np.asarray(item if isinstance(item, np.ndarray | np.void) else memoryview(item))
     return None
 
 

@@ -16,11 +16,10 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ...autograd import Value
-from ...autograd.observer import Shared
-from ...autograd.storage import assign, kept_data, kept_dtype, settled
+from ...autograd.internals.storage import Aliased, assign, snapshot_of, stored_data, stored_dtype
 from ..tracer import Tracer
 from . import objects
-from .objects import CONTAINERS, USER, contents, is_same, package_of
+from .objects import CONTAINERS, SCALARS, USER, author_of, contents, is_same
 
 MISSING = object()
 _is_trained = operator.attrgetter("requires_grad")
@@ -39,6 +38,7 @@ class Namespace:
     readers: set[str] = field(default_factory=set)  # whose names count: our `nn` reads only Modules, say
     global_names: set[str] = field(default_factory=set)
     is_open: bool = False
+    is_class: bool = False
 
 
 class Guards:
@@ -53,16 +53,18 @@ class Guards:
         self._instances: list[Any] = []
         self._holders: list[tuple[Any, str, tuple[Any, ...]]] = []  # containers, cells and slots
         self._checks: dict[Callable[[], bool], str] = {}  # each says whether some memory is unchanged
-        self._names: dict[str, set[str]] = defaultdict(set)  # by the package whose code uses them
+        self._names: dict[str, set[str]] = defaultdict(set)  # by the author whose code uses them
+        self._called: dict[str, set[str]] = defaultdict(set)  # those that it uses only for calls
         self._seen: dict[int, Reached] = {}
         self._ran: set[int] = set()
         self._uncalled: dict[int, list[FunctionType]] = defaultdict(list)  # by their code
         self._walk([(root, "an argument", False) for root in roots])
 
-    def add_code(self, code: CodeType, package: str, names: Iterable[str]) -> None:
+    def add_code(self, code: CodeType, author: str, names: Iterable[str], called: Iterable[str]) -> None:
         """Follow the attributes that this code names, and the closures of the functions that have it."""
         self._ran.add(id(code))
-        self._add_names(package, names)
+        self._add_names(self._names, author, names)
+        self._add_names(self._called, author, [code.co_name, *called])
         self._walk([x for function in self._uncalled.pop(id(code), ()) for x in self._closure(function)])
 
     def add_globals(self, space: dict[str, Any], names: Iterable[str], imported: Iterable[Any]) -> None:
@@ -73,10 +75,10 @@ class Guards:
         """Follow every attribute of those items that were there before the call, and of all inside them."""
         self._walk([(x, self._seen[id(x)][1], True) for x in items if id(x) in self._seen])
 
-    def _add_names(self, package: str, names: Iterable[str]) -> None:
-        if not self._names[package].issuperset(names):
-            self._names[package].update(names)
-            self._unsearched.update(x for x in self._namespaces.values() if package in x.readers)
+    def _add_names(self, known: dict[str, set[str]], author: str, names: Iterable[str]) -> None:
+        if not known[author].issuperset(names):
+            known[author].update(names)
+            self._unsearched.update(x for x in self._namespaces.values() if author in x.readers)
 
     def _namespace(self, attributes: dict[str, Any], *readers: str) -> Namespace:
         if id(attributes) not in self._namespaces:
@@ -88,9 +90,11 @@ class Guards:
 
     def _named_among(self, space: Namespace, items: dict[str, Any]) -> set[str]:
         names = set(items) if space.is_open else items.keys() & space.global_names
-        for package in space.readers:
-            names |= items.keys() & self._names[package]
-            if package != USER and "vars" in self._names[package]:  # as in model.parameters()
+        for author in space.readers:
+            names |= items.keys() & self._names[author]
+            # `optimizer.step()` does not read a counter that is called `step`.
+            names |= {x for x in items.keys() & self._called[author] if type(items[x]) not in SCALARS}
+            if author == "nn" and "vars" in self._names[author]:  # as in model.parameters()
                 names |= {name for name in items if objects.is_part_of_a_model(items[name], set())}
         return names
 
@@ -100,12 +104,12 @@ class Guards:
                 space = self._unsearched.pop()
                 for name in self._named_among(space, space.unnamed):
                     space.named[name] = space.unnamed.pop(name)
-                    waiting.append((space.named[name], name, space.is_open))
+                    waiting.append((space.named[name], name, space.is_open and not space.is_class))
                 continue
             item, _, is_open = reached = waiting.pop()
             before = self._seen.get(id(item))
             if type(item) is str:
-                self._add_names(USER, item.split("."))  # It may be passed to getattr.
+                self._add_names(self._names, USER, item.split("."))  # It may be passed to getattr.
             elif not objects.is_stateless(item) and (before is None or (is_open and not before[2])):
                 self._seen[id(item)] = reached
                 waiting += self._inside(*reached, is_new=before is None)
@@ -119,21 +123,21 @@ class Guards:
     def _inside(self, item: Any, name: str, is_open: bool, is_new: bool) -> list[Reached]:
         """Record one object, and return those that it leads to."""
         kind = type(item)  # An object may claim another `__class__`.
-        self.has_tracers |= type(kept_data(item) if issubclass(kind, Value) else item) is Tracer
+        self.has_tracers |= type(stored_data(item) if issubclass(kind, Value) else item) is Tracer
         if issubclass(kind, ModuleType):
             self._namespace(vars(item), USER)
             return []
-        if package_of(kind.__module__) in ("graph", "compiler"):  # a tracer, or a compiled function
+        if author_of(kind.__module__) in ("graph", "compiler"):  # a tracer, or a compiled function
             return [(getattr(item, "__wrapped__", None), name, is_open)]
         if objects.has_position(item):
             self.positions.append((item, name, objects.position(item)))
             return []
         classes = list((item if issubclass(kind, type) else kind).__mro__)
-        found, attributes = classes, objects.attributes(item)
+        found, attributes = list(classes), objects.attributes(item)
         if attributes is not None:
-            space = self._namespace(attributes, USER, *(package_of(base.__module__) for base in classes))
-            space.is_open |= is_open
-            found += space.named.values()
+            space = self._namespace(attributes, USER, *(author_of(base.__module__) for base in classes[:-1]))
+            space.is_open, space.is_class = space.is_open or is_open, issubclass(kind, type)
+            found += () if space.is_class else space.named.values()
         if kind is FunctionType and id(item.__code__) in self._ran:
             return self._closure(item)
         if kind is FunctionType:
@@ -148,7 +152,7 @@ class Guards:
         if has_attributes:
             self._instances.append(item)
         if isinstance(item, Value):
-            self.values[item] = kept_data(item), settled(kept_data(item))
+            self.values[item] = stored_data(item), snapshot_of(stored_data(item))
         elif isinstance(item, contextvars.ContextVar):
             self._checks[lambda: item.get(None) is held[0]] = name
         elif (memory := objects.memory(item)) is not None:
@@ -165,7 +169,7 @@ class Guards:
         finally:
             for value, (kept, numbers) in self.values.items():
                 assign(value, kept)
-                if type(kept) is Shared:
+                if type(kept) is Aliased:
                     kept.array[...] = numbers
 
     def rebound(self) -> list[tuple[dict[str, Any], str]]:
@@ -223,5 +227,5 @@ class Guards:
             *map(type, self._instances),
             *map(vars, self._instances),
             *map(_is_trained, self.values),
-            *map(kept_dtype, self.values),
+            *map(stored_dtype, self.values),
         )

@@ -5,14 +5,17 @@ import functools
 import gc
 import linecache
 import os
+import re
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from ...autograd.mode import mode, switched
-from ...autograd.observer import line_of
-from .objects import USER, is_random, package_of, position
+import numpy as np
+
+from ...autograd.base.call_sites import call_site, line_of
+from ...autograd.base.mode import mode, set_mode
+from .objects import LIBRARY, NUMERICAL, USER, author_of, is_ours, is_random, position
 from .state import Guards
 
 T = TypeVar("T")
@@ -24,10 +27,14 @@ DRAWS = "draws random numbers"
 OUTSIDE = {
     **dict.fromkeys(["time", "now", "utcnow", "today"], "reads the clock"),
     **dict.fromkeys(["urandom", "seed"], DRAWS),
-    **dict.fromkeys(["open", "input", "fromfile", "tofile", "_sqlite3", "_socket"], "reads or writes a file"),
-    **dict.fromkeys(["posix", "nt", "_posixsubprocess", "select"], "calls the operating system"),
-    **dict.fromkeys(["start_new_thread", "start_joinable_thread", "_queue"], "uses another thread"),
+    **dict.fromkeys(["open", "input", "fromfile", "tofile", "sqlite3", "socket"], "reads or writes a file"),
+    **dict.fromkeys(["posix", "nt", "posixsubprocess", "select"], "calls the operating system"),
+    **dict.fromkeys(["start_new_thread", "start_joinable_thread", "queue"], "uses another thread"),
 }
+# The modules whose C functions change nothing, or only what the guards can see.
+HARMLESS = {*NUMERICAL, "builtins", "math", "cmath", "operator", "itertools", "functools", "collections"}
+HARMLESS |= {"abc", "array", "bisect", "contextvars", "heapq", "io", "random", "re", "sre", "sys", "thread"}
+HARMLESS |= {"datetime", "struct", "types", "typing", "warnings", "weakref"}
 
 
 class Watch:
@@ -39,7 +46,7 @@ class Watch:
         self.output = ""  # nor a print, which may be a mere help with debugging.
         self.unseen = ""  # what it did out of the hook's sight, such as an import
         self.users_code: list[CodeType] = []
-        self._recorded: dict[tuple[int, int], CodeType] = {}
+        self._recorded: dict[tuple[int, int, bool], CodeType] = {}
         self._our_code: set[int] = set()  # One look at that is enough.
         self._skipping: tuple[FrameType, set[str]] | None = None  # until this frame has such an event
 
@@ -52,7 +59,7 @@ class Watch:
                 for watch in watches:
                     watch._see(frame, event, argument)
 
-        with switched(watches=watches, jit_disabled=True):
+        with set_mode(watches=watches, jit_disabled=True):
             gc.disable()  # A collection would run finalisers, which are not the function's doing.
             sys.setprofile(hook)
             try:
@@ -85,9 +92,9 @@ class Watch:
         if self._skipping:
             if frame is self._skipping[0] and event in self._skipping[1]:
                 self._skipping = None
-        elif package := package_of(frame.f_globals.get("__name__")):
+        elif is_ours(module := frame.f_globals.get("__name__")):
             self._our_code.add(id(code))
-            self.guards.add_code(code, package, [code.co_name, *code.co_names, *_texts(code)])
+            self.guards.add_code(code, author_of(module), [*code.co_names, *_texts(code)], ())
         elif event in ("call", "c_call") and (user := _user_behind(frame)):
             place = user.f_code.co_filename, user.f_lineno
             if _is_output(frame, function):
@@ -96,35 +103,43 @@ class Watch:
             elif code.co_name == "_find_and_load":
                 self.unseen, self._skipping = _at("imports a module", *place), (frame, {"return"})
             elif event == "call":
-                self._see_code(frame, is_users=frame is user)
+                self._see_code(frame, user)
             else:
                 self._see_builtin(function, place)
 
-    def _see_code(self, frame: FrameType, is_users: bool) -> None:
+    def _see_code(self, frame: FrameType, user: FrameType) -> None:
         code, space = frame.f_code, frame.f_globals
-        if (id(code), id(space)) not in self._recorded:
-            self._recorded[id(code), id(space)] = code
-            self.users_code += [code] if is_users else []
-            global_names, attribute_names, imports = _named_by(code)
-            self.guards.add_code(code, USER, attribute_names)
-            if not str(space.get("__name__")).startswith("numpy."):  # Like ours, they bear on no result.
-                self.guards.add_globals(space, global_names, map(sys.modules.get, imports))
-        if not REFLECTION.isdisjoint(code.co_names):
-            self.guards.open([*frame.f_locals.values(), *map(space.get, code.co_names)])
+        names = _named_by(code)
+        # Python's library has state that the user may read, as `os.getenv` does. NumPy's is its generator.
+        reads_globals = user in (frame, frame.f_back) and not str(space.get("__name__")).startswith(NUMERICAL)
+        if (id(code), id(space), reads_globals) not in self._recorded:
+            self._recorded[id(code), id(space), reads_globals] = code
+            self.users_code += [code] if frame is user else []
+            self.guards.add_code(code, USER if frame is user else LIBRARY, names.attributes, names.methods)
+            if reads_globals or frame is user:
+                self.guards.add_globals(space, names.globals, map(sys.modules.get, names.imports))
+            elif "random" in names.attributes:
+                self.guards.add_globals(vars(np.random), ["rand"], ())
+        if names.are_computed:
+            self.guards.open(
+                [*frame.f_locals.values(), *map(space.get, names.globals if frame is user else ())]
+            )
 
     def _see_builtin(self, function: Any, place: tuple[str, int]) -> None:
-        owner = function.__self__ if isinstance(function.__self__, type) else type(function.__self__)
+        kind = function.__self__ if isinstance(function.__self__, type) else type(function.__self__)
+        owner = next((base for base in kind.__mro__ if function.__name__ in vars(base)), kind)
         name, module = function.__name__, function.__module__ or owner.__module__
-        if what := OUTSIDE.get(name) or OUTSIDE.get(module):
+        top = module.partition(".")[0].lstrip("_")
+        if what := OUTSIDE.get(name) or OUTSIDE.get(top):
             self.effects.append(_at(what, *place))
-        elif module.partition(".")[0] not in (*sys.stdlib_module_names, "numpy", "scipy", "pandas"):
+        elif top not in HARMLESS:
             self.unseen = _at(f"calls {module}.{name}, whose compiled code cannot be watched,", *place)
 
 
 def note_effect(what: str) -> None:
     """Declare an effect of our own code, whose globals are not watched."""
     for watch in mode.watches:
-        watch.effects.append(_at(what, *line_of(mode.observer.origin())))
+        watch.effects.append(_at(what, *line_of(call_site())))
 
 
 def _at_a_debuggers_prompt(function: Callable[[], T]) -> T:
@@ -148,41 +163,57 @@ def _at(what: str, file: str, line: Any) -> str:
 
 
 def _user_behind(frame: Any) -> FrameType | None:
-    """The user's frame for which this one runs; None if it is NumPy or Python's library, working for us."""
+    """The user's frame for which this one runs; None if it is a library that is working for us."""
     while frame:
-        module = str(frame.f_globals.get("__name__"))
-        top = module.partition(".")[0]
-        is_standard = top in sys.stdlib_module_names and frame.f_code.co_filename.startswith(STANDARD_LIBRARY)
-        if not (is_standard or top == "numpy" or top.startswith("namedtuple_")):
-            return None if package_of(module) else frame
+        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        only_named_so = module.partition(".")[0] in sys.stdlib_module_names and not file.startswith(
+            STANDARD_LIBRARY
+        )
+        if author_of(module) != LIBRARY or only_named_so:
+            return None if is_ours(module) else frame
         frame = frame.f_back
     return None
 
 
 def _is_output(frame: FrameType, builtin: Any) -> bool:
-    streams = sys.stdout, sys.stderr
+    streams, code = (sys.stdout, sys.stderr), frame.f_code
     if builtin is not None:
         return builtin.__name__ in ("print", "warn", "breakpoint") or any(
             builtin.__self__ is x for x in streams
         )
-    if frame.f_code.co_name in ("write", "flush"):  # A notebook's streams are written in Python.
-        return any(frame.f_locals.get("self") is stream for stream in streams)
-    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("logging", "_log")
+    if code.co_name in ("write", "flush"):  # A notebook's streams are written in Python.
+        return any(getattr(getattr(x, code.co_name, None), "__code__", None) is code for x in streams)
+    return (frame.f_globals.get("__name__"), code.co_name) == ("logging", "_log")
 
 
 def _texts(code: CodeType) -> list[str]:
-    return [part for x in code.co_consts if type(x) is str for part in x.split(".") if part.isidentifier()]
+    """The attributes that a code's strings may name, as in `attrgetter("a.b")` or `"{0.b}".format(a)`."""
+    texts = [x for x in code.co_consts if type(x) is str]
+    return [name for text in texts for name in re.findall(r"(?:^|\.)(\w+)(?=$|[.}!:])", text)]
+
+
+class Names(NamedTuple):
+    globals: set[str]
+    attributes: set[str]
+    methods: set[str]
+    imports: set[str]
+    are_computed: bool  # as by getattr or a `match`, so that any attribute may be read
 
 
 @functools.lru_cache(4096)
-def _named_by(code: CodeType) -> tuple[set[str], set[str], set[str]]:
-    """The globals that some code uses, the attributes, and the modules that it imports."""
-    steps = list(dis.get_instructions(code))
-
-    def operands(*endings: str) -> set[str]:
-        return {step.argval for step in steps if step.opname.endswith(endings)}
-
-    attributes = {code.co_name, *_texts(code), *operands("_ATTR", "_METHOD", "_FROM")}
-    names, imports = operands("_GLOBAL", "_NAME"), operands("IMPORT_NAME")
-    imports |= {name.partition(".")[0] for name in imports}
-    return names | attributes if "globals" in names else names, attributes, imports
+def _named_by(code: CodeType) -> Names:
+    computed = not REFLECTION.isdisjoint(code.co_names)
+    names = Names(set(), set(_texts(code)), set(), set(), computed)
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_METHOD" or (step.opname == "LOAD_ATTR" and "NULL|self" in step.argrepr):
+            names.methods.add(step.argval)
+        elif step.opname.endswith(("_ATTR", "_FROM")):
+            names.attributes.add(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            names.imports.update([step.argval, step.argval.partition(".")[0]])
+        elif step.opname.endswith(("_GLOBAL", "_NAME")):
+            names.globals.add(step.argval)
+        computed |= step.opname == "MATCH_CLASS"
+    if "globals" in names.globals:
+        names.globals.update(names.attributes)
+    return names._replace(are_computed=computed)

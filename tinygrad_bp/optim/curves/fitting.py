@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...autograd.mode import switched
+from ...autograd.base.mode import set_mode
 from ...autograd.value import leaf
 from ..jacobian import check_size
 from ..settings import checked_count
@@ -55,7 +55,7 @@ def least_squares(
     parameters = Parameters(start, bounds)
     check_size(len(parameters.start), len(parameters.start))
     function = Function(residuals, parameters, sigma)
-    with switched(recording=True, jit_disabled=True), np.errstate(all="ignore"):
+    with set_mode(grad_enabled=True, jit_disabled=True), np.errstate(all="ignore"):
         for way in ways_for(function, parameters.start, USUAL_PASSES):
             lead = Residuals(function) if way.is_slow else way
             first = rescaled(Objective(lead), _at_the_start(Objective(lead)))

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...autograd import Value, no_grad
-from ...autograd.convert import as_floats, as_numbers, position, same_but_for_ones
-from ...autograd.graph import column_meets_vector
-from ...autograd.inputs import as_operand
-from ...autograd.value import leaf, raw
+from ...autograd.base.convert import as_floats, as_numbers, position, same_but_for_ones
+from ...autograd.internals.inputs import as_operand
+from ...autograd.internals.storage import array_of
+from ...autograd.internals.traversal import column_meets_vector
+from ...autograd.value import leaf
 from .parameters import Parameters
 
 
@@ -37,7 +38,7 @@ class Function:
             if self.shape is None or not self.has_worked:
                 raise
             return np.full(math.prod(self.shape), np.nan)  # `math.log(-1)` says what NumPy says by NaN.
-        result = raw(self._weighted(answer))
+        result = array_of(self._weighted(answer))
         if self.has_worked and result.shape != self.shape:
             raise ValueError(
                 f"The function's result changed from shape {self.shape} to {result.shape}. Keep it fixed."
@@ -94,7 +95,7 @@ def _whole(answer: Any) -> Any:
 
 
 def _checked_sigma(sigma: Any) -> np.ndarray:
-    numbers = np.asarray(as_floats(raw(_whole(sigma)), np.float64, "sigma"))
+    numbers = np.asarray(as_floats(array_of(_whole(sigma)), np.float64, "sigma"))
     if not (good := (numbers > 0) & (numbers < np.inf)).all():
         where, number = first_failure(good, numbers)
         raise ValueError(

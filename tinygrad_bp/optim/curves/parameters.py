@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...autograd.convert import as_floats
-from ...autograd.value import raw
+from ...autograd.base.convert import as_floats
+from ...autograd.internals.storage import array_of
 
 
 class Parameters:
@@ -17,7 +17,7 @@ class Parameters:
         start = _without_pandas(start)
         self.is_named = isinstance(start, Mapping)
         given = start if self.is_named else {"x": start}
-        numbers = {name: as_floats(raw(x), np.float64, "The start") for name, x in given.items()}
+        numbers = {name: as_floats(array_of(x), np.float64, "The start") for name, x in given.items()}
         self.shapes = {name: x.shape for name, x in numbers.items()}
         self.start = np.concatenate([np.zeros(0), *numbers.values()], axis=None)
         if not (self.start.size and np.isfinite(self.start).all()):
@@ -66,7 +66,7 @@ class Parameters:
             raise ValueError(f"{what} names {unknown[0]!r}, but the start has no such parameter.")
         parts = []
         for name, shape in self.shapes.items():
-            given = np.array(raw(side.get(name)), object)
+            given = np.array(array_of(side.get(name)), object)
             numbers = as_floats(np.where(np.equal(given, None), none, given), np.float64, what)  # type: ignore[call-overload]
             if numbers.size != 1 and numbers.shape != shape:
                 raise ValueError(

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ...autograd import Value
-from ...autograd.value import leaf, raw
+from ...autograd.internals.storage import array_of
+from ...autograd.value import leaf
 from ...graph.nodes import Graph
 from ...graph.trace import trace
 from ..damping import EPS
@@ -63,8 +64,8 @@ class Traced(Residuals):
 
     def __init__(self, function: Function, graph: Graph, passes: int) -> None:
         super().__init__(function)
-        self.graph, self.passes, self.careful = graph, passes, False
-        self.runner = runner_for(graph, passes, careful=False)
+        self.graph, self.passes, self.nan_safe = graph, passes, False
+        self.runner = runner_for(graph, passes, nan_safe=False)
         self.is_slow = _is_long_and_thin(graph)
 
     def values(self, x: np.ndarray) -> np.ndarray:
@@ -74,9 +75,9 @@ class Traced(Residuals):
         return self.runner.blocks(x)
 
     def take_care(self) -> bool:
-        if self.careful:
+        if self.nan_safe:
             return False
-        self.careful, self.runner = True, runner_for(self.graph, self.passes, careful=True)
+        self.nan_safe, self.runner = True, runner_for(self.graph, self.passes, nan_safe=True)
         return True
 
     def fault(self, x: np.ndarray, true: np.ndarray, signal: float) -> str | None:
@@ -100,12 +101,12 @@ class Recorded(Residuals):
         result = self.function(variable)
         check_size(result.size, len(x))
         block = np.zeros((len(x) + 1, result.size))
-        block[-1] = np.ravel(raw(result))
+        block[-1] = np.ravel(array_of(result))
         if isinstance(result, Value):
             recording = Recording(result, [variable])
             self.is_slow = _is_long_and_thin(recording.graph)
             if recording.is_all_ours and len(x) * result.size < len(recording.results) * 2**12:
-                tape = Tape(recording.graph, careful=True)
+                tape = Tape(recording.graph, nan_safe=True)
                 (slopes,) = tape.tangents(tape.given(recording.numbers, recording.results), [np.eye(len(x))])
                 block[:-1] = slopes.reshape(len(x), -1)
             else:
@@ -141,7 +142,7 @@ def ways_for(function: Function, x: np.ndarray, passes: int) -> Iterator[Residua
     `passes` is about how many Jacobians will be wanted.
     """
     try:
-        graph = trace(lambda x: [function(x).astype(float)], [x], careful=True)
+        graph = trace(lambda x: [function(x).astype(float)], [x], nan_safe=True)
         traced = None if graph.assigned else Traced(function, graph, passes)
     except Exception:  # A real fault in the function shows below, on real numbers.
         traced = None

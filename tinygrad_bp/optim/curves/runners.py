@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from ...autograd import TraceError, array_ops
-from ...autograd.value import raw
+from ...autograd.internals.storage import array_of
 from ...compiler.machine import Machine, can_compile
 from ...compiler.payoff import repays_compiling
 from ...compiler.stage import Stage, StateSlots
 from ...graph.interpreter import current
-from ...graph.loops import loop
 from ...graph.nodes import Graph, Node, needed
-from ...graph.row_jacobian import GraphJacobian
-from ...graph.row_rules import Rows, is_followed
-from ...graph.rows import in_order, one_row, resolved
+from ...graph.rows.independence import in_order, one_row, resolved
+from ...graph.rows.jacobian import GraphJacobian
+from ...graph.rows.rules import Rows, is_followed
 from ...graph.simplify import simplified
 from ...graph.trace import trace
+from ...graph.transforms.loops import loop
 from ..jacobian import LARGEST_MATRIX, check_size
 from .local import Blocks
 from .tape import Tape
@@ -33,8 +33,8 @@ MANY_PARAMETERS = 16  # Beyond this, one backward pass for each row beats carryi
 class Interpreted:
     """A graph of the parameters and any further inputs, on NumPy."""
 
-    def __init__(self, graph: Graph, careful: bool) -> None:
-        self.tape, self.seed = Tape(graph, careful=careful), np.eye(graph.arguments[0].shape[0])
+    def __init__(self, graph: Graph, nan_safe: bool) -> None:
+        self.tape, self.seed = Tape(graph, nan_safe=nan_safe), np.eye(graph.arguments[0].shape[0])
         self._last: tuple[bytes, Any] = b"", None
 
     def _known(self, x: np.ndarray, data: Sequence[Any]) -> list[Any]:
@@ -54,7 +54,7 @@ class Backwards(Interpreted):
     """With the Jacobian that networks use."""
 
     def __init__(self, graph: Graph, jacobian: GraphJacobian) -> None:
-        super().__init__(graph, careful=False)
+        super().__init__(graph, nan_safe=False)
         self.jacobian = jacobian
 
     def blocks(self, x: np.ndarray, *data: Any) -> Blocks:
@@ -81,7 +81,7 @@ class Compiled:
             slot[...] = numbers
         self.run()
         block = self.machine.slots["block"]
-        return block * np.nan if self.machine.doubted() else block
+        return block * np.nan if self.machine.failed_a_check() else block
 
     def values(self, *inputs: Any) -> np.ndarray:
         return self._block(inputs)[-1].copy()
@@ -112,7 +112,7 @@ class ByRows:
             yield block[:, done * block.shape[1] // self.height :]
 
 
-def runner_for(graph: Graph, passes: int, careful: bool) -> Any:
+def runner_for(graph: Graph, passes: int, nan_safe: bool) -> Any:
     """Something with the `values` and `blocks` of a graph's output, for about this many passes."""
     graph = _closed(graph)
     width, count = graph.arguments[0].shape[0], math.prod(graph.outputs[0].shape)
@@ -123,26 +123,26 @@ def runner_for(graph: Graph, passes: int, careful: bool) -> Any:
             if jacobian.dense_rows <= width or tangent > LARGEST_MATRIX // 4:
                 return Backwards(graph, jacobian)
     if width * count > 2 * BLOCK:
-        by_rows = _by_rows(graph, lambda part, parts: _quickest(part, passes * parts, careful))
+        by_rows = _by_rows(graph, lambda part, parts: _quickest(part, passes * parts, nan_safe))
         if by_rows:
             return by_rows
     check_size(count, width)
     if _has_loop(graph):
-        return _quickest(graph, passes, careful)
-    return Interpreted(graph, careful)
+        return _quickest(graph, passes, nan_safe)
+    return Interpreted(graph, nan_safe)
 
 
-def _quickest(graph: Graph, calls: int, careful: bool) -> Interpreted | Compiled:
+def _quickest(graph: Graph, calls: int, nan_safe: bool) -> Interpreted | Compiled:
     def both(x: Any, *data: Any) -> list[Any]:
-        tape = Tape(graph, careful=careful)
+        tape = Tape(graph, nan_safe=nan_safe)
         known = tape.values([x, *data])
         return [_block(known[tape.outputs[0]], *tape.tangents(known, [np.eye(len(x))]))]
 
-    whole = trace(both, graph.arguments, careful=True)
+    whole = trace(both, graph.arguments, nan_safe=True)
     if repays_compiling([whole], calls) and can_compile():
         with contextlib.suppress(TraceError):  # An op may have no lowering.
             return Compiled(whole)
-    return Interpreted(_unrolled(graph), careful)
+    return Interpreted(_unrolled(graph), nan_safe)
 
 
 def _block(residuals: Any, slopes: Any) -> Any:
@@ -152,7 +152,7 @@ def _block(residuals: Any, slopes: Any) -> Any:
 def _closed(graph: Graph) -> Graph:
     """With the Values that it reads as constants, and no checks. It refuses a user's op, which may err."""
     for node, value in zip(graph.captured.values(), current(graph)):
-        node.data = np.asarray(raw(value))
+        node.data = np.asarray(array_of(value))
     _check_ops(graph)
     return Graph(graph.arguments, {}, graph.steps, graph.outputs)
 

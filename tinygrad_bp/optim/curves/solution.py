@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...autograd.mode import switched
+from ...autograd.base.mode import set_mode
 from .function import Function
 from .local import Inverse
 from .objective import Objective
@@ -58,7 +58,7 @@ class Solution:
         if not callable(f):
             raise TypeError("derived needs a function of the parameters, such as lambda p: p[0] / p[1].")
         function, x = Function(f, self._parameters), self._vector
-        with switched(recording=True, jit_disabled=True), np.errstate(all="ignore"):
+        with set_mode(grad_enabled=True, jit_disabled=True), np.errstate(all="ignore"):
             for way in ways_for(function, x, passes=1):
                 local, values = Objective(way).near(x), function.numbers(x)
                 if not way.fault(x, values, np.nan_to_num(local.signal)):

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from ...autograd import array_ops, ops
-from ...autograd.mode import mode, switched
-from ...autograd.value import raw
-from ...graph.batching import RULES, run_rows
+from ...autograd.base.mode import mode, set_mode
+from ...autograd.internals.storage import array_of
 from ...graph.interpreter import current
-from ...graph.jacobians import jvp
-from ...graph.loops import loop, looped, output, split
 from ...graph.nodes import Graph, Node, frozen
 from ...graph.trace import trace
+from ...graph.transforms.batching import RULES, run_rows
+from ...graph.transforms.jacobians import jvp
+from ...graph.transforms.loops import loop, looped, output, split
 
 ONE = np.float64(1)
 LINEAR = (array_ops.sum, array_ops.mean)
@@ -36,8 +36,8 @@ class Tape:
     All that can be decided beforehand is, since a small fit spends its time on Python and not on arithmetic.
     """
 
-    def __init__(self, graph: Graph, moving: Sequence[int] = (0,), careful: bool = False) -> None:
-        self.graph, self.moving, self.careful = graph, moving, careful
+    def __init__(self, graph: Graph, moving: Sequence[int] = (0,), nan_safe: bool = False) -> None:
+        self.graph, self.moving, self.nan_safe = graph, moving, nan_safe
         self.nodes = graph.inputs
         self.blank: list[Any] = [None] * len(self.nodes)  # a place for each node's numbers
         self.calls: list[Call] = []
@@ -49,7 +49,7 @@ class Tape:
         self._last_readers: dict[int, Push] = {}
         picked: dict[Any, Node] = {}
         for node in graph.steps:
-            if node.op is ops.detach or node.op is ops.refilled:  # A fit needs the numbers' own slope.
+            if node.op is ops.detach or node.op is ops.with_data:  # A fit needs the numbers' own slope.
                 self._places[node] = self._place(node.inputs[-1])
             elif node.op is array_ops.index and (twin := picked.setdefault(_pick(node), node)) is not node:
                 self._places[node] = self._places[twin]  # as p[0] is, at every step of a simulation
@@ -71,7 +71,7 @@ class Tape:
     def _add(self, node: Any) -> None:
         op, options = node.op, node.options
         sources, place = tuple(map(self._place, node.inputs)), self._place(node)
-        function = op if mode.observer.tracing else op.forward
+        function = op if mode.trace is not None else op.forward
         self.calls.append((partial(function, **options) if options else function, sources, place))
         moved = [
             i for i in (range(len(sources)) if op.variadic else op.with_rules) if sources[i] in self._live
@@ -117,7 +117,7 @@ class Tape:
     def tangents(self, known: list[Any], seeds: Sequence[Any]) -> list[Any]:
         """The outputs' tangents, given the `values` and the moving inputs' tangents."""
         found: list[Any] = [None] * len(known)
-        count, multiply = len(seeds[0]), _careful_product if self.careful else operator.mul
+        count, multiply = len(seeds[0]), _careful_product if self.nan_safe else operator.mul
         for place, seed in zip(self.moving, seeds):
             found[place] = seed
         for place, source, index in self.picks:
@@ -156,7 +156,9 @@ class Tape:
             return RULES[op](node, count, mapped, *given)  # It is linear, so it does the same to a tangent.
         graph = self._derivative(node, moved)
         flags = [False] * len(operands) + [True] * len(moved)
-        return raw(run_rows(graph, [*operands, *(given[i] for i in moved), *current(graph)], flags, count)[0])
+        return array_of(
+            run_rows(graph, [*operands, *(given[i] for i in moved), *current(graph)], flags, count)[0]
+        )
 
     def _derivative(self, node: Any, moved: list[int]) -> Graph:
         """The graph from any step's operands, and the changes in those that move, to its own change."""
@@ -172,9 +174,9 @@ class Tape:
 
         key = node.op, frozen(node.options), *moved, *((x.shape, x.dtype) for x in node.inputs)
         if key not in self._derivatives:
-            with switched(recording=True):
+            with set_mode(grad_enabled=True):
                 examples = [*node.inputs, *(node.inputs[i] for i in moved)]
-                self._derivatives[key] = trace(change, examples, careful=True)
+                self._derivatives[key] = trace(change, examples, nan_safe=True)
         return self._derivatives[key]
 
     def _through_loop(
@@ -186,7 +188,7 @@ class Tape:
         moving = [[i for i in places[0] if body.arguments[i].dtype.kind == "f"]]
         moving += [[i for i in group if tangents[i] is not None] for group in places[1:]]
         stacked = [k for k, y in enumerate(body.outputs) if k >= carries and y.dtype.kind == "f"]
-        tape = Tape(body, [i for group in moving for i in group], self.careful)
+        tape = Tape(body, [i for group in moving for i in group], self.nan_safe)
 
         def step(*arguments: Any) -> list[Any]:
             groups = split(arguments, *(len(group) for pair in zip(places, moving) for group in pair))

@@ -1,0 +1,74 @@
+"""Second derivatives at a kink that cancels, as in `norm(x) ** 2` at the origin.
+
+A cone has no slope at its tip, where we give 0. If the gradient `g` that reaches the tip is 0 as well, the
+whole may be smooth. `g · slope` is then `dg/dy` times `y · slope`, the slope of y²/2, which has no kink.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from ..array_ops import with_axes
+from ..backward import Node
+from ..base.mode import mode, rules_out
+from ..base.types import Operand
+from ..internals.storage import array_of
+from ..op import Op
+
+Gradients = dict[Node, Operand]
+
+
+def _root(*_: Operand) -> list[float] | None:
+    return [0.5] if mode.differentiating else None  # A lone first derivative keeps the zero convention.
+
+
+# For each op with a cusp at y = 0: the slopes of y²/2 by its inputs, or None if these have no such cusp.
+HALF_SQUARES: dict[Op, Any] = {
+    ops.absolute: lambda x: [x],
+    ops.sqrt: _root,
+    ops.power: lambda a, b: _root() if isinstance(b, float | np.floating) and b == 0.5 else None,
+}
+
+
+def curvatures(gradients: Gradients, gradients_of: Callable[[Node], Gradients]) -> Gradients:
+    """`dg/dy` at the tips that a backward pass on Values has met, by node; 0 elsewhere.
+
+    It is NaN where the `g` of one tip depends on another tip, as in `abs(x).sum() ** 2`, which is not smooth.
+    """
+    tips = {}
+    for node, g in gradients.items():
+        is_cone = node.op in HALF_SQUARES and node.needs_input_grad and getattr(g, "requires_grad", False)
+        if is_cone and HALF_SQUARES[node.op](*node.saved[1:], **node.options):
+            at_tip = (node.saved[0] == 0) & (array_of(g) == 0)
+            if not rules_out(at_tip.any()):
+                tips[node] = at_tip.astype(g.dtype)
+    if not tips:
+        return {}
+    # Weighing each tip differently shows whether its slope is all its own. Twins count as one tip.
+    twins = {node: (node.op, node.shape, *map(id, node.inputs)) for node in tips}
+    order = {twin: i for i, twin in enumerate(twins.values())}
+    weights = {x: 2 + np.cos(order[twins[x]] + np.arange(x.size) * 2**0.5).reshape(x.shape) for x in tips}
+    plain = gradients_of(sum((gradients[node] * tips[node]).sum() for node in tips))
+    weighed = gradients_of(sum((gradients[node] * (tips[node] * weights[node])).sum() for node in tips))
+    found = {}
+    for node in filter(plain.__contains__, tips):
+        is_own = abs(weighed[node] - plain[node] * weights[node]) <= 1e-4 * abs(weighed[node])
+        found[node] = np.where(tips[node], np.where(is_own, plain[node], np.nan), 0)
+    return found
+
+
+def with_curvature(
+    grads: list[tuple[int, Operand]], node: Node, curvature: Operand
+) -> list[tuple[int, Operand]]:
+    """The gradients that a node sends, with the curvature that they lack at its tips."""
+    slopes = HALF_SQUARES[node.op](*node.saved[1:], **node.options)
+    if node.op.kind == "axis":
+        curvature = with_axes(curvature, node.saved[1], node.options["axis"])
+    amended = []
+    for i, grad in grads:
+        term = curvature * np.where(curvature == 0, 0, slopes[i])
+        # A NaN belongs to the next derivative, not to this one.
+        amended.append((i, grad + ops.with_data(term, np.where(term == term, array_of(term), 0))))
+    return amended

@@ -1,0 +1,271 @@
+"""The Jacobian of a graph's output, a block of rows at a time.
+
+An ordinary backward pass adds up every row's gradient. Where each row of the output depends on its own
+row of the data, the Jacobian of one row is mapped over many. A graph that mixes rows takes the dense way.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...autograd import Value, array_ops, ops
+from ...autograd.base.mode import set_mode
+from ...autograd.functional.gradients import as_value
+from ...autograd.internals.nan_safe import has_nan
+from ...autograd.internals.storage import array_of
+from ...autograd.value import leaf
+from ...autograd.value import node as value_node
+from ..interpreter import computed, current, run
+from ..nodes import Graph, Node, needed
+from ..simplify import simplified
+from ..trace import trace
+from ..transforms.batching import run_rows
+from ..transforms.jacobians import jacobian_blocks
+from .independence import OneRow, downstream, in_order, one_row, resolved
+from .rules import is_followed
+
+Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
+Runner = Callable[[Sequence[Any]], list[Any]]
+
+BLOCK = 2**17  # numbers in a block: it stays in the processor's cache
+BLOCK_ROWS = 512  # at the least, or adding its share to JᵀJ costs more than computing it
+FEW_PARTS = 16  # Many joined parts, such as the states of a simulation, tend to share one long history.
+REARRANGING = (array_ops.reshape, array_ops.transpose, array_ops.concatenate, array_ops.stack)
+_KNOWN = ("a known result", 0)  # the origin of the steps that `with_results` adds
+
+
+def with_results(graph: Graph) -> Graph:
+    """The graph with each step's result as a further input, for a forward pass that is already done."""
+    results = [Node(node.shape, node.dtype) for node in graph.steps]
+    steps: list[Node] = []
+    new: dict[Node, Node] = {}
+    for node, result in zip(graph.steps, results):
+        steps.append(replace(node, inputs=tuple(new.get(x, x) for x in node.inputs)))
+        if node.op and is_followed(node.op) and node.op.kind != "move":
+            steps.append(Node(node.shape, node.dtype, ops.with_data, (steps[-1], result), origin=_KNOWN))
+        new[node] = steps[-1]
+    return Graph(graph.inputs + results, {}, steps, [new.get(y, y) for y in graph.outputs])
+
+
+class GraphJacobian:
+    """Differentiates a graph's one output by its first `count` inputs, laid end to end as the columns.
+
+    All tracing is done once, so keep it for as long as the graph holds.
+    """
+
+    def __init__(self, graph: Graph, count: int) -> None:
+        self.graph = graph = _opened(graph)
+        self.by = graph.inputs[:count]
+        self.width = sum(map(_size, self.by))
+        self.live = set(self.by)  # what a gradient passes through
+        for node in graph.steps:
+            assert node.op is not None
+            ruled = node.inputs if node.op.variadic else [node.inputs[i] for i in node.op.with_rules]
+            if node.dtype.kind == "f" and not self.live.isdisjoint(ruled):
+                self.live.add(node)
+        self.by_rows: dict[Node, _ByRows] = {}
+        self.dense_rows = 0  # of the largest block that must be made in one piece
+        self._plan(graph.outputs[0])
+
+    def _plan(self, part: Node) -> None:
+        if way := self._by_rows(part):
+            self.by_rows[part] = way
+        elif _is_joined(part):
+            for x in part.inputs:
+                self._plan(x)
+        else:
+            self.dense_rows = max(self.dense_rows, _size(part))
+
+    def blocks(self, inputs: Sequence[Any], labels: np.ndarray, part: Any = None) -> Blocks:
+        """Blocks of the Jacobian's rows, in any order, each with its elements of `labels`.
+
+        `inputs` are arrays for all the graph's inputs, and `labels` has the output's shape.
+        """
+        part = part or self.graph.outputs[0]
+        if part in self.by_rows:
+            yield from self.by_rows[part].blocks(inputs, labels)
+        elif _is_joined(
+            part
+        ):  # Its rule only moves a gradient back, going by shapes, so it moves labels too.
+            moved = part.op.rules[0](labels, part, *part.inputs, **part.options)
+            for x, own in zip(part.inputs, moved if part.op.variadic else [moved]):
+                yield from self.blocks(inputs, own, x)
+        elif labels.size:
+            yield self.dense(part, inputs)[1], labels.reshape(-1)
+
+    def dense(self, node: Node, inputs: Sequence[Any]) -> tuple[Any, np.ndarray]:
+        """Any node's numbers and Jacobian. It costs a pass per element or column, whichever are fewer."""
+        with set_mode(grad_enabled=True):
+            variables = [leaf(x, True) for x in inputs[: len(self.by)]]
+            y = as_value(run(self.ending_at([node]), [*variables, *inputs[len(variables) :]])[0])
+        return array_of(y), np.asarray(_matrix(y, variables), float)
+
+    def ending_at(self, outputs: list[Node]) -> Graph:
+        return Graph(self.graph.inputs, {}, needed(self.graph.steps, outputs), outputs)
+
+    def _by_rows(self, part: Node) -> "_ByRows | None":
+        if not _size(part) or part.shape[:1] < (2,):
+            return None
+        steps = [node for node in self.graph.steps if node in self.live]
+        row = one_row([node for node in steps if node.op and is_followed(node.op)], part)
+        # Something that all rows share is worked out again for each, unless it comes from something large.
+        costly = downstream(steps, [node for node in steps if _size(node) > self.width]) & set(row.shared)
+        if any(node in self.live for node, _ in row.sliced.values()) or any(
+            _size(node) > self.width for node in costly
+        ):
+            return None
+        try:
+            return _ByRows(self, row, [node for node in row.shared if node in costly])
+        except TypeError:  # A user's rule may work on real arrays alone.
+            return None
+
+
+class _ByRows:
+    """One part of the output, whose rows depend on each other only through the small `chained` nodes."""
+
+    def __init__(self, whole: GraphJacobian, row: OneRow, chained: list[Node]) -> None:
+        self.whole, self.chained = whole, chained
+        fixed = {x for node in whole.graph.steps for x in node.inputs} - whole.live
+        nodes = in_order(row.output, known=fixed.union(chained))
+        shared = [node for node in nodes if node in fixed and node.data is None]
+        sliced = [node for node in nodes if node in row.sliced]
+        self.variables = len(whole.by) + len(chained)
+        arguments = [*whole.by, *chained, *shared, *sliced]
+        steps = [node for node in nodes if node.op and node not in fixed and node not in chained]
+        self.row = Graph(arguments, {}, steps, [row.output])
+        self.data = _on_arrays(whole.ending_at(shared + [row.sliced[node][0] for node in sliced]))
+        self.places = [row.sliced[node][1] for node in sliced]
+        self.shapes = [resolved(node.shape, 1) for node in arguments]
+        self.of_one_row = {False: self._of_one_row(nan_safe=False)}
+        self.mapped: dict[tuple[int, bool], tuple[Graph, Runner]] = {}
+
+    def blocks(self, inputs: Sequence[Any], labels: np.ndarray) -> Blocks:
+        width, count = self.whole.width, len(labels)
+        chained = [self.whole.dense(node, inputs) for node in self.chained]
+        shared = [*inputs[: len(self.whole.by)], *(y for y, _ in chained), *self.data(inputs)]
+        tables = [
+            place.table(shared.pop(), shape)
+            for place, shape in zip(reversed(self.places), reversed(self.shapes))
+        ][::-1]
+        height = max(max(BLOCK_ROWS, BLOCK // width) * count // labels.size, 1)
+        for start in range(0, count, height):
+            # With the rows next to each other in memory, NumPy's inner loops are long ones.
+            given = [*shared, *(np.asfortranarray(x[start : start + height]) for x in tables)]
+            rows = min(height, count - start)
+            block = self._block(given, rows, nan_safe=False)
+            if has_nan(block):
+                block = self._block(given, rows, nan_safe=True)
+            if chained:
+                slopes, used = np.vstack([slopes for _, slopes in chained]), block[:, width:].any(axis=0)
+                block = block[:, :width] + block[:, width:][:, used] @ slopes[used]  # 0 × inf counts as 0.
+            yield block, labels[start : start + height].reshape(-1)
+
+    def _block(self, inputs: list[Any], rows: int, nan_safe: bool) -> np.ndarray:
+        if nan_safe not in self.of_one_row:
+            self.of_one_row[nan_safe] = self._of_one_row(nan_safe)
+        if (rows, nan_safe) not in self.mapped:
+            row = self.of_one_row[nan_safe]
+            flags = [i >= len(inputs) - len(self.places) for i in range(len(inputs))]
+            graph = trace(lambda *xs: run_rows(row, [*xs, *current(row)], flags, rows), inputs)
+            graph = _with_fewer_reshapes(simplified(graph, lambda op: True))
+            self.mapped[rows, nan_safe] = graph, _on_arrays(graph)
+        graph, runner = self.mapped[rows, nan_safe]
+        (block,) = runner([*inputs, *map(array_of, current(graph))])
+        return np.asarray(block, float).reshape(-1, block.shape[-1])
+
+    def _of_one_row(self, nan_safe: bool) -> Graph:
+        def compute(node: Any, operands: list[Any]) -> Any:
+            if node.origin is _KNOWN:  # The step's own rule should read it too, as tanh's does.
+                y, result = operands
+                return value_node(
+                    result, y.op, y.inputs, (result, *y.saved[1:]), y.needs_input_grad, y.options
+                )
+            return node.op(*operands, **resolved(node.options, 1))
+
+        def jacobian(*xs: Any) -> list[Any]:
+            with set_mode(grad_enabled=True):
+                variables = [leaf(x, True) for x in xs[: self.variables]]
+                y = as_value(run(self.row, [*variables, *xs[self.variables :]], compute)[0])
+            return [_matrix(y, variables)]
+
+        examples = [Node(shape, node.dtype) for shape, node in zip(self.shapes, self.row.arguments)]
+        graph = replace(trace(jacobian, examples, nan_safe), rare_cases=[])  # One look at a block finds NaNs.
+        return simplified(graph.pruned(), lambda op: op is not array_ops.linear)  # `@` maps to one product.
+
+
+def _on_arrays(graph: Graph) -> Runner:
+    """`run` for arrays alone, with its bookkeeping done once: on a small network that is most of the time."""
+    constants = graph.constants
+    place = {node: i for i, node in enumerate([*graph.inputs, *constants, *graph.steps])}
+    last_reader: dict[Node, Any] = {x: node for node in graph.steps for x in node.inputs}
+    last_reader.update(dict.fromkeys(graph.outputs))
+    calls = [
+        (
+            functools.partial(node.op.forward, **node.options),  # type: ignore[union-attr]
+            [place[x] for x in node.inputs],
+            [place[x] for x in node.inputs if last_reader[x] is node],
+        )
+        for node in graph.steps
+    ]
+    numbers, outputs = [node.data[()] for node in constants], [place[node] for node in graph.outputs]
+
+    def runner(inputs: Sequence[Any]) -> list[Any]:
+        known = [*inputs, *numbers]
+        for forward, sources, spent in calls:
+            known.append(forward(*map(known.__getitem__, sources)))
+            for i in spent:
+                known[i] = None
+        return [known[i] for i in outputs]
+
+    return runner
+
+
+def _with_fewer_reshapes(graph: Graph) -> Graph:
+    """One row and one seed leave many axes of length 1, which steps merely add, move or sum away."""
+    for node in graph.steps:
+        x = node.inputs[0]
+        if node.op is array_ops.transpose:
+            order = [axis for axis in node.options["axes"] if x.shape[axis] != 1]
+            is_reshape = order == sorted(order)
+        else:
+            is_reshape = node.op in (array_ops.reshape, array_ops.sum) and _size(node) == _size(x)
+        if is_reshape and node.dtype == x.dtype:
+            node.op, node.options = array_ops.reshape, {"shape": node.shape}
+            node.inputs = x.inputs if x.op is array_ops.reshape else (x,)
+    return simplified(graph, lambda op: True)
+
+
+def _matrix(y: Value, variables: list[Value]) -> Any:
+    blocks = jacobian_blocks(y, variables)
+    return np.concatenate([block.reshape(y.size, x.size) for block, x in zip(blocks, variables)], axis=1)
+
+
+def _is_joined(node: Node) -> bool:
+    """Whether it only puts together parts, such as errors and a penalty, that may each have rows."""
+    return node.op in REARRANGING and len(node.inputs) <= FEW_PARTS
+
+
+def _opened(graph: Graph) -> Graph:
+    """With einsum, np.roll and their kin as the products and picks that they are, so that rows show."""
+
+    def is_closed(op: Any) -> bool:
+        return op.built_in and op.kind in ("product", "move") and not is_followed(op)
+
+    def compute(node: Any, operands: list[Any]) -> Any:
+        if is_closed(node.op):
+            with contextlib.suppress(TypeError):  # Scattering is not made of other ops.
+                return node.op.forward(*operands, **node.options)
+        return computed(node, operands)
+
+    if not any(is_closed(node.op) for node in graph.steps):
+        return graph
+    return trace(lambda *inputs: run(graph, inputs, compute), graph.inputs)
+
+
+def _size(node: Node) -> int:
+    return math.prod(node.shape)
