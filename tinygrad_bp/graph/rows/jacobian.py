@@ -5,9 +5,8 @@ row of the data, the Jacobian of one row is mapped over many. A graph that mixes
 """
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from ...autograd.internals.nan_safe import has_nan
 from ...autograd.internals.storage import array_of
 from ...autograd.value import leaf
 from ...autograd.value import node as value_node
-from ..interpreter import computed, current, run
+from ..interpreter import Interpreter, computed, current, run
 from ..nodes import Graph, Node, needed
 from ..simplify import simplified
 from ..trace import trace
@@ -30,7 +29,6 @@ from .independence import OneRow, downstream, in_order, one_row, resolved
 from .rules import is_followed
 
 Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
-Runner = Callable[[Sequence[Any]], list[Any]]
 
 BLOCK = 2**17  # numbers in a block: it stays in the processor's cache
 BLOCK_ROWS = 512  # at the least, or adding its share to JᵀJ costs more than computing it
@@ -138,11 +136,11 @@ class _ByRows:
         arguments = [*whole.by, *chained, *shared, *sliced]
         steps = [node for node in nodes if node.op and node not in fixed and node not in chained]
         self.row = Graph(arguments, {}, steps, [row.output])
-        self.data = _on_arrays(whole.ending_at(shared + [row.sliced[node][0] for node in sliced]))
+        self.data = Interpreter(whole.ending_at(shared + [row.sliced[node][0] for node in sliced]))
         self.places = [row.sliced[node][1] for node in sliced]
         self.shapes = [resolved(node.shape, 1) for node in arguments]
         self.of_one_row = {False: self._of_one_row(nan_safe=False)}
-        self.mapped: dict[tuple[int, bool], tuple[Graph, Runner]] = {}
+        self.mapped: dict[tuple[int, bool], Interpreter] = {}
 
     def blocks(self, inputs: Sequence[Any], labels: np.ndarray) -> Blocks:
         width, count = self.whole.width, len(labels)
@@ -173,9 +171,9 @@ class _ByRows:
             flags = [i >= len(inputs) - len(self.places) for i in range(len(inputs))]
             graph = trace(lambda *xs: run_rows(row, [*xs, *current(row)], flags, rows), inputs)
             graph = _with_fewer_reshapes(simplified(graph, lambda op: True))
-            self.mapped[rows, nan_safe] = graph, _on_arrays(graph)
-        graph, runner = self.mapped[rows, nan_safe]
-        (block,) = runner([*inputs, *map(array_of, current(graph))])
+            self.mapped[rows, nan_safe] = Interpreter(replace(graph, runtime_checks=[], rare_cases=[]))
+        interpreter = self.mapped[rows, nan_safe]
+        (block,) = interpreter([*inputs, *map(array_of, current(interpreter.graph))])
         return np.asarray(block, float).reshape(-1, block.shape[-1])
 
     def _of_one_row(self, nan_safe: bool) -> Graph:
@@ -196,33 +194,6 @@ class _ByRows:
         examples = [Node(shape, node.dtype) for shape, node in zip(self.shapes, self.row.arguments)]
         graph = replace(trace(jacobian, examples, nan_safe), rare_cases=[])  # One look at a block finds NaNs.
         return simplified(graph.pruned(), lambda op: op is not array_ops.linear)  # `@` maps to one product.
-
-
-def _on_arrays(graph: Graph) -> Runner:
-    """`run` for arrays alone, with its bookkeeping done once: on a small network that is most of the time."""
-    constants = graph.constants
-    place = {node: i for i, node in enumerate([*graph.inputs, *constants, *graph.steps])}
-    last_reader: dict[Node, Any] = {x: node for node in graph.steps for x in node.inputs}
-    last_reader.update(dict.fromkeys(graph.outputs))
-    calls = [
-        (
-            functools.partial(node.op.forward, **node.options),  # type: ignore[union-attr]
-            [place[x] for x in node.inputs],
-            [place[x] for x in node.inputs if last_reader[x] is node],
-        )
-        for node in graph.steps
-    ]
-    numbers, outputs = [node.data[()] for node in constants], [place[node] for node in graph.outputs]
-
-    def runner(inputs: Sequence[Any]) -> list[Any]:
-        known = [*inputs, *numbers]
-        for forward, sources, spent in calls:
-            known.append(forward(*map(known.__getitem__, sources)))
-            for i in spent:
-                known[i] = None
-        return [known[i] for i in outputs]
-
-    return runner
 
 
 def _with_fewer_reshapes(graph: Graph) -> Graph:
