@@ -175,9 +175,9 @@ def test_threads_can_share_a_compiled_function():
 def test_code_outlives_its_place_in_the_bounded_cache():
     first = bp.jit(lambda x: x + 0.25)
     first(0.0)
-    for i in range(machine.CACHED_PROGRAMS + 2):
+    for i in range(machine.CACHED_EXECUTABLES + 2):
         assert bp.jit(lambda x, i=i: x + i)(0.5) == i + 0.5
-    assert machine.compiled.cache_info().currsize == machine.CACHED_PROGRAMS
+    assert machine.compiled.cache_info().currsize == machine.CACHED_EXECUTABLES
     assert first(1.0) == 1.25
 
 

@@ -9,7 +9,10 @@ import tinygrad_bp as bp
 from tinygrad_bp import Value
 from tinygrad_bp.autograd import array_ops, ops
 from tinygrad_bp.autograd.op import op_table
-from tinygrad_bp.compiler import elementwise, fuse, team, version
+from tinygrad_bp.compiler import threads as team
+from tinygrad_bp.compiler import version
+from tinygrad_bp.compiler.instructions import elementwise
+from tinygrad_bp.compiler.planning import fusion as fuse
 
 pytest.importorskip("llvmlite")
 pytest.importorskip("hypothesis")

@@ -11,7 +11,7 @@ from tinygrad_bp.compiler import cores
 PRELUDE = """
 import atexit, itertools, os, signal, threading
 import numpy as np, tinygrad_bp as bp
-from tinygrad_bp.compiler import team
+from tinygrad_bp.compiler import threads as team
 
 team.threads = lambda: 3
 x = np.random.default_rng(0).normal(size=(256, 128))

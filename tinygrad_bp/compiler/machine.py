@@ -15,16 +15,16 @@ from ..autograd.base.allocator import tune_allocator
 from ..autograd.base.locks import ForkSafeLock
 from ..extras import require
 from ..graph.nodes import structure
-from .buffers import CACHE_LINE, round_up
-from .fuse import is_number
-from .lower import Lowering
-from .plan import Plan
+from .codegen.module import Lowering
+from .planning.buffers import CACHE_LINE, round_up
+from .planning.fusion import is_number
+from .planning.plan import Plan
+from .planning.views import base_of, seen_as
 from .stage import FAILED_CHECKS, Stage, with_bodies
-from .team import WORTH_A_TEAM, Team
-from .views import base_of, seen_as
+from .threads import WORTH_A_TEAM, Team
 
 OLDEST_LLVMLITE = [0, 45]
-CACHED_PROGRAMS = 32
+CACHED_EXECUTABLES = 32
 SECONDS_PER_INSTRUCTION = 3e-10  # a first guess, good enough to size a slice of work
 SECONDS_PER_CALL = 0.05  # Python cannot see Ctrl-C until native code returns
 
@@ -100,7 +100,7 @@ def _structure(stage: Stage) -> Hashable:
     return structure(graph, is_number), *map(tuple, slots)
 
 
-class Program:
+class Executable:
     """Machine code. It holds no numbers, so any number of Machines can share it."""
 
     @_using_llvm.holding
@@ -136,7 +136,7 @@ def _close(engine: Any, context: Any, is_finalizing: Callable[[], bool] = sys.is
             handle.close()
 
 
-compiled = functools.lru_cache(CACHED_PROGRAMS)(Program)
+compiled = functools.lru_cache(CACHED_EXECUTABLES)(Executable)
 
 
 def _allocate(size: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import math
 
 from ..graph.nodes import Graph
 from ..graph.transforms.loops import loop
-from . import elementwise
+from .instructions import elementwise
 
 FEWEST_STEPS = 8  # Tracing alone takes as long as a few.
 

@@ -9,7 +9,7 @@ from ..graph.nodes import Graph, Node
 from ..graph.simplify import simplified
 from ..graph.transforms.loops import loop
 from .checks import COUNT, keep_state_on_failure, with_counted_checks
-from .fuse import has_lowering
+from .primitives import has_lowering
 
 FAILED_CHECKS = "failed checks"  # the slot that counts failed checks
 

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from .elementwise import kind_of
-from .ir import BYTES
+from ..instructions.elementwise import kind_of
+from ..instructions.ir import BYTES
 
 CACHE_LINE = 64
 

@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..functions.products import contract
-from ..graph.nodes import Node
+from ...functions.products import contract
+from ...graph.nodes import Node
 from .buffers import Buffer
-from .fuse import Kernel, Term
+from .fusion import Kernel, Term
 
 RELAYOUT_COST = 8  # per vector
 LONG_CHAIN = 20  # instructions, as in exp or tanh

@@ -11,13 +11,13 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from ..autograd import Op, array_ops
-from ..functions.products import contract
-from ..functions.windows import windows
-from ..graph.nodes import Node
-from ..graph.transforms.loops import loop as loop_op
-from ..graph.transforms.loops import output
-from . import elementwise
+from ...autograd import array_ops
+from ...functions.products import contract
+from ...graph.nodes import Node
+from ...graph.transforms.loops import loop as loop_op
+from ...graph.transforms.loops import output
+from ..instructions import elementwise
+from ..primitives import MOVES, REDUCTIONS
 from .views import (
     FIRST,
     SPREADING,
@@ -32,23 +32,9 @@ from .views import (
     written_at,
 )
 
-REDUCTIONS = (array_ops.sum, array_ops.max, array_ops.min, array_ops.matmul, contract)
-MOVES = (
-    *(array_ops.reshape, array_ops.transpose, array_ops.broadcast_to, array_ops.index, array_ops.scatter),
-    *(array_ops.concatenate, array_ops.stack, array_ops.gather, array_ops.scatter_add),
-)
 BLAS_FROM = 2**25  # multiplications; beyond this, BLAS's cache blocking and threads win
 DEEPEST_FUSION = 40  # keeps recursion shallow on long scalar chains
 HEAVIEST_TAIL = 12  # the work after a reduction is written out once for each of its accumulators
-
-
-def has_lowering(op: Op) -> bool:
-    return (
-        op in REDUCTIONS
-        or op in MOVES
-        or op in (loop_op, output, windows, *SPREADING)
-        or elementwise.is_elementwise(op)
-    )
 
 
 @dataclass(eq=False)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..autograd import array_ops, ops
-from ..graph.nodes import Node
-from ..graph.transforms.loops import output
+from ...autograd import array_ops, ops
+from ...graph.nodes import Node
+from ...graph.transforms.loops import output
+from ..stage import Stage
 from .buffers import Arena, Buffer
-from .fuse import Call, Kernel, Term, fuse
+from .fusion import Call, Kernel, Term, fuse
 from .schedule import lane_axis, lanes_for, schedule
-from .stage import Stage
 from .views import base_of, is_view
 
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd import array_ops
-from ..autograd.base.convert import same_but_for_ones
-from ..functions.windows import fold, window_view, windows, zero_pad
-from ..graph.nodes import Node
+from ...autograd import array_ops
+from ...autograd.base.convert import same_but_for_ones
+from ...functions.windows import fold, window_view, windows, zero_pad
+from ...graph.nodes import Node
 
 
 class Index(NamedTuple):

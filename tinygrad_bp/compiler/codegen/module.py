@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..autograd import array_ops
-from ..graph.nodes import Node
-from ..graph.transforms.loops import split
-from . import team
-from .blocks import Block, copy
-from .buffers import Buffer
-from .fuse import Call, Kernel
-from .ir import BYTES, Function, Vec
+from ...autograd import array_ops
+from ...graph.nodes import Node
+from ...graph.transforms.loops import split
+from .. import threads as team
+from ..instructions.ir import BYTES, Function, Vec
+from ..planning.buffers import Buffer
+from ..planning.fusion import Call, Kernel
+from ..planning.plan import Plan, Routine
+from ..stage import result_slot
 from .kernels import KernelWriter
 from .moves import Mover
-from .plan import Plan, Routine
-from .stage import result_slot
+from .strided import Block, copy
 
 STEPS_PER_FUNCTION = 100  # LLVM's time grows faster than a function's length
 PARAMETERS = "ptr %arena, ptr %tables, ptr %rows, ptr %log"

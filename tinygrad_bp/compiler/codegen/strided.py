@@ -5,10 +5,10 @@ import operator
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from ..graph.nodes import Node
-from .buffers import Buffer
-from .ir import BYTES, Function
-from .views import everywhere, is_view, through
+from ...graph.nodes import Node
+from ..instructions.ir import BYTES, Function
+from ..planning.buffers import Buffer
+from ..planning.views import everywhere, is_view, through
 
 WIDEST = 32  # elements that are loaded at once; LLVM splits them into the vectors that the processor has
 

@@ -5,17 +5,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..autograd import array_ops
-from ..functions.products import contract
-from ..functions.windows import fold
-from ..graph.nodes import Node
-from . import elementwise
-from .buffers import Buffer
-from .fuse import REDUCTIONS, Kernel, Term, is_number
-from .ir import BYTES, Function, Vec, where
-from .plan import Plan
-from .schedule import lane_axis, lane_step
-from .views import SPREADING
+from ...autograd import array_ops
+from ...functions.products import contract
+from ...functions.windows import fold
+from ...graph.nodes import Node
+from ..instructions import elementwise
+from ..instructions.ir import BYTES, Function, Vec, where
+from ..planning.buffers import Buffer
+from ..planning.fusion import REDUCTIONS, Kernel, Term, is_number
+from ..planning.plan import Plan
+from ..planning.schedule import lane_axis, lane_step
+from ..planning.views import SPREADING
 
 LONG_SUM = 8192  # float32 sums longer than this run in float64, or they would drift from NumPy's
 Point = dict[int, int]  # one of a tile's side-by-side passes, as each loop's offset in elements

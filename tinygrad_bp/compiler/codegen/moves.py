@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import array_ops
-from ..graph.nodes import Node
-from .blocks import Block, copy
-from .buffers import Arena, Buffer
-from .ir import Function, where
-from .views import base_of, is_view, seen_as
+from ...autograd import array_ops
+from ...graph.nodes import Node
+from ..instructions.ir import Function, where
+from ..planning.buffers import Arena, Buffer
+from ..planning.views import base_of, is_view, seen_as
+from .strided import Block, copy
 
 SMALLEST_BLOCK = 16  # elements; code for each of many smaller ones would be slower to compile than a table
 

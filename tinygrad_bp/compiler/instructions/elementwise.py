@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import Op, ops
-from ..functions import gamma, randomness, waves
-from ..graph.nodes import Node
+from ...autograd import Op, ops
+from ...functions import gamma, randomness, waves
+from ...graph.nodes import Node
 from . import transcendental
 from .ir import Vec, where
 from .transcendental import from_libm

@@ -1,0 +1,1 @@
+"""Write a plan as LLVM IR. `module.py` walks the steps, and calls a writer for each."""
