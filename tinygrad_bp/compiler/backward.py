@@ -10,7 +10,7 @@ import numpy as np
 from ..autograd import Op, TraceError, Value, grad
 from ..autograd.internals.storage import array_of
 from ..autograd.value import node as value_node
-from ..graph.interpreter import current, run
+from ..graph.interpreter import captured_inputs, run
 from ..graph.nodes import Graph
 
 
@@ -26,7 +26,7 @@ class Differentiable:
     ) -> None:
         # The call has passed its checks and set its Values by the time that anyone asks for a gradient.
         outputs = [graph.outputs[i] for i in wanted]
-        self.graph = replace(graph, outputs=outputs, runtime_checks=[], rare_cases=[], assigned={})
+        self.graph = replace(graph, outputs=outputs, runtime_checks=[], nan_checks=[], assigned={})
         self.wanted, self.live = wanted, live
         users_ops = tuple({node.op for node in graph.steps if node.op and not node.op.built_in})
         self.in_python = functools.partial(_vjp, self.graph, live, users_ops)
@@ -34,7 +34,7 @@ class Differentiable:
 
     def inputs_for(self, arguments: list[Any]) -> tuple[tuple[Any, ...], list[Any]]:
         """The inputs of a call that is about to be made, and their numbers, which the call may change."""
-        inputs = (*(x if isinstance(x, Value) else x.copy() for x in arguments), *current(self.graph))
+        inputs = (*(x if isinstance(x, Value) else x.copy() for x in arguments), *captured_inputs(self.graph))
         return inputs, [array_of(x) for x in inputs]
 
     def record(self, results: list[Any], inputs: tuple[Any, ...], numbers: list[Any]) -> None:

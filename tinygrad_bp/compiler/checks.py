@@ -28,9 +28,9 @@ def with_counted_checks(graph: Graph, is_body: bool = False) -> tuple[Graph, Nod
             counter.check_range(node)
     for condition in graph.runtime_checks:
         counter.require(condition)
-    for case in graph.rare_cases:
+    for case in graph.nan_checks:
         counter.count(case)
-    return replace(graph, steps=counter.steps, runtime_checks=[], rare_cases=[]), counter.total
+    return replace(graph, steps=counter.steps, runtime_checks=[], nan_checks=[]), counter.total
 
 
 def keep_state_on_failure(graph: Graph, failed_checks: Node) -> None:
@@ -57,7 +57,7 @@ def _may_overflow(node: Any) -> bool:
 
 def _integers_that_matter(graph: Graph) -> set[Node]:
     """All but those that only lead to positions, which are worked out from indices that are checked."""
-    live = set(graph.ends)
+    live = set(graph.all_outputs)
     for node in reversed(graph.steps):
         if node in live:
             live.update(

@@ -56,7 +56,7 @@ class Stage:
 
 def _converted_on_loading(graph: Graph) -> Graph:
     """Have a slot hold floats if its argument is only ever converted to them, as whole targets are."""
-    readers: dict[Node, list[Node]] = {node: [] for node in graph.arguments if node not in graph.ends}
+    readers: dict[Node, list[Node]] = {node: [] for node in graph.arguments if node not in graph.all_outputs}
     for node in graph.steps:
         for x in readers.keys() & set(node.inputs):
             readers[x].append(node)

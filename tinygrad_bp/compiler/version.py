@@ -94,7 +94,7 @@ class Version:
             Differentiable(graph, wanted, tuple(i for i, x in enumerate(sources) if x in reached), self.jit)
             for reached, wanted in self.groups.items()
         ]
-        self.has_nan_checks = bool(graph.rare_cases)
+        self.has_nan_checks = bool(graph.nan_checks)
         reads: list[Hashable] = list(range(len(graph.arguments)))
         writes: list[Hashable] = [("out", i) for i in range(len(graph.outputs))]
         self.state = State()
@@ -200,7 +200,7 @@ class State(StateSlots):
         self.slots = [(read[value], homes.get(value)) for value in self.values]
         self.loaded: list[Any] = [None] * len(self.values)  # what each Value kept when its slot was filled
         self.read_gradients = [(x.value, read[x], graph.captured[x]) for x in read if isinstance(x, Grad)]
-        self.absent = [x.value for x in graph.absent]
+        self.absent = [x.value for x in graph.none_grads]
         self.gradients = [(x.value, home) for x, home in homes.items() if isinstance(x, Grad)]
         self.carried = {x.value for x in read if isinstance(x, Grad)}
 

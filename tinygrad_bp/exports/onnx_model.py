@@ -13,7 +13,7 @@ from ..autograd import Op, TraceError, array_ops, ops
 from ..extras import require
 from ..functions import elementwise
 from ..graph.nodes import Node
-from ..graph.rows.independence import resolved
+from ..graph.rows.independence import with_row_count
 from ..graph.rows.rules import Rows
 from .columns import Categories
 from .traced import Program
@@ -46,7 +46,7 @@ class _Writer:
 
     def lengths(self, shape: tuple[Any, ...]) -> Any:
         """A shape as a vector, worked out from the input's where it follows the batch size."""
-        plus, one = (np.array(resolved(shape, rows), np.int64) for rows in (0, 1))
+        plus, one = (np.array(with_row_count(shape, rows), np.int64) for rows in (0, 1))
         if (plus == one).all():
             return plus
         return self("Add", self("Mul", self("Gather", self("Shape", "x"), np.int64(0)), one - plus), plus)

@@ -12,7 +12,7 @@ from ..autograd import Op, array_ops, ops
 from ..autograd.base.convert import as_floats
 from ..autograd.internals.storage import array_of
 from ..graph.nodes import Node
-from ..graph.rows.independence import resolved
+from ..graph.rows.independence import with_row_count
 from ..nn import Module
 from ..saving.save_load import check_module
 from .columns import columns_of
@@ -62,7 +62,7 @@ def equations(
     row = program.input.shape[1:]
     _check_size(sum(map(_terms_in, program.steps)), math.prod(row))
     check_distinct(inputs + outputs)
-    check_counts(inputs, outputs, math.prod(row), math.prod(resolved(program.output.shape, 1)))
+    check_counts(inputs, outputs, math.prod(row), math.prod(with_row_count(program.output.shape, 1)))
 
     _fold_constants(program)
     batches = [working_inputs(program, node or program.output) for node in first_layer(program)]
@@ -83,8 +83,12 @@ def _check_size(terms: int, inputs: int = 0) -> None:
 
 
 def _terms_in(step: Node) -> int:
-    size = math.prod(resolved(step.shape, 1))
-    return size * resolved(step.inputs[0].shape, 1)[-1] if step.op in PRODUCTS else size * (step.op in FORMS)
+    size = math.prod(with_row_count(step.shape, 1))
+    return (
+        size * with_row_count(step.inputs[0].shape, 1)[-1]
+        if step.op in PRODUCTS
+        else size * (step.op in FORMS)
+    )
 
 
 def _fold_constants(program: Program) -> None:
@@ -99,7 +103,7 @@ def _fold_constants(program: Program) -> None:
             if step.dtype.kind != "f":
                 raise ValueError(f"The equations cannot show astype({step.dtype}). Use np.floor or np.where.")
             step.options = {"dtype": np.float64}
-        fixed = step.shape == resolved(step.shape, 1)
+        fixed = step.shape == with_row_count(step.shape, 1)
         if fixed and all(isinstance(item, np.ndarray | np.generic) for item in data):
             step.data = step.op.forward(*data, **step.options)
     program.steps = [step for step in program.steps if step.data is None]
@@ -120,15 +124,15 @@ class _Expansion:
 
     def __init__(self, program: Program) -> None:
         self.terms: list[_Term] = []
-        shape = resolved(program.input.shape, 1)
+        shape = with_row_count(program.input.shape, 1)
         self.inputs = [_Term() for _ in range(math.prod(shape))]
         known = {node: np.asarray(node.data).astype(object) for node in program.constants}
         known[program.input] = np.array(self.inputs).reshape(shape)
         for step in program.steps:
             assert step.op is not None
             op = ops.logical_or if step.op is ops.add and step.dtype.kind == "b" else step.op
-            result = self.step(op, *(known[node] for node in step.inputs), **resolved(step.options, 1))
-            known[step] = np.asarray(result, object).reshape(resolved(step.shape, 1))
+            result = self.step(op, *(known[node] for node in step.inputs), **with_row_count(step.options, 1))
+            known[step] = np.asarray(result, object).reshape(with_row_count(step.shape, 1))
         self.outputs = list(known[program.output].flat)
 
     def step(self, op: Op, x: Any, *others: Any, **options: Any) -> Any:

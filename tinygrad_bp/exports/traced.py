@@ -15,7 +15,7 @@ from ..autograd.internals.inputs import stacked
 from ..autograd.internals.storage import array_of
 from ..graph.guards.watch import Watch
 from ..graph.nodes import Graph, Node
-from ..graph.rows.independence import for_any_rows, in_order, most_rows, resolved
+from ..graph.rows.independence import for_any_rows, most_rows, topological_order, with_row_count
 from ..graph.simplify import simplified
 from ..graph.trace import trace
 from ..nn import Module
@@ -43,14 +43,14 @@ class Program:
         """The output, or another node, for a batch. `then(step, result)` may change each step's result."""
         target, known = target or self.output, {self.input: x}
         with np.errstate(all="ignore"):
-            for node in in_order(target):
+            for node in topological_order(target):
                 if node.op is None:
                     known.setdefault(node, node.data)
                 else:
                     operands = [known[operand] for operand in node.inputs]
                     if node.op is array_ops.gather:  # Rows that were made up to probe it may hold any id.
                         operands[1] = operands[1] % len(operands[0])
-                    result = node.op.forward(*operands, **resolved(node.options, len(x)))
+                    result = node.op.forward(*operands, **with_row_count(node.options, len(x)))
                     known[node] = then(node, result) if then else result
         return known[target]
 
@@ -96,8 +96,8 @@ def _program_of(model: Module, primitives: Collection[Op], example: Any, width: 
 def for_one_row(model: Module, primitives: Collection[Op], program: Program) -> Program:
     """The model's `program` with its checks on the data, which are about one row only in a batch of one."""
     row, shape = (
-        Node(resolved(program.input.shape, 1), program.input.dtype),
-        resolved(program.output.shape, 1),
+        Node(with_row_count(program.input.shape, 1), program.input.dtype),
+        with_row_count(program.output.shape, 1),
     )
     try:
         with evaluating(model):

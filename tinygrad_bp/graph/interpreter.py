@@ -44,7 +44,7 @@ class Interpreter:
         self._constants = [node.data[()] for node in constants]
         self._input_count = len(inputs)
         self._calls = []  # for each step: its function, its operands' slots, and the slots to free after it
-        read_later = {slots[node] for node in graph.ends}
+        read_later = {slots[node] for node in graph.all_outputs}
         for node in reversed(graph.steps):
             sources = [slots[x] for x in node.inputs]
             self._calls.append((function_for(node), sources, set(sources) - read_later))
@@ -57,7 +57,7 @@ class Interpreter:
         for node in graph.runtime_checks:
             if not runtime_check(results[slots[node]]):
                 raise ValueError("A label, index or weight is out of range.")
-        for node in graph.rare_cases:
+        for node in graph.nan_checks:
             found = results[slots[node]]
             if not rules_out(found if isinstance(found, Tracer) else found.any()):
                 raise NaNInGradient
@@ -95,7 +95,7 @@ def _in_traced_dtype(compute: Compute, node: Node, *operands: Operand) -> Operan
     return result if getattr(result, "dtype", node.dtype) == node.dtype else result.astype(node.dtype)
 
 
-def current(graph: Graph) -> list[Any]:
+def captured_inputs(graph: Graph) -> list[Any]:
     """What the graph captured, as it is now."""
     return [grad_of(source.value) if isinstance(source, Grad) else source for source in graph.captured]
 

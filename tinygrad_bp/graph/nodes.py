@@ -53,33 +53,33 @@ class Graph:
     steps: list[Node]  # every node that has an op, each after its inputs
     outputs: list[Node]
     runtime_checks: list[Node] = field(default_factory=list)  # checks on the data, which must all be true
-    rare_cases: list[Node] = field(default_factory=list)  # which must all be false, or it needs more care
+    nan_checks: list[Node] = field(default_factory=list)  # which must all be false, or it needs more care
     assigned: dict[Any, Node | None] = field(default_factory=dict)  # the Values and Grads that it sets
-    absent: list[Grad] = field(default_factory=list)  # those that it found to be None
+    none_grads: list[Grad] = field(default_factory=list)  # those that it found to be None
 
     @property
     def inputs(self) -> list[Node]:
         return [*self.arguments, *self.captured.values()]
 
     @property
-    def ends(self) -> list[Node]:
+    def all_outputs(self) -> list[Node]:
         """The nodes that are wanted for their own sake."""
-        return [*self.outputs, *self.runtime_checks, *self.rare_cases, *filter(None, self.assigned.values())]
+        return [*self.outputs, *self.runtime_checks, *self.nan_checks, *filter(None, self.assigned.values())]
 
     @property
     def constants(self) -> list[Node]:
-        read = [x for node in self.steps for x in node.inputs] + self.ends
+        read = [x for node in self.steps for x in node.inputs] + self.all_outputs
         return [node for node in dict.fromkeys(read) if node.data is not None]
 
     def pruned(self) -> "Graph":
         """This graph, less the steps and captured Values that nothing depends on."""
-        self.steps = needed(self.steps, self.ends)
-        read = {*(x for node in self.steps for x in node.inputs), *self.ends}
+        self.steps = needed_steps(self.steps, self.all_outputs)
+        read = {*(x for node in self.steps for x in node.inputs), *self.all_outputs}
         self.captured = {key: x for key, x in self.captured.items() if x in read or key in self.assigned}
         return self
 
 
-def needed(steps: list[Node], outputs: Iterable[Node]) -> list[Node]:
+def needed_steps(steps: list[Node], outputs: Iterable[Node]) -> list[Node]:
     """The steps that the outputs depend on."""
     live = set(outputs)
     for node in reversed(steps):
@@ -94,10 +94,10 @@ def structure(graph: Graph, counts: Callable[[Node], bool] = lambda constant: Tr
 
     def describe(node: Node) -> Hashable:
         op = node.op and (node.op.module, node.op.name)  # A function may declare its op anew at each call.
-        detail = frozen(node.data) if node.data is not None and counts(node) else frozen(node.options)
+        detail = hashable(node.data) if node.data is not None and counts(node) else hashable(node.options)
         return op, node.shape, node.dtype, detail, *map(place.get, node.inputs)
 
-    return tuple(map(describe, place)), len(graph.outputs), *map(place.get, graph.ends)
+    return tuple(map(describe, place)), len(graph.outputs), *map(place.get, graph.all_outputs)
 
 
 def are_alike(first: Graph, second: Graph) -> bool:
@@ -109,12 +109,12 @@ def are_alike(first: Graph, second: Graph) -> bool:
     return state(first) == state(second) and structure(first) == structure(second)
 
 
-def frozen(item: Any) -> Any:
+def hashable(item: Any) -> Any:
     """An option or constant as something hashable, equal only for items that behave the same."""
     if isinstance(item, dict):
-        return tuple([(key, frozen(inner)) for key, inner in item.items()])
+        return tuple([(key, hashable(inner)) for key, inner in item.items()])
     if isinstance(item, tuple | list):
-        return tuple(map(frozen, item))
+        return tuple(map(hashable, item))
     if isinstance(item, np.ndarray | np.generic):
         return item.dtype.char, item.shape, item.tobytes()
     if isinstance(item, Graph):

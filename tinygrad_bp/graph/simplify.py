@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, TraceError, array_ops, ops
-from .nodes import Graph, Node, frozen
+from .nodes import Graph, Node, hashable
 from .trace import trace
 from .transforms.loops import loop, output, split
 
@@ -31,7 +31,7 @@ def simplified(graph: Graph, primitives: Collection[Op] | Callable[[Op], bool]) 
         runtime_checks=[
             x for x in dict.fromkeys(builder.runtime_checks) if x.data is None or not x.data.all()
         ],
-        rare_cases=[x for x in dict.fromkeys(builder.rare_cases) if x.data is None or x.data.any()],
+        nan_checks=[x for x in dict.fromkeys(builder.nan_checks) if x.data is None or x.data.any()],
         assigned={state: node and new(node) for state, node in graph.assigned.items()},
     )
     _trim_loops(result)
@@ -44,7 +44,7 @@ class _Builder:
         self.known: dict[Any, Node] = {}  # by what they compute, so that nothing is computed twice
         self.steps: list[Node] = []
         self.runtime_checks: list[Node] = []
-        self.rare_cases: list[Node] = []
+        self.nan_checks: list[Node] = []
         self.opening: list[Op] = []
 
     def inline(self, graph: Graph, inputs: list[Node]) -> Callable[[Node], Any]:
@@ -59,12 +59,12 @@ class _Builder:
         for node in graph.steps:
             twins[node] = self._step(node, tuple(map(new, node.inputs)))
         self.runtime_checks += map(new, graph.runtime_checks)
-        self.rare_cases += map(new, graph.rare_cases)
+        self.nan_checks += map(new, graph.nan_checks)
         return new
 
     def constant(self, data: Any) -> Node:
         data = np.asarray(data)
-        return self.known.setdefault(frozen(data), Node(data.shape, data.dtype, data=data))
+        return self.known.setdefault(hashable(data), Node(data.shape, data.dtype, data=data))
 
     def _step(self, node: Any, inputs: Any) -> Any:
         op = node.op
@@ -81,7 +81,7 @@ class _Builder:
         return self._once(node, inputs) if self.is_primitive(op) else self._opened(node, inputs)
 
     def _once(self, node: Node, inputs: tuple[Node, ...]) -> Node:
-        key = (node.op, inputs, frozen(node.options))
+        key = (node.op, inputs, hashable(node.options))
         if key not in self.known:
             self.known[key] = Node(node.shape, node.dtype, node.op, inputs, node.options, None, node.origin)
             self.steps.append(self.known[key])
@@ -155,7 +155,7 @@ def _is_one(node: Node) -> bool:
 
 def _trim_loops(graph: Graph) -> None:
     """Drop the results of each loop that nothing reads, and the work and inputs that only they need."""
-    live = set(graph.ends)
+    live = set(graph.all_outputs)
     read: dict[Node, list[Node]] = {}
     for node in reversed(graph.steps):
         if node in live:
@@ -171,7 +171,7 @@ def _trim(node: Node, results: list[Node]) -> None:
     wanted = {result.options["k"] for result in results}
     while True:  # A carry stays if a wanted result depends on it, and then it is wanted itself.
         kept = simplified(replace(body, outputs=[body.outputs[k] for k in sorted(wanted)]), lambda op: True)
-        used = {*(x for step in kept.steps for x in step.inputs), *kept.ends}
+        used = {*(x for step in kept.steps for x in step.inputs), *kept.all_outputs}
         if not (more := {i for i in range(carries) if body.arguments[i] in used} - wanted):
             break
         wanted |= more

@@ -19,8 +19,8 @@ from ..autograd.internals.inputs import stacked, unpack
 from ..autograd.internals.storage import array_of, grad_of, snapshot_of, stored_data
 from ..autograd.value import constant, leaf, next_serial
 from ..autograd.value import node as value_node
-from .interpreter import current, run
-from .nodes import Grad, Graph, Node, needed
+from .interpreter import captured_inputs, run
+from .nodes import Grad, Graph, Node, needed_steps
 from .shapes import form_of
 from .tracer import Leak, Tracer
 
@@ -78,7 +78,9 @@ def evaluated(x: Any) -> Any:
     if owner.is_open or owner.outer or Node in map(type, map(array_of, owner.examples.values())):
         return None  # Its inputs have no numbers either.
     graph = Graph(list(owner.examples), owner.captured, owner.steps, [tracer.node]).pruned()
-    (numbers,) = run(graph, [array_of(source) for source in [*owner.examples.values(), *current(graph)]])
+    (numbers,) = run(
+        graph, [array_of(source) for source in [*owner.examples.values(), *captured_inputs(graph)]]
+    )
     return leaf(numbers, False) if isinstance(x, Value) else numbers.copy()
 
 
@@ -101,8 +103,8 @@ class Trace:
         self.from_outer_traces: dict[Node, Node] = {}
         self.shadows: dict[Value, _Shadow] = {}
         self.runtime_checks: list[Node] = []
-        self.rare_cases: list[Node] = []
-        self.absent: list[Grad] = []
+        self.nan_checks: list[Node] = []
+        self.none_grads: list[Grad] = []
 
     # What the engine asks of a trace.
 
@@ -146,7 +148,7 @@ class Trace:
 
     def rules_out(self, rare_case: Tracer) -> bool:
         if not self.nan_safe:
-            self.rare_cases.append(self.node_for(rare_case))
+            self.nan_checks.append(self.node_for(rare_case))
         return not self.nan_safe
 
     # Building the graph.
@@ -195,8 +197,10 @@ class Trace:
             if value.serial < self.start and shadow.has_new_grad():
                 g = snapshot_of(shadow._grad)
                 assigned[Grad(value)] = None if g is None else self.node_for(g)
-        checks = self.runtime_checks, self.rare_cases
-        return Graph(arguments, self.captured, self.steps, outputs, *checks, assigned, self.absent).pruned()
+        checks = self.runtime_checks, self.nan_checks
+        return Graph(
+            arguments, self.captured, self.steps, outputs, *checks, assigned, self.none_grads
+        ).pruned()
 
     def close(self) -> None:
         self.is_open = False
@@ -207,7 +211,7 @@ class Trace:
         """The error for Python that asks for a stand-in's numbers."""
         if not self.is_open:
             return Leak(node)
-        read = {node, *(x for step in needed(self.steps, [node]) for x in step.inputs)}
+        read = {node, *(x for step in needed_steps(self.steps, [node]) for x in step.inputs)}
         names = " and ".join(name for argument, name in self.names.items() if argument in read)
         file, line = line_of(call_site())
         return TraceError(
@@ -245,7 +249,7 @@ class _Shadow:
             with set_mode(trace=self.trace.outer if self.is_outer else None):
                 g = grad_of(self.value)
             if self.is_outer and g is None:
-                self.trace.absent.append(Grad(self.value))
+                self.trace.none_grads.append(Grad(self.value))
             elif self.is_outer:
                 g = self.trace.capture(Grad(self.value), as_numbers(g, "A .grad"))
             self.gradient = self.first_gradient = g

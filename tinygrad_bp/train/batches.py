@@ -11,8 +11,8 @@ import numpy as np
 from ..autograd import no_grad
 from ..graph.guards.state import Guards
 from ..graph.guards.watch import Watch
-from ..graph.rows.independence import for_any_rows, independent_rows, resolved
-from ..graph.rows.rules import Rows, is_followed
+from ..graph.rows.independence import for_any_rows, independent_rows, with_row_count
+from ..graph.rows.rules import Rows, has_row_rule
 from ..nn.module import Module
 from ..nn.normalisation import BatchNorm
 
@@ -45,8 +45,10 @@ class Blocks:
 
     def _for_large_rows(self, x: np.ndarray) -> int:
         """Images and tokens grow into large arrays, so fewer of those are measured at once."""
-        graph = for_any_rows(self._traceable(x), x, [97], is_followed)
-        sizes = [math.prod(resolved(node.shape, 1)) for node in graph.steps if Rows in map(type, node.shape)]
+        graph = for_any_rows(self._traceable(x), x, [97], has_row_rule)
+        sizes = [
+            math.prod(with_row_count(node.shape, 1)) for node in graph.steps if Rows in map(type, node.shape)
+        ]
         return int(np.clip(NUMBERS_AT_ONCE // max([1, *sizes]), FEWEST_ROWS_AT_ONCE, ROWS_AT_ONCE))
 
     def rows_at_once(self, x: np.ndarray) -> int:

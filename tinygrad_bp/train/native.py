@@ -108,7 +108,7 @@ class NativeLoop(EagerLoop):
     def _trimmed(self, graph: Graph) -> Graph:
         """Without the gradients, unless a callback may look at them, and the checks that the report makes."""
         params = set(self.problem.optimizer.params)
-        if any(state.value in params for state in graph.absent if state in graph.assigned):
+        if any(state.value in params for state in graph.none_grads if state in graph.assigned):
             raise TraceError("The optimiser keeps gradients from one step to the next. Pass compile=False.")
         shown = params if self.problem.has_callback else set()
         graph.assigned = {
@@ -118,8 +118,8 @@ class NativeLoop(EagerLoop):
         for node in reversed(graph.steps):
             if node in spoil_weights and node.op in PASS_NAN_ON:
                 spoil_weights.update(node.inputs)
-        graph.rare_cases = [
-            x for x in graph.rare_cases if not (x.op is ops.not_equal and x.inputs[0] in spoil_weights)
+        graph.nan_checks = [
+            x for x in graph.nan_checks if not (x.op is ops.not_equal and x.inputs[0] in spoil_weights)
         ]
         if any(isinstance(state, Grad) for state in graph.pruned().captured):
             raise TraceError("The step reads a .grad that is left from before it. Pass compile=False.")

@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 
 from tinygrad_bp import Op, TraceError, Value
-from tinygrad_bp.graph.rows.independence import for_any_rows, in_order, independent_rows, resolved
-from tinygrad_bp.graph.rows.rules import is_followed
+from tinygrad_bp.graph.rows.independence import (
+    for_any_rows,
+    independent_rows,
+    topological_order,
+    with_row_count,
+)
+from tinygrad_bp.graph.rows.rules import has_row_rule
 
 W = np.random.default_rng(0).normal(size=(6, 6))
 
@@ -60,17 +65,19 @@ def draw(rows):
 
 def run(graph, x):
     known = {graph.arguments[0]: x}
-    for node in in_order(graph.outputs[0]):
+    for node in topological_order(graph.outputs[0]):
         if node.op:
-            known[node] = node.op.forward(*map(known.get, node.inputs), **resolved(node.options, len(x)))
-            assert known[node].shape == resolved(node.shape, len(x))
+            known[node] = node.op.forward(
+                *map(known.get, node.inputs), **with_row_count(node.options, len(x))
+            )
+            assert known[node].shape == with_row_count(node.shape, len(x))
         known.setdefault(node, node.data)
     return known[graph.outputs[0]]
 
 
 @pytest.mark.parametrize("name", APART)
 def test_the_graph_of_independent_rows_holds_at_sizes_that_were_not_traced(name):
-    graph = for_any_rows(APART[name], draw(1), [2, 3, 6, 12], is_followed)  # Each is also a width.
+    graph = for_any_rows(APART[name], draw(1), [2, 3, 6, 12], has_row_rule)  # Each is also a width.
     for x in map(draw, (1, 5, 36)):
         np.testing.assert_allclose(run(graph, x), APART[name](Value(x)).data, atol=1e-12)
 
@@ -79,7 +86,7 @@ def test_the_graph_of_independent_rows_holds_at_sizes_that_were_not_traced(name)
 @pytest.mark.parametrize("name", MIXED)
 def test_mixed_rows_are_found_even_where_their_number_equals_a_width(name, rows):
     with pytest.raises(TraceError, match="other rows"):
-        for_any_rows(MIXED[name], draw(1), [rows], is_followed)
+        for_any_rows(MIXED[name], draw(1), [rows], has_row_rule)
 
 
 def test_random_programs_are_independent_exactly_if_all_their_parts_are():
@@ -90,7 +97,7 @@ def test_random_programs_are_independent_exactly_if_all_their_parts_are():
         def program(x, parts=parts):
             return parts[0](parts[1](x)) + parts[2](x)
 
-        graph = for_any_rows(program, x, [4, 6], is_followed)
+        graph = for_any_rows(program, x, [4, 6], has_row_rule)
         np.testing.assert_allclose(run(graph, x), program(Value(x)).data, atol=1e-10)
         assert independent_rows(program, draw(12), 6)
         parts[rng.integers(3)] = rng.choice(list(MIXED.values()))
@@ -99,7 +106,7 @@ def test_random_programs_are_independent_exactly_if_all_their_parts_are():
 
 def test_the_op_that_mixes_rows_is_named():
     with pytest.raises(TraceError, match="`cumsum`"):
-        for_any_rows(lambda x: np.tanh(x.cumsum(0)) @ W, draw(1), [7], is_followed)
+        for_any_rows(lambda x: np.tanh(x.cumsum(0)) @ W, draw(1), [7], has_row_rule)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.nodes import frozen
+from ...graph.nodes import hashable
 from .expressions import Expression, literal
 
 
@@ -49,7 +49,7 @@ class Storage:
         data = np.asarray(data)
         label = name or f"{kind}_{len(self._unnamed)}"
         array = Array(f"{self.prefix}_{label}", data.dtype, data.size, data, bool(name))
-        return whole(array if name else self._unnamed.setdefault(frozen(data), array), data.shape)
+        return whole(array if name else self._unnamed.setdefault(hashable(data), array), data.shape)
 
     def reserve(self, shape: tuple[int, ...], dtype: np.dtype, now: int, until: int) -> View:
         """Room for a step's result, in the free array that is nearest in size if there is one."""

@@ -6,7 +6,7 @@ import unicodedata
 from typing import Any
 
 from ...graph.nodes import Node
-from ...graph.rows.independence import resolved
+from ...graph.rows.independence import with_row_count
 from ..columns import Categories
 from ..traced import Program
 from .arrays import Array
@@ -72,7 +72,7 @@ def _identifier(stem: str) -> str:
 
 
 def _count(node: Node) -> str:
-    shape = resolved(node.shape, 1)[1:]
+    shape = with_row_count(node.shape, 1)[1:]
     size = math.prod(shape)
     return f"{size} number{'s' * (size != 1)}, of shape {shape}{' in row-major order' * (len(shape) > 1)}"
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...autograd import Op, array_ops, ops
 from ...graph.nodes import Node
-from ...graph.rows.independence import resolved
+from ...graph.rows.independence import with_row_count
 from ..notation import array_names
 from ..traced import Program
 from .arrays import Array, Storage, View, whole
@@ -21,7 +21,7 @@ _MOST_JOINED = 4  # elementwise steps in one expression; more are hard to read
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
-    return resolved(node.shape, 1)
+    return with_row_count(node.shape, 1)
 
 
 class Body:
@@ -46,7 +46,7 @@ class Body:
 
     def _write(self, step: Node) -> None:
         assert step.op is not None
-        options, known = resolved(step.options, 1), [self.views.get(x) for x in step.inputs]
+        options, known = with_row_count(step.options, 1), [self.views.get(x) for x in step.inputs]
         if step.op in MOVES:
             source = self.views[step.inputs[0]]
             self.views[step] = source.at(step.op.forward(source.positions, **options))

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from ...autograd import Op, TraceError, array_ops
-from ..nodes import Graph, Node, frozen
+from ..nodes import Graph, Node, hashable
 from ..simplify import simplified
 from ..trace import trace
-from .rules import Place, Rows, Rule, is_followed, rule_for
+from .rules import Place, Rows, Rule, has_row_rule, rule_for
 
 _VARIES = (
     "What it computes changes from call to call or with the number of rows, so no fixed formula describes "
@@ -61,7 +61,7 @@ def one_row(steps: list[Node], output: Node) -> OneRow:
     return row
 
 
-def in_order(output: Node, known: Collection[Node] = ()) -> list[Node]:
+def topological_order(output: Node, known: Collection[Node] = ()) -> list[Node]:
     """A node and all that it is computed from, back to any `known` ones, each after its inputs."""
     done: dict[Node, None] = {}
     waiting = [output]
@@ -82,20 +82,20 @@ def downstream(steps: list[Node], sources: Iterable[Node]) -> set[Node]:
     return found
 
 
-def resolved(item: Any, rows: int) -> Any:
+def with_row_count(item: Any, rows: int) -> Any:
     """A shape, or a step's options, for this many rows."""
     if isinstance(item, dict):
-        return {key: resolved(inner, rows) for key, inner in item.items()}
+        return {key: with_row_count(inner, rows) for key, inner in item.items()}
     if isinstance(item, tuple):
-        return tuple(resolved(inner, rows) for inner in item)
+        return tuple(with_row_count(inner, rows) for inner in item)
     return item.times * rows if isinstance(item, Rows) else item
 
 
 def independent_rows(model: Callable[[Any], Any], x: np.ndarray, at_once: int) -> bool:
     """Whether the model gives the same for all of `x` as for `at_once` rows at a time."""
     try:
-        whole = min(len(x), most_rows(for_any_rows(model, x, [at_once], is_followed)))
-        for_any_rows(model, x, {at_once, len(x) % at_once or 2, whole}, is_followed)
+        whole = min(len(x), most_rows(for_any_rows(model, x, [at_once], has_row_rule)))
+        for_any_rows(model, x, {at_once, len(x) % at_once or 2, whole}, has_row_rule)
     except Exception:  # Whatever a trace cannot follow may mix rows. A real fault shows when the model runs.
         return False
     return True
@@ -104,7 +104,7 @@ def independent_rows(model: Callable[[Any], Any], x: np.ndarray, at_once: int) -
 def most_rows(graph: Graph) -> int:
     """How many rows the function behind a graph from `for_any_rows` can be traced at, in little memory."""
     growing = [step for step in graph.steps if _may_grow(step)]
-    width, *sizes = (math.prod(resolved(node.shape, 1)) for node in (*graph.arguments, *growing))
+    width, *sizes = (math.prod(with_row_count(node.shape, 1)) for node in (*graph.arguments, *growing))
     most = min([2**22 // width, *(2**19 // max(size, 1) for size in sizes)])
     return max(most, 256) | 1  # odd, unlike the sizes of batches
 
@@ -156,13 +156,15 @@ def _with_free_rows(graph: Graph) -> Graph:
         )
     argument = Node(top.marked(x.shape), x.dtype)
     new: dict[Node, Node] = {}
-    for node in in_order(row.output):
+    for node in topological_order(row.output):
         if node in row.sliced:
             new[node] = argument if row.sliced[node][0] is x else _repeated(*row.sliced[node])
         elif any(operand in new for operand in node.inputs):
             new[node] = replace(node, inputs=tuple(new.get(operand, operand) for operand in node.inputs))
     output = new.get(row.output, row.output)
-    return Graph([argument], graph.captured, [node for node in in_order(output) if node.op], [output], [])
+    return Graph(
+        [argument], graph.captured, [node for node in topological_order(output) if node.op], [output], []
+    )
 
 
 def _mixer(graph: Graph, row: OneRow, top: Place) -> Node | None:
@@ -170,7 +172,11 @@ def _mixer(graph: Graph, row: OneRow, top: Place) -> Node | None:
     moving = downstream(graph.steps, graph.arguments)
     for node, reader in row.shared.items():
         if node in moving:  # Blame the step that lost the row axis, such as a mean, before its reader.
-            lost = (step for step in in_order(node) if step in moving and math.prod(step.shape) % top.count)
+            lost = (
+                step
+                for step in topological_order(node)
+                if step in moving and math.prod(step.shape) % top.count
+            )
             return next(lost, reader)
     return next((x for x, place in row.sliced.values() if x in moving and (x.op or place != top)), None)
 
@@ -190,8 +196,8 @@ def _number(graph: Graph, numbers: dict[Any, int]) -> int:
     """A number that graphs share only if they compute the same, given the `numbers` that are in use."""
     values = {node: id(value) for value, node in graph.captured.items()}
     known: dict[Node, int] = {}
-    for node in in_order(graph.outputs[0]):
+    for node in topological_order(graph.outputs[0]):
         inputs = tuple(known[x] for x in node.inputs)
-        key = node.op, node.shape, node.dtype, inputs, frozen((node.options, node.data)), values.get(node)
+        key = node.op, node.shape, node.dtype, inputs, hashable((node.options, node.data)), values.get(node)
         known[node] = numbers.setdefault(key, len(numbers))
     return known[graph.outputs[0]]

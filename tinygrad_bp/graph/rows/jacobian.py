@@ -19,14 +19,14 @@ from ...autograd.internals.nan_safe import has_nan
 from ...autograd.internals.storage import array_of
 from ...autograd.value import leaf
 from ...autograd.value import node as value_node
-from ..interpreter import Interpreter, computed, current, run
-from ..nodes import Graph, Node, needed
+from ..interpreter import Interpreter, captured_inputs, computed, run
+from ..nodes import Graph, Node, needed_steps
 from ..simplify import simplified
 from ..trace import trace
-from ..transforms.batching import run_rows
+from ..transforms.batching import run_batched
 from ..transforms.jacobians import jacobian_blocks
-from .independence import OneRow, downstream, in_order, one_row, resolved
-from .rules import is_followed
+from .independence import OneRow, downstream, one_row, topological_order, with_row_count
+from .rules import has_row_rule
 
 Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
 
@@ -44,7 +44,7 @@ def with_results(graph: Graph) -> Graph:
     new: dict[Node, Node] = {}
     for node, result in zip(graph.steps, results):
         steps.append(replace(node, inputs=tuple(new.get(x, x) for x in node.inputs)))
-        if node.op and is_followed(node.op) and node.op.kind != "move":
+        if node.op and has_row_rule(node.op) and node.op.kind != "move":
             steps.append(Node(node.shape, node.dtype, ops.with_data, (steps[-1], result), origin=_KNOWN))
         new[node] = steps[-1]
     return Graph(graph.inputs + results, {}, steps, [new.get(y, y) for y in graph.outputs])
@@ -104,13 +104,13 @@ class GraphJacobian:
         return array_of(y), np.asarray(_matrix(y, variables), float)
 
     def ending_at(self, outputs: list[Node]) -> Graph:
-        return Graph(self.graph.inputs, {}, needed(self.graph.steps, outputs), outputs)
+        return Graph(self.graph.inputs, {}, needed_steps(self.graph.steps, outputs), outputs)
 
     def _by_rows(self, part: Node) -> "_ByRows | None":
         if not _size(part) or part.shape[:1] < (2,):
             return None
         steps = [node for node in self.graph.steps if node in self.live]
-        row = one_row([node for node in steps if node.op and is_followed(node.op)], part)
+        row = one_row([node for node in steps if node.op and has_row_rule(node.op)], part)
         # Something that all rows share is worked out again for each, unless it comes from something large.
         costly = downstream(steps, [node for node in steps if _size(node) > self.width]) & set(row.shared)
         if any(node in self.live for node, _ in row.sliced.values()) or any(
@@ -129,7 +129,7 @@ class _ByRows:
     def __init__(self, whole: GraphJacobian, row: OneRow, chained: list[Node]) -> None:
         self.whole, self.chained = whole, chained
         fixed = {x for node in whole.graph.steps for x in node.inputs} - whole.live
-        nodes = in_order(row.output, known=fixed.union(chained))
+        nodes = topological_order(row.output, known=fixed.union(chained))
         shared = [node for node in nodes if node in fixed and node.data is None]
         sliced = [node for node in nodes if node in row.sliced]
         self.variables = len(whole.by) + len(chained)
@@ -138,7 +138,7 @@ class _ByRows:
         self.row = Graph(arguments, {}, steps, [row.output])
         self.data = Interpreter(whole.ending_at(shared + [row.sliced[node][0] for node in sliced]))
         self.places = [row.sliced[node][1] for node in sliced]
-        self.shapes = [resolved(node.shape, 1) for node in arguments]
+        self.shapes = [with_row_count(node.shape, 1) for node in arguments]
         self.of_one_row = {False: self._of_one_row(nan_safe=False)}
         self.mapped: dict[tuple[int, bool], Interpreter] = {}
 
@@ -169,11 +169,11 @@ class _ByRows:
         if (rows, nan_safe) not in self.mapped:
             row = self.of_one_row[nan_safe]
             flags = [i >= len(inputs) - len(self.places) for i in range(len(inputs))]
-            graph = trace(lambda *xs: run_rows(row, [*xs, *current(row)], flags, rows), inputs)
+            graph = trace(lambda *xs: run_batched(row, [*xs, *captured_inputs(row)], flags, rows), inputs)
             graph = _with_fewer_reshapes(simplified(graph, lambda op: True))
-            self.mapped[rows, nan_safe] = Interpreter(replace(graph, runtime_checks=[], rare_cases=[]))
+            self.mapped[rows, nan_safe] = Interpreter(replace(graph, runtime_checks=[], nan_checks=[]))
         interpreter = self.mapped[rows, nan_safe]
-        (block,) = interpreter([*inputs, *map(array_of, current(interpreter.graph))])
+        (block,) = interpreter([*inputs, *map(array_of, captured_inputs(interpreter.graph))])
         return np.asarray(block, float).reshape(-1, block.shape[-1])
 
     def _of_one_row(self, nan_safe: bool) -> Graph:
@@ -183,7 +183,7 @@ class _ByRows:
                 return value_node(
                     result, y.op, y.inputs, (result, *y.saved[1:]), y.needs_input_grad, y.options
                 )
-            return node.op(*operands, **resolved(node.options, 1))
+            return node.op(*operands, **with_row_count(node.options, 1))
 
         def jacobian(*xs: Any) -> list[Any]:
             with set_mode(grad_enabled=True):
@@ -192,7 +192,7 @@ class _ByRows:
             return [_matrix(y, variables)]
 
         examples = [Node(shape, node.dtype) for shape, node in zip(self.shapes, self.row.arguments)]
-        graph = replace(trace(jacobian, examples, nan_safe), rare_cases=[])  # One look at a block finds NaNs.
+        graph = replace(trace(jacobian, examples, nan_safe), nan_checks=[])  # One look at a block finds NaNs.
         return simplified(graph.pruned(), lambda op: op is not array_ops.linear)  # `@` maps to one product.
 
 
@@ -225,7 +225,7 @@ def _opened(graph: Graph) -> Graph:
     """With einsum, np.roll and their kin as the products and picks that they are, so that rows show."""
 
     def is_closed(op: Any) -> bool:
-        return op.built_in and op.kind in ("product", "move") and not is_followed(op)
+        return op.built_in and op.kind in ("product", "move") and not has_row_rule(op)
 
     def compute(node: Any, operands: list[Any]) -> Any:
         if is_closed(node.op):

@@ -51,7 +51,7 @@ class Rule(NamedTuple):
     build: Callable[..., Node]
 
 
-def is_followed(op: Op) -> bool:
+def has_row_rule(op: Op) -> bool:
     """Whether rows can be followed through an op as it stands. Any other must be opened first."""
     return op in _BY_SHAPES or (op.built_in and op.kind in ("elementwise", "axis"))
 

@@ -16,7 +16,7 @@ from ...autograd.numpy_api.indexing import flat_positions
 from ...autograd.value import leaf
 from ...functions.products import contract
 from ...functions.windows import fold, windows, zero_pad
-from ..interpreter import NaNInGradient, as_they_are, computed, current, run
+from ..interpreter import NaNInGradient, as_they_are, captured_inputs, computed, run
 from ..nodes import Graph, Node
 from ..shapes import FORMS, Form, form_of
 from ..trace import trace
@@ -25,7 +25,7 @@ from ..trace import trace
 Rule = Callable[..., Any]
 
 
-def run_rows(graph: Graph, inputs: Sequence[Any], mapped: Sequence[bool], rows: int) -> list[Any]:
+def run_batched(graph: Graph, inputs: Sequence[Any], mapped: Sequence[bool], rows: int) -> list[Any]:
     """Like `run`, where the `mapped` inputs and all the outputs have a first axis of `rows` more."""
     with_rows = {node for node, has_rows in zip(graph.inputs, mapped) if has_rows}
 
@@ -48,7 +48,7 @@ def mapped_call(
 
     def attempt(nan_safe: bool) -> list[Any]:
         graph = trace(function, examples, nan_safe)
-        return run_rows(graph, [*inputs, *current(graph)], mapped, rows)
+        return run_batched(graph, [*inputs, *captured_inputs(graph)], mapped, rows)
 
     return nan_safe_if_needed(attempt)
 
@@ -74,7 +74,7 @@ def repeated(operands: Sequence[Any], mapped: Sequence[bool], rows: int) -> list
 def _rule_for(node: Node) -> Rule:
     assert node.op is not None
     by_kind = {"elementwise": _elementwise, "axis": _along_axes} if node.op.built_in else {}
-    return RULES.get(node.op) or by_kind.get(node.op.kind) or _by_its_parts
+    return BATCHING_RULES.get(node.op) or by_kind.get(node.op.kind) or _by_its_parts
 
 
 def _aligned(x: Any, ndim: int) -> Any:
@@ -172,7 +172,7 @@ def _scatter_add(node: Node, rows: int, mapped: list[bool], x: Any, positions: A
     return array_ops.scatter_add(x, positions, size=rows * size).reshape((rows, *node.shape))
 
 
-RULES: dict[Op, Any] = {
+BATCHING_RULES: dict[Op, Any] = {
     ops.with_data: lambda node, rows, mapped, *operands: ops.with_data(*repeated(operands, mapped, rows)),
     array_ops.matmul: _matmul,
     array_ops.linear: _linear,

@@ -27,10 +27,10 @@ from ...autograd.functional.gradients import (
 from ...autograd.internals.nan_safe import unchecked_input_grads
 from ...autograd.internals.storage import array_of
 from ...autograd.value import leaf
-from ..interpreter import current
+from ..interpreter import captured_inputs
 from ..nodes import Node
 from ..trace import trace
-from .batching import nan_safe_if_needed, run_rows
+from .batching import nan_safe_if_needed, run_batched
 
 ELEMENTS_AT_ONCE = 2**17  # in one gradient: enough to hide Python's overhead, few enough to stay in the cache
 
@@ -87,7 +87,9 @@ def _rows(y: Value, inputs: list[Value], create_graph: bool) -> list[Any]:
         largest = max([math.prod(node.shape) for node in graph.steps], default=0)
         at_once = max(y.size if mode.trace is not None else ELEMENTS_AT_ONCE // max(largest, y.size), 1)
         counts = {start: min(at_once, y.size - start) for start in range(0, y.size, at_once)}
-        return [run_rows(graph, [units(i, n), *current(graph)], [True], n) for i, n in counts.items()]
+        return [
+            run_batched(graph, [units(i, n), *captured_inputs(graph)], [True], n) for i, n in counts.items()
+        ]
 
     if not y.size:
         return [np.zeros((0, *x.shape), x.dtype) for x in inputs]

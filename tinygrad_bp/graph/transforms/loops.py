@@ -21,7 +21,7 @@ from ..interpreter import as_they_are, run
 from ..nodes import Graph, Node
 from ..shapes import FORMS
 from ..trace import active_trace, trace
-from .batching import RULES, repeated, run_rows
+from .batching import BATCHING_RULES, repeated, run_batched
 
 
 @dataclass
@@ -44,7 +44,7 @@ def split(items: Sequence[Any], *counts: int) -> list[list[Any]]:
     return [list(items[start:end]) for start, end in zip(ends, [*ends[1:], None])]
 
 
-def looped(body: Graph, carry: list[Any], xs: list[Any], shared: list[Any], **plan: Any) -> list[Any]:
+def apply_loop(body: Graph, carry: list[Any], xs: list[Any], shared: list[Any], **plan: Any) -> list[Any]:
     """The last carries and the stacked results. `plan` is the `length`, and whether to go in `reverse`."""
     # The way back needs the carries that each step began with. If there is none, they are dropped as unused.
     whole = replace(body, outputs=[*body.outputs, *body.arguments[: len(carry)]])
@@ -94,7 +94,7 @@ def _backwards(g: Parts, y: Any, *inputs: Any, body: Graph, carries: int, scanne
     with set_mode(grad_enabled=True):
         back = trace(step_back, [*examples, *body.arguments])
     xs = [*(g.gradients[k] for k in used), *starts, *xs]
-    results = looped(back, carry, xs, shared, length=plan["length"], reverse=not plan["reverse"])
+    results = apply_loop(back, carry, xs, shared, length=plan["length"], reverse=not plan["reverse"])
     answers = dict(zip([*carried, *summed, *stacked], results))
     return [answers.get(i) for i in range(len(inputs))]
 
@@ -134,7 +134,7 @@ def _loop_over_rows(node: Node, rows: int, mapped: list[bool], *inputs: Any) -> 
     xs = [x.swapaxes(0, 1) if has_rows else x for x, has_rows in zip(xs, mapped[carries:])]
     mapped = [True] * carries + mapped[carries:]
     examples = [Node((rows,) * has + x.shape, x.dtype) for x, has in zip(body.arguments, mapped)]
-    body = trace(lambda *arguments: run_rows(body, arguments, mapped, rows), examples)
+    body = trace(lambda *arguments: run_batched(body, arguments, mapped, rows), examples)
     return as_they_are(loop, [*carry, *xs, *shared], **node.options | {"body": body})
 
 
@@ -143,4 +143,4 @@ def _output_of_rows(node: Node, rows: int, mapped: list[bool], results: Any) -> 
     return result if node.options["k"] < node.inputs[0].options["carries"] else result.swapaxes(0, 1)
 
 
-RULES.update({loop: _loop_over_rows, output: _output_of_rows})
+BATCHING_RULES.update({loop: _loop_over_rows, output: _output_of_rows})

@@ -12,12 +12,12 @@ from ...autograd.base.mode import mode
 from ...autograd.internals.storage import array_of, assign, assign_grad
 from ...autograd.value import leaf
 from ..guards.purity import pure_trace
-from ..interpreter import current
+from ..interpreter import captured_inputs
 from ..nodes import Grad, Graph, Node
 from ..trace import trace
 from .arguments import Tree, common_length, like, users_line
 from .batching import row_like
-from .loops import looped, split
+from .loops import apply_loop, split
 
 
 def scan(f: Callable[[Any, Any], Any], init: Any, xs: Any, length: int | None = None) -> tuple[Any, Any]:
@@ -136,7 +136,7 @@ def _repeats(body: Graph, carry: list[Any], new: list[Any]) -> bool:
         found = body.captured.get(state)
         if found and (node is None or (node.shape, node.dtype) != (found.shape, found.dtype)):
             return False
-        if node and isinstance(state, Grad) and state in set(body.absent):
+        if node and isinstance(state, Grad) and state in set(body.none_grads):
             return False
     return all(np.can_cast(old.dtype, x.dtype, "same_kind") for old, x in zip(carry, new))
 
@@ -151,7 +151,7 @@ def _suited(start: Any, new: Any) -> Any:
 def _as_loop(body: Graph, carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
     """Record the loop. The Values and gradients that the body sets are carried along with the rest."""
     state = {key: node for key, node in body.assigned.items() if node}
-    found = dict(zip(body.captured, current(body)))
+    found = dict(zip(body.captured, captured_inputs(body)))
     shared = [key for key in body.captured if key not in state]
     carry_in, rows_in = split(body.arguments, len(carry))
     carry_out, ys_out = split(body.outputs, len(carry))
@@ -162,10 +162,10 @@ def _as_loop(body: Graph, carry: list[Any], xs: list[Any], length: int) -> tuple
         outputs=[*carry_out, *state.values(), *ys_out],
         captured={},
         assigned={},
-        absent=[],
+        none_grads=[],
     )
     starts = [found[key] if key in found else np.zeros(x.shape, x.dtype) for key, x in state.items()]
-    results = looped(
+    results = apply_loop(
         closed, [*carry, *starts], xs, [found[key] for key in shared], length=length, reverse=False
     )
     carry, ends, ys = split(results, len(carry), len(state))

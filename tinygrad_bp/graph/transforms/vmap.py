@@ -10,11 +10,11 @@ import numpy as np
 from ...autograd import TraceError, Value
 from ...autograd.base.mode import mode
 from ...autograd.internals.storage import array_of
-from ..interpreter import current
+from ..interpreter import captured_inputs
 from ..nodes import are_alike
 from ..trace import trace
 from .arguments import Tree, argument_names, common_length, like, users_line
-from .batching import nan_safe_if_needed, row_like, run_rows
+from .batching import nan_safe_if_needed, row_like, run_batched
 
 
 def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] = 0) -> Callable[..., Any]:
@@ -92,10 +92,10 @@ class _Call:
                 "NumPy's random numbers, a counter or a clock, and all rows would share one. Pass what "
                 "varies as an argument."
             )
-        inputs = [*self.mapped.values(), *current(graph)]
+        inputs = [*self.mapped.values(), *captured_inputs(graph)]
         if not any(isinstance(y, Value) for y in self.results.leaves):
             inputs = [array_of(x) for x in inputs]
-        outputs = run_rows(graph, inputs, [True] * len(self.mapped), self.rows)
+        outputs = run_batched(graph, inputs, [True] * len(self.mapped), self.rows)
         return self.results.holding(list(map(like, outputs, self.results.leaves)))
 
 

@@ -13,11 +13,11 @@ from ...autograd.internals.storage import array_of
 from ...compiler.machine import Machine, can_compile
 from ...compiler.payoff import repays_compiling
 from ...compiler.stage import Stage, StateSlots
-from ...graph.interpreter import current
-from ...graph.nodes import Graph, Node, needed
-from ...graph.rows.independence import in_order, one_row, resolved
+from ...graph.interpreter import captured_inputs
+from ...graph.nodes import Graph, Node, needed_steps
+from ...graph.rows.independence import one_row, topological_order, with_row_count
 from ...graph.rows.jacobian import GraphJacobian
-from ...graph.rows.rules import Rows, is_followed
+from ...graph.rows.rules import Rows, has_row_rule
 from ...graph.simplify import simplified
 from ...graph.trace import trace
 from ...graph.transforms.loops import loop
@@ -151,7 +151,7 @@ def _block(residuals: Any, slopes: Any) -> Any:
 
 def _closed(graph: Graph) -> Graph:
     """With the Values that it reads as constants, and no checks. It refuses a user's op, which may err."""
-    for node, value in zip(graph.captured.values(), current(graph)):
+    for node, value in zip(graph.captured.values(), captured_inputs(graph)):
         node.data = np.asarray(array_of(value))
     _check_ops(graph)
     return Graph(graph.arguments, {}, graph.steps, graph.outputs)
@@ -181,9 +181,9 @@ def _by_rows(graph: Graph, runner: Callable[[Graph, int], Any]) -> ByRows | None
     height = height // 16 * 16 or height  # whole vector registers, so that compiled blocks have no gaps
     if not 1 <= height < rows:
         return None
-    row = one_row([node for node in graph.steps if node.op and is_followed(node.op)], y)
+    row = one_row([node for node in graph.steps if node.op and has_row_rule(node.op)], y)
     sources = list(row.sliced.values())
-    is_small = all(math.prod(node.shape) < BLOCK for node in needed(graph.steps, row.shared))
+    is_small = all(math.prod(node.shape) < BLOCK for node in needed_steps(graph.steps, row.shared))
     if not (
         is_small
         and sources
@@ -193,11 +193,11 @@ def _by_rows(graph: Graph, runner: Callable[[Graph, int], Any]) -> ByRows | None
     ):
         return None
     new: dict[Node, Node] = {}
-    for node in in_order(row.output):
+    for node in topological_order(row.output):
         if node.op is array_ops.gather and Rows in map(type, node.inputs[0].shape):
             return None  # Its positions count from the start of their own row.
         inputs = tuple(new[operand] for operand in node.inputs)
-        shape, options = resolved(node.shape, height), resolved(node.options, height)
+        shape, options = with_row_count(node.shape, height), with_row_count(node.options, height)
         new[node] = replace(node, shape=shape, inputs=inputs, options=options)
     data = [new[node] for node in row.sliced]
     part = Graph([new.get(x, x), *data], {}, [node for node in new.values() if node.op], [new[row.output]])

@@ -14,12 +14,12 @@ import numpy as np
 from ...autograd import array_ops, ops
 from ...autograd.base.mode import mode, set_mode
 from ...autograd.internals.storage import array_of
-from ...graph.interpreter import current
-from ...graph.nodes import Graph, Node, frozen
+from ...graph.interpreter import captured_inputs
+from ...graph.nodes import Graph, Node, hashable
 from ...graph.trace import trace
-from ...graph.transforms.batching import RULES, run_rows
+from ...graph.transforms.batching import BATCHING_RULES, run_batched
 from ...graph.transforms.jacobians import jvp
-from ...graph.transforms.loops import loop, looped, output, split
+from ...graph.transforms.loops import apply_loop, loop, output, split
 
 ONE = np.float64(1)
 LINEAR = (array_ops.sum, array_ops.mean)
@@ -152,12 +152,16 @@ class Tape:
         ]
         if op in LINEAR:
             return op(*given, **node.options | {"axis": tuple(i + 1 for i in node.options["axis"])})
-        if op in RULES and (op.kind == "move" or (op is array_ops.matmul and len(moved) == 1)):
-            return RULES[op](node, count, mapped, *given)  # It is linear, so it does the same to a tangent.
+        if op in BATCHING_RULES and (op.kind == "move" or (op is array_ops.matmul and len(moved) == 1)):
+            return BATCHING_RULES[op](
+                node, count, mapped, *given
+            )  # It is linear, so it does the same to a tangent.
         graph = self._derivative(node, moved)
         flags = [False] * len(operands) + [True] * len(moved)
         return array_of(
-            run_rows(graph, [*operands, *(given[i] for i in moved), *current(graph)], flags, count)[0]
+            run_batched(
+                graph, [*operands, *(given[i] for i in moved), *captured_inputs(graph)], flags, count
+            )[0]
         )
 
     def _derivative(self, node: Any, moved: list[int]) -> Graph:
@@ -172,7 +176,7 @@ class Tape:
 
             return [jvp(step, tuple(operands[i] for i in moved), tuple(changes))[1]]
 
-        key = node.op, frozen(node.options), *moved, *((x.shape, x.dtype) for x in node.inputs)
+        key = node.op, hashable(node.options), *moved, *((x.shape, x.dtype) for x in node.inputs)
         if key not in self._derivatives:
             with set_mode(grad_enabled=True):
                 examples = [*node.inputs, *(node.inputs[i] for i in moved)]
@@ -204,7 +208,7 @@ class Tape:
             seeds = [_whole(tangents[i], operands[i], count) for i in moved]
             seeds = [t.swapaxes(0, 1) for t in seeds] if group is places[1] else seeds
             groups.append([*(operands[i] for i in group), *seeds])
-        results = looped(trace(step, examples), groups[0], groups[1], groups[2], **plan)
+        results = apply_loop(trace(step, examples), groups[0], groups[1], groups[2], **plan)
         _, last, rows = split(results, carries, len(moving[0]))
         return dict(zip(moving[0], last)) | {k: t.swapaxes(0, 1) for k, t in zip(stacked, rows)}
 
