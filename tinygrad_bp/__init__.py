@@ -16,12 +16,10 @@ if TYPE_CHECKING:
     from .saving import load, save
     from .train import DivergenceError, History
     from .train.fit import fit
-    from .viz import (
-        diagnose,
-        draw,
-        draw_network,
-        explain,
-        gradcheck,
+    from .viz.diagnose import diagnose
+    from .viz.draw import draw, draw_network
+    from .viz.inspect import explain, gradcheck
+    from .viz.plots import (
         plot_confusion_matrix,
         plot_decision_boundary,
         plot_fit,
@@ -82,12 +80,10 @@ _FLOORS = {
     "train": ("fit", "History", "DivergenceError"),
     "saving": ("save", "load"),
     "exports": ("equations", "export"),
-    "viz": (
-        "draw",
-        "draw_network",
-        "explain",
-        "diagnose",
-        "gradcheck",
+    "viz.inspect": ("explain", "gradcheck"),
+    "viz.diagnose": ("diagnose",),
+    "viz.draw": ("draw", "draw_network"),
+    "viz.plots": (
         "plot_confusion_matrix",
         "plot_decision_boundary",
         "plot_fit",

@@ -1,25 +1,10 @@
-"""Drawings, explanations, diagnosis and plots. It reads graphs and changes nothing."""
+"""Tools that show what a recorded graph or a training run did. They change nothing.
 
-from .chain_rule import explain
-from .checking import gradcheck
-from .class_plots import plot_confusion_matrix, plot_decision_boundary
-from .diagnosis import diagnose
-from .fit_plot import plot_fit
-from .histograms import plot_histograms
-from .network import draw_network
-from .plots import plot_history, plot_predictions
-from .tools import draw
+- `inspect/`: `explain` and `gradcheck`, for one gradient
+- `diagnose/`: `diagnose`, which looks for what is wrong with a graph
+- `draw/`: `draw` and `draw_network`, with Graphviz
+- `plots/`: the `plot_*` functions, with matplotlib
+- `common/`: what those four need to know about a graph. Start at `common/graph_info.py`.
 
-__all__ = [
-    "diagnose",
-    "draw",
-    "draw_network",
-    "explain",
-    "gradcheck",
-    "plot_confusion_matrix",
-    "plot_decision_boundary",
-    "plot_fit",
-    "plot_histograms",
-    "plot_history",
-    "plot_predictions",
-]
+The functions are exported by each folder, not from here, where `draw` and `diagnose` would hide the folders.
+"""

@@ -1,0 +1,185 @@
+"""Numbers, arrays and formulas as short text."""
+
+import codecs
+import math
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...autograd import Value, array_ops
+
+LISTED = 4  # An array with a longer side is given by its range, a longer list of inputs is cut short.
+LONGEST_NAME = 36
+IN_ASCII = {
+    **{"×": "*", "·": "*", "≤": "<=", "≥": ">=", "±": "+-", "…": "...", "√": "sqrt", "π": "pi"},
+    **{"²": "^2", "³": "^3", "ᵀ": ".T", "⁻": "^-1", "Φ": "Phi", "φ": "phi"},
+}
+
+
+class Text(str):
+    """Text that shows as itself at a prompt, without quotes and escapes, and prints in any encoding."""
+
+    def __str__(self) -> str:
+        return printable(self)
+
+    __repr__ = __str__
+
+
+def _in_ascii(error: Any) -> tuple[str, int]:
+    symbol = error.object[error.start]
+    return IN_ASCII.get(symbol) or ascii(symbol)[1:-1], error.start + 1
+
+
+codecs.register_error("tinygrad_bp.in_ascii", _in_ascii)
+
+
+def printable(words: str) -> str:
+    """The text with ASCII in place of the symbols that standard output has no code for."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return words.encode(encoding, "tinygrad_bp.in_ascii").decode(encoding)
+
+
+def shortened(name: str) -> str:
+    """A name that fits on a card. Its end is kept, where names tend to differ."""
+    return name if len(name) <= LONGEST_NAME else f"{name[:10]}…{name[-12:]}"
+
+
+def number(x: Any) -> str:
+    """Four significant digits, so that a small number never reads as zero."""
+    x = float(x) + 0.0  # -0.0 becomes 0.0
+    return "NaN" if x != x else re.sub(r"e\+?(-?)0?", r"e\1", f"{x:.4g}")
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"
+
+
+def magnitude(x: Any) -> float:
+    """The largest absolute element."""
+    return abs(float(x)) if isinstance(x, float) else float(np.abs(x).max(initial=0))
+
+
+def is_small_matrix(x: Any) -> bool:
+    return np.ndim(x) == 2 and np.size(x) > 1 and max(np.shape(x)) <= LISTED
+
+
+def brief(x: Any) -> str:
+    """A number, a short list, a small matrix, or the range of a large array."""
+    x = np.asarray(x)
+    if x.size == 1:
+        return number(x.item())
+    if is_small_matrix(x):
+        return "[" + ", ".join(f"[{', '.join(map(number, row))}]" for row in x) + "]"
+    if not x.size or (x.size <= LISTED and x.size == max(x.shape)):
+        return f"[{', '.join(map(number, x.flat))}]"
+    finite = x[np.isfinite(x)]
+    ends = dict.fromkeys((number(finite.min()), number(finite.max())) if finite.size else ())
+    span = f"all {next(iter(ends))}" if len(ends) == 1 and finite.size == x.size else " … ".join(ends)
+    counts = {"NaN": np.isnan(x).sum(), "inf": np.isposinf(x).sum(), "-inf": np.isneginf(x).sum()}
+    odd = [f"all {word}" if n == x.size else f"{word} ×{n:,}" for word, n in counts.items() if n]
+    return ", ".join(filter(None, (span, *odd)))
+
+
+def summary(x: Any) -> str:
+    """`brief`, with the shape where that does not show."""
+    return brief(x) if np.size(x) == 1 or brief(x).startswith("[") else f"{brief(x)} in shape {np.shape(x)}"
+
+
+def term(x: Any) -> str:
+    """An operand, safe to put in a formula."""
+    shown = brief(x)
+    return shown if shown[0] == "[" or re.fullmatch(r"\w[\w.-]*", shown) else f"({shown})"
+
+
+def formula(node: Value, operands: Sequence[str]) -> str:
+    """The op that made `node`, applied to the given texts."""
+    assert node.op is not None
+    if node.op.formula and not node.op.variadic:
+        return _fill(node.op.formula, node, "", operands)
+    options = node.options or {}
+    if node.op.name == "index":
+        return f"{operands[0]}[{', '.join(map(_subscript, options['index']))}]"
+    listed = [*operands[: LISTED - 1], "…"] if len(operands) > LISTED else list(operands)
+    if axes := _some_axes(node):
+        listed.append(f"axis={axes}")
+    if node.op.name == "einsum":
+        listed.insert(0, repr(options["subscripts"]))
+    settings = {key: x for key, x in options.items() if isinstance(x, int | float) and x}
+    listed += [f"{key}={number(x)}" for key, x in settings.items() if not isinstance(x, bool)]
+    return f"{node.op.name}({', '.join(listed)})"
+
+
+def slope(node: Value, slot: int, result: str, operands: Sequence[str]) -> str | None:
+    """The local slope by one input, if the op declares one for display."""
+    template = _template(node, slot)
+    return None if "{g}" in template else _fill(template, node, result, operands).removeprefix("1·") or None
+
+
+def contribution(node: Value, slot: int, result: str, operands: Sequence[str]) -> list[str]:
+    """What one input is sent: a formula in `grad`, and the sum that undoes a broadcast, if there is one."""
+    assert node.op is not None
+    template, own = _template(node, slot), np.shape(node.saved[slot + 1])
+    is_product = node.op in (array_ops.matmul, array_ops.linear)
+    spread = node.shape if is_product or node.op.kind == "elementwise" else own
+    if is_product and slot < 2:
+        other = np.shape(node.saved[2 - slot])
+        own, spread = (
+            own[:-2],
+            np.broadcast_shapes(own[:-2], other[:-2]),
+        )  # Only stacks of matrices broadcast.
+        if len(other) == 1:  # A vector has no transpose.
+            left, right = template.replace("ᵀ", "").split(" @ ")
+            template = f"outer({left}, {right})" if node.ndim else f"{left} × {right}"
+    if rule := slope(node, slot, result, operands):
+        has_terms = " " in re.sub(r"\[[^]]*\]|\([^()]*\)", "", rule)
+        formula = f"grad × ({rule})" if has_terms else f"grad × {rule}"
+    else:
+        formula = _fill(template, node, result, operands)
+    if formula and (axes := _some_axes(node)):
+        return [formula, f"along axis {axes}"]
+    if not formula or math.prod(own) >= math.prod(spread):
+        return [formula] * bool(formula)
+    by_rows = spread == node.shape and len(spread) == 2 and own in (spread[1:], (1, spread[1]))
+    return [formula, "summed over rows" if by_rows else "summed over the broadcast"]
+
+
+def _some_axes(node: Any) -> str:
+    """The axes that an op works along, unless that is all of them."""
+    axes = node.options.get("axis", ()) if node.op.kind == "axis" else ()
+    return ",".join(map(str, axes)) if len(axes) < np.ndim(node.saved[1]) else ""
+
+
+def _contraction(node: Any, slot: int) -> str:
+    """The share of one of the two factors of `dot` and its kin, which differ in their subscripts alone."""
+    factors, result = node.options["subscripts"].split("->")
+    own, other = factors.split(",")[:: -1 if slot else 1]
+    name = "{a}" if slot else "{b}"
+    if own == other and not result:
+        return name
+    return f"einsum('{result},{other}->{own}', {{g}}, {name})"
+
+
+def _template(node: Any, slot: int) -> str:
+    if node.op.built_in and "subscripts" in node.options and not node.op.variadic:
+        return _contraction(node, slot)
+    return (node.op.slopes[slot] if slot < len(node.op.slopes) else None) or ""
+
+
+def _fill(template: str, node: Value, result: str, operands: Sequence[str]) -> str:
+    assert node.op is not None
+    texts = {key: str(option) for key, option in (node.options or {}).items() if np.isscalar(option)}
+    if node.op.kind == "axis" and "axis" in node.options:
+        terms = array_ops.count(np.asarray(node.saved[1]), node.options["axis"])
+        texts["n"] = str(terms - node.options.get("ddof", 0))
+    texts |= {"g": "grad", "y": result, **dict(zip(node.op.input_names, operands))}
+    return re.sub(r"\{(\w+)\}", lambda field: texts.get(field[1], field[1]), template)
+
+
+def _subscript(part: Any) -> str:
+    if isinstance(part, slice):
+        ends = ["" if end is None else str(end) for end in (part.start, part.stop, part.step)]
+        return ":".join(ends).removesuffix(":")
+    return "…" if part is Ellipsis or np.size(part) > LISTED else str(np.asarray(part).tolist())

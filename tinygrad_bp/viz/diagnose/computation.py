@@ -1,0 +1,210 @@
+"""Mistakes in what a graph computes: it runs, but it is not what was meant."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...autograd import Value, array_ops, ops
+from ...autograd.internals.traversal import parents
+from ...nn import Dropout, Module
+from ...nn.logits import REMEDY, adds_up_to_one, in_unit_range, probabilities_behind, unmoved
+from ..common.graph_info import module_calls
+from ..common.network_info import NetworkInfo, is_computed
+from .findings import Finding
+
+TOTALS = ("sum", "mean", "norm")
+
+
+def probabilities_as_logits(net: NetworkInfo) -> Iterator[Finding]:
+    for scores in net.classifications:
+        if (source := probabilities_behind(scores.node)) is not None:
+            best = np.e / (np.e + scores.logits.shape[1] - 1)
+            yield Finding.at(
+                net,
+                source,
+                "probabilities",
+                f"{net.name_with_module(source)} holds probabilities, but the loss takes them as logits",
+                "The loss applies a softmax or sigmoid of its own. From numbers between 0 and 1, that can "
+                f"make no class more than {best:.0%} likely, so the loss stays high and learning is slow.",
+                REMEDY,
+            )
+            return
+
+
+def column_meets_vector(net: NetworkInfo) -> Iterator[Finding]:
+    crossings = {node: sides for node in net.arrays if (sides := _column_and_vector(node))}
+    # A graph that pairs some numbers with themselves is about pairs.
+    about_pairs = {node.shape for node, sides in crossings.items() if _pairs_on_purpose(node, *sides)}
+    for node, (column, vector) in crossings.items():
+        if node.shape not in about_pairs and _is_only_totalled(net, node, set(crossings)):
+            n = len(node)
+            yield Finding.at(
+                net,
+                node,
+                "broadcast",
+                f"A column met a vector and became a square in {net.name(node)}: "
+                f"shapes ({n}, 1) and ({n},) gave ({n}, {n})",
+                f"Broadcasting paired each row of the column ({net.operand(node, column)}) with all of the "
+                f"vector ({net.operand(node, vector)}). A model trained so learns only the mean.",
+                "Give both one shape, with .ravel() on the column or [:, None] on the vector.",
+            )
+            return
+
+
+def _column_and_vector(node: Any) -> tuple[int, int] | None:
+    """The slots of a column and a vector of one length that an op broadcasts against each other."""
+    if node.op.kind != "elementwise" or node.ndim != 2 or (n := len(node)) < 2:
+        return None
+    shapes = [np.shape(x) for x in node.saved[1:]]
+    if (n, 1) in shapes and (n,) in shapes and (n, n) not in shapes:
+        return shapes.index((n, 1)), shapes.index((n,))
+    return None
+
+
+def _pairs_on_purpose(node: Any, column: int, vector: int) -> bool:
+    made, other = node.inputs[column], node.inputs[vector]
+    if isinstance(made, Value):
+        if made.op is array_ops.index and any(part is None for part in made.options["index"]):
+            return True  # x[:, None] is how pairs are asked for.
+        if isinstance(other, Value) and other.requires_grad and unmoved(made).ndim == 1:
+            return True
+        if isinstance(other, Value) and unmoved(made) is unmoved(other):
+            return True
+    return False
+
+
+def _is_only_totalled(net: NetworkInfo, square: Value, crossings: set[Value]) -> bool:
+    """Whether nothing ever uses a square as a matrix: it is worked on by the element, and then added up."""
+    squares = set(crossings)
+    for node in net.nodes:
+        if node.inputs and node.shape == square.shape and node.op and node.op.kind == "elementwise":
+            whole = [x for x in node.inputs if np.shape(x) == square.shape]
+            from_squares = [isinstance(x, Value) and x in squares for x in whole]
+            # A mask comes from comparing, which leaves no trace of what was compared.
+            if whole and all(from_squares[node.op is ops.where :]):
+                squares.add(node)
+    reached = {square}
+    for node in net.nodes:
+        if node.op and any(x in reached for x in parents(node)):
+            if node not in squares and node.op.name not in TOTALS:
+                return False
+            if node.size > 1:
+                reached.add(node)
+    return True
+
+
+def normalised_along_rows(net: NetworkInfo) -> Iterator[Finding]:
+    for node in net.arrays:
+        if node in net.gradients and node.size and node not in net.hidden:
+            classes = _class_axis(net, node)
+            if classes is None or _weighs_something(net, node):
+                continue
+            others = [(axis,) for axis in range(node.ndim) if axis != classes] + [tuple(range(node.ndim))]
+            wrong = next((axis for axis in others if _is_normalised(net, node, axis)), None)
+            if wrong is None or _is_normalised(net, node, (classes,)) or _picks_one(net, node, wrong):
+                continue
+            along = f"along axis {wrong[0]}" if len(wrong) == 1 else "over the whole array"
+            yield Finding.at(
+                net,
+                node,
+                "axis",
+                f"{net.name_with_module(node)} is normalised {along}, across the rows, "
+                f"but its {node.shape[classes]} classes lie along axis {classes}",
+                "The samples compete with each other, not the classes, so each prediction depends on "
+                "the rest of its batch.",
+                f"Use axis={-1 if classes == node.ndim - 1 else classes}, with keepdims=True in a sum.",
+            )
+            return
+
+
+def softmax_of_one(net: NetworkInfo) -> Iterator[Finding]:
+    for node in net.arrays:
+        # Attention over one token is such a softmax too, but it weighs something.
+        if _is_a_sure_class(node) and net.source_layer(node) and not _weighs_something(net, node):
+            yield Finding.at(
+                net,
+                node,
+                "axis",
+                f"{net.name_with_module(node)} takes a softmax over a single score",
+                "A lone class has the probability 1 whatever its score, so the weights get no gradient.",
+                "Give the last layer an output for each class. For yes or no, keep the one output and use "
+                "binary_cross_entropy_with_logits, or a sigmoid.",
+            )
+            return
+
+
+def _is_a_sure_class(node: Any) -> bool:
+    """Whether a node is a column of shares that are all 1, or of their logarithms."""
+    if node.shape[-1] != 1 or not node.size:
+        return False
+    if node.op is array_ops.log_softmax:
+        return not node.saved[0].any()
+    return node.op in (array_ops.softmax, ops.divide) and bool((node.saved[0] == 1).all())
+
+
+def _class_axis(net: NetworkInfo, node: Value) -> int | None:
+    """That of the last layer's units or, with no such layer, the one along which the loss picks a label."""
+    if layer := net.source_layer(node):
+        return layer.unit_axes[1] if layer.unit_axes else None
+    axes = [axis for axis in range(node.ndim) if node.shape[axis] > 1 and _picks_one(net, node, (axis,))]
+    return axes[0] if len(axes) == 1 else None
+
+
+def _picks_one(net: NetworkInfo, node: Value, axis: tuple[int, ...]) -> bool:
+    return bool((np.count_nonzero(net.gradients[node], axis) == 1).all())
+
+
+def _is_normalised(net: NetworkInfo, node: Value, axis: tuple[int, ...]) -> bool:
+    x = net.value(node)
+    if in_unit_range(x) and adds_up_to_one(node, x, 1, axis):
+        return True
+    if x.max() <= 0:
+        return adds_up_to_one(node, np.exp(x), np.exp(x), axis)
+    is_scores = any(scores.node is node for scores in net.classifications)
+    return is_scores and adds_up_to_one(node, x * x, x, axis)
+
+
+def _weighs_something(net: NetworkInfo, node: Value) -> bool:
+    """Whether a node's numbers are the weights of an average, as in attention and pooling."""
+    for user, slot in net.uses.get(node, ()):
+        assert user.op is not None
+        if user.op.kind == "product" or (user.op.kind == "move" and _weighs_something(net, user)):
+            return True
+        if user.op is ops.multiply:
+            other = user.inputs[1 - slot]
+            is_label = in_unit_range(user.saved[2 - slot]) and not is_computed(other)
+            if np.size(other) > 1 and not is_label:
+                return True
+    return False
+
+
+def prediction_in_training_mode(net: NetworkInfo) -> Iterator[Finding]:
+    root = net.root
+    if root.grad is not None or not (root.ndim or root.detached_by):
+        return  # It is a loss to train on.
+    if root.detached_by:  # The graph is gone, so only the modules' present mode can tell.
+        owners = [net.model] if net.model is not None else [call[0] for call in module_calls(root.scope)[:1]]
+        used = [(module, root) for owner in owners for _, module in owner.named_modules() if module.training]
+    else:
+        made = [(node.scope[0], node) for node in net.nodes if node.scope and node.inputs]
+        used = [(module, node) for module, node in made if module.training or isinstance(module, Dropout)]
+    for module, node in used:
+        if _heeds_the_mode(module):
+            yield Finding.at(
+                net,
+                node,
+                "training mode",
+                f"{net.name(root)} was computed in training mode (module {net.title(module)})",
+                "In that mode dropout zeroes units at random and batch normalisation uses the batch's own "
+                "statistics, so predictions are noisy or depend on the other rows.",
+                "Call model.eval() before you predict or validate, and model.train() to go on training.",
+            )
+            return
+
+
+def _heeds_the_mode(module: Module) -> bool:
+    if isinstance(module, Dropout):
+        return module.p > 0
+    codes = [getattr(vars(kind).get("forward"), "__code__", None) for kind in type(module).__mro__]
+    return any(code and "training" in code.co_names for code in codes)

@@ -1,0 +1,157 @@
+"""The origins of NaN and infinity, put into words."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from ...autograd import Value
+from ..common import text
+from ..common.graph_info import GraphInfo, place
+from .findings import Finding
+from .origins import SKIP_MINUS_INF, Origin, is_elementwise, origins
+
+POSITIVE = "Keep the input above zero, as with np.maximum(x, 1e-12), or find out why it is not."
+SMALLER = "Scale the data to about ±1, start from smaller weights, or lower the learning rate."
+
+
+def faults(info: GraphInfo) -> list[Finding]:
+    """One finding for each line of code at which a NaN or an infinity began."""
+    first: dict[Any, Origin] = {}
+    for origin in origins(info):
+        node = origin.node
+        which = origin.slot if node.inputs else info.paths.get(id(node))
+        first.setdefault((node.op, node.origin[:2], origin.phase, which), origin)
+    return [_finding(info, origin) for origin in first.values()]
+
+
+@np.errstate(all="ignore")
+def _finding(info: GraphInfo, origin: Origin) -> Finding:
+    node, phase, mask, slot, nan_at = origin
+    given = phase == "forward" and (slot is not None or not node.inputs)
+    numbers = node.saved[slot + 1] if given and slot is not None else info.value(node)
+    mask = np.broadcast_to(mask, np.shape(numbers))
+    index = tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
+    bad = np.asarray(numbers)[index]
+    if given and bad == -np.inf and nan_at is not None and nan_at.op and nan_at.op.name in SKIP_MINUS_INF:
+        # Masking with -inf is meant. Masking a whole row is the fault.
+        return _finding(info, Origin(nan_at, phase, np.isnan(nan_at.saved[0])))
+    operands = node.saved[1:] if node.inputs else ()
+    if operands and is_elementwise(node) and mask.shape == node.shape:
+        operands = tuple(np.broadcast_to(x, mask.shape)[index].item() for x in operands)
+    call = text.formula(node, [text.term(x) for x in operands[: text.LISTED + 1]]) if operands else ""
+    call = re.sub(r"^(\w+)\(\((.*)\)\)$", r"\1(\2)", call) if len(operands) == 1 else call
+
+    if given:
+        name = info.name(node) if slot is None else info.operand(node, slot)
+        where = name if slot is None else f"the {name if index else 'constant'} given to {info.name(node)}"
+        cause, remedy = _why_given(info, node)
+        if bad == -np.inf and nan_at is not None and getattr(nan_at.op, "name", "") == "*":
+            remedy = "A mask of -inf times 0 is NaN. Mask that factor too: np.where(mask, log_p, 0) * p."
+    elif phase == "forward":
+        where = f"{info.name(node)}: {call} = {text.number(bad)}"
+        cause, remedy = _why_rounded_to_zero(node, operands) or _why_forward(node, operands, bad)
+    else:
+        sent = info.gradients[node] if slot is None else info.chain_steps(node)[slot].share
+        bad = np.asarray(sent)[~np.isfinite(sent)][0]
+        g = text.brief(np.asarray(info.gradients[node])[index])
+        where = info.name(node)
+        if slot is not None:
+            where += f": {call} gets the gradient {g} and sends back {text.number(bad)}"
+        cause, remedy = _why_backward(info, origin)
+
+    summary = f"{'NaN' if bad != bad else 'Infinity'} began in the {phase} pass, in {where}"
+    if mask.size > 1:
+        summary += f", at element {list(index)} ({mask.sum():,} of {mask.size:,} affected)"
+    if nan_at is not None:
+        cause += f" It became NaN in {info.formula(nan_at)}, at {place(nan_at)}."
+    kind = "nan" if bad != bad else "inf"
+    return Finding.at(info, node, kind, summary, cause, remedy, phase=phase, index=index, operands=operands)
+
+
+def _why_given(info: GraphInfo, node: Value) -> tuple[str, str]:
+    if node.detached_by:
+        reason = node.detached_by
+        return f"The steps before {reason} were not recorded.", f"Compute it without {reason}, and ask again."
+    if info.role(node) == "parameter":
+        return (
+            "The parameter was already so before this pass: an earlier update or its start spoilt it.",
+            "Start afresh with a lower learning rate, and diagnose the first loss that goes wrong.",
+        )
+    return (
+        "No op produced it: it was in the numbers as they were given.",
+        "Fill or drop missing and infinite data. To mask elements, use np.where rather than arithmetic.",
+    )
+
+
+def _why_rounded_to_zero(node: Any, operands: tuple[Any, ...]) -> tuple[str, str] | None:
+    """For a logarithm of zero or a division by it, where that zero should have been a tiny number."""
+    if node.op.name not in ("log", "/") or operands[-1] != 0:
+        return None
+    source = node.inputs[-1]
+    while getattr(source, "inputs", ()) and source.op.name in ("sum", "mean", "*", "index", "@"):
+        source = next((x for x in source.inputs if getattr(x, "inputs", ())), None)
+    if not getattr(source, "inputs", ()):
+        return None
+    if source.op.name in ("exp", "softmax", "sigmoid") and not np.all(source.saved[0]):
+        return (
+            f"Underflow: {source.op.name} gave a number too small for {node.dtype}, which became 0.",
+            "Stay in logarithms: use bp.logsumexp, bp.log_softmax, or a loss that takes logits.",
+        )
+    inner: Any = source.inputs[-1] if source.op.name == "-" else None
+    if getattr(inner, "inputs", ()) and inner.op.name in ("sigmoid", "softmax", "clip", "tanh"):
+        return (
+            f"A number near 1 was rounded to exactly 1 in {node.dtype}, so subtracting it left 0.",
+            "Use nn.binary_cross_entropy_with_logits, or write log(1 - sigmoid(x)) as -bp.softplus(x).",
+        )
+    return None
+
+
+def _why_forward(node: Any, operands: tuple[Any, ...], result: Any) -> tuple[str, str]:
+    op, a, b = node.op.name, operands[0], operands[-1]
+    if op in ("log", "log1p", "log2", "log10"):
+        return (
+            "The logarithm of a negative number is not real." if result != result else "log(0) is -inf.",
+            f"{POSITIVE} For probabilities, give the scores to nn.cross_entropy or use log_softmax.",
+        )
+    if op == "sqrt" or (op == "**" and result != result):
+        return "A root or fractional power of a negative number is not real.", POSITIVE
+    if (op == "/" and b == 0) or (op == "**" and a == 0):
+        return (
+            "0 / 0 has no value." if result != result else "It is a division by zero.",
+            "Add a small number such as 1e-12 to the divisor, or leave those elements out with np.where.",
+        )
+    if op in SKIP_MINUS_INF and np.isneginf(a).any():
+        return "Every score in the row is -inf, so nothing is left to choose.", "Leave one score unmasked."
+    if not np.size(a):
+        return f"{op} of an empty array has no value.", "Check the slice or mask that selected nothing."
+    if op in ("var", "std") and np.size(a) // node.size <= node.options["ddof"]:
+        return (
+            f"{op} divides by the count less ddof, which is 0 here.",
+            "Give it more numbers, or use ddof=0.",
+        )
+    if result != result and node.op.kind == "elementwise":
+        return f"{op} is not defined for these operands.", "Keep them in its domain, as with np.clip."
+    overflow = f"Overflow: {node.dtype} holds nothing beyond {text.number(np.finfo(node.dtype).max)}."
+    if op == "exp":
+        return overflow, "Use softmax, logsumexp, sigmoid or softplus, or subtract the maximum before exp."
+    if np.isinf(result) and node.op.kind == "elementwise" and max(map(text.magnitude, operands)) <= 1:
+        return f"{op} is infinite at this point.", "Keep the operands away from it, as with np.clip."
+    return overflow, SMALLER
+
+
+def _why_backward(info: GraphInfo, origin: Origin) -> tuple[str, str]:
+    node: Any = origin.node
+    if origin.slot is None and node is info.root:
+        return "The gradient that it was given is not finite.", "Diagnose the final loss, or check the seed."
+    if origin.slot is not None and text.magnitude(info.gradients[node]) < np.finfo(node.dtype).max ** 0.5:
+        rule = text.slope(node, origin.slot, info.name(node), info.operands(node))
+        cause = f"Its value is finite here, but its slope{f', {rule},' if rule else ''} is not."
+        if node.op.name == "**" and origin.slot == 1:
+            return cause, "A power has a slope by its exponent only for a positive base. Use abs(base)."
+        if node.op.name in ("sqrt", "**"):
+            return cause, "Keep the input away from zero, as in np.sqrt(x + 1e-12)."
+        if not node.op.module.startswith("tinygrad_bp."):
+            return cause, f"Check the derivative rule of {node.op.name} at these operands."
+        return cause, "Keep the operands a small margin, such as 1e-7, away from this point."
+    return f"The gradient grew on its way back until it overflowed {node.dtype}.", SMALLER

@@ -1,0 +1,108 @@
+"""`draw`."""
+
+import functools
+import os
+from numbers import Integral
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from ...autograd import Value
+from ...saving.atomic import write
+from ..common.graph_info import GraphInfo
+from ..diagnose.checks import diagnose
+from ..diagnose.findings import LISTED
+from ..diagnose.non_finite import faults
+from .folding import choices, to_depth
+from .outline import Outline
+from .row_layout import RowLayout
+
+if TYPE_CHECKING:
+    import graphviz
+
+PICTURE_NODES, PAGE_NODES = 200, 1000
+MOST_CROSSINGS = 20_000  # Graphviz takes seconds over these, and many minutes over ten times as many.
+
+
+@np.errstate(all="ignore")
+def draw(
+    y: Value,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    rankdir: str = "LR",
+    depth: int | Literal["auto"] | None = "auto",
+    gradients: bool = True,
+    chain_rule: bool = True,
+    max_nodes: int | None = None,
+    interactive: bool = False,
+) -> "graphviz.Digraph":
+    """Draw the graph that computed `y`, with values, gradients and the chain rule on its edges.
+
+    >>> x = Value(3.0, name="x")
+    >>> "1 × 3 = 3" in draw(x * x).source
+    True
+
+    `path` ends in .svg, .png, .pdf, .dot, or .html for a page that steps through both passes. Without
+    one nothing is written. Jupyter shows the result: the page, if it was written or `interactive` is set.
+    The gradients are this graph's own, whether or not `backward()` has run, and the origin of any NaN or
+    infinity is marked.
+
+    `rankdir` is the direction of the arrows: "LR" for left to right, "TB" for top to bottom.
+    `depth` folds modules into single boxes: 0 the model, 1 its layers, None nothing, and "auto" as little
+    as makes the picture fit a slide. `gradients=False` shows the forward pass alone, and `chain_rule=False`
+    leaves the edges bare. A graph of more than `max_nodes`, 200 for a picture and 1,000 for the page, is
+    summarised: the nodes nearest to `y`, and the way to any fault.
+    """
+    from .graph_picture import GraphPicture
+    from .page import page
+    from .render import checked_path
+
+    if rankdir not in ("LR", "TB", "RL", "BT"):
+        raise ValueError(f'rankdir must be "LR" (left to right), "TB", "RL" or "BT", not {rankdir!r}.')
+    if not (depth in (None, "auto") or (isinstance(depth, Integral) and int(depth) >= 0)):
+        raise ValueError(
+            f'depth must be a whole number from 0, "auto", or None to open every module, not {depth!r}.'
+        )
+    if not (max_nodes is None or (isinstance(max_nodes, Integral) and max_nodes >= 2)):
+        raise ValueError(f"max_nodes must be a whole number from 2, not {max_nodes!r}.")
+    file = checked_path(path, "svg", "png", "pdf", "dot", "html")
+    format = file.suffix.lower()[1:] if file else None
+    is_page = interactive or format == "html"
+    most = max_nodes or (PAGE_NODES if is_page else PICTURE_NODES)
+
+    info = GraphInfo(y, "draw")
+    found = faults(info)
+    findings = diagnose(y)[:LISTED] if is_page else found[: max(1, most // 20)]
+    if depth == "auto":
+        outline = _least_folded(info, most, for_a_slide=not is_page)
+    else:
+        outline = Outline(info, to_depth(info, depth))
+    must_keep = [finding.node for finding in findings if finding.node in info.uses or finding.node is y]
+    if outline.exceeds(most):
+        outline.summarise(must_keep, most, at_a_glance=not is_page)
+    while max_nodes is None and RowLayout(outline, False).crossings > MOST_CROSSINGS:
+        most = len(outline.boxes) * 3 // 4
+        outline.summarise(must_keep, most, at_a_glance=not is_page)
+    wrap = rankdir == "LR" and not is_page and not outline.summarised
+    picture = GraphPicture(outline, found, gradients, chain_rule, rankdir, wrap)
+    drawing = picture.drawing
+    if is_page:
+        drawing.page = functools.cache(lambda: page(picture, findings))
+    if file and format:
+        write(file, drawing.page().encode() if format == "html" else drawing.picture(format))
+    return drawing
+
+
+def _least_folded(info: GraphInfo, max_nodes: int, for_a_slide: bool) -> Outline:
+    """The way to fold the graph that shows most and fits; failing that, the one nearest to fitting."""
+    tried = []
+    for folds in choices(info):
+        outline = Outline(info, folds)
+        if outline.exceeds(max_nodes):
+            overflow = float(max_nodes + outline.total)
+        else:
+            overflow = max(1, RowLayout(outline).overflow) if for_a_slide else 1
+        if overflow == 1 and not folds:
+            return outline
+        tried.append((overflow, -outline.total, outline))
+    return min(tried, key=lambda attempt: attempt[:2])[2]

@@ -1,0 +1,136 @@
+"""The boxes that a drawing shows: some nodes folded into one, and a big graph cut down to size."""
+
+from collections import deque
+from typing import Any
+
+from ...autograd import Value
+from ...autograd.internals.traversal import parents
+from ..common.graph_info import GraphInfo, is_loss, module_calls
+from .folding import Fold
+
+FAN_IN = 6  # how many of one node's inputs a glance takes in
+EDGES_PER_BOX = 4  # at most, on average
+
+Edge = tuple[Value, int]  # a node, and the slot of one of its inputs
+
+
+class Outline:
+    """The boxes of a drawing, oldest first. A fold is one box, represented by its last node."""
+
+    def __init__(self, info: GraphInfo, folds: list[Fold]) -> None:
+        self.info = info
+        self.folded = {fold.members[-1]: fold for fold in folds}
+        self._box = {node: box for box, fold in self.folded.items() for node in fold.members}
+        self.boxes = [node for node in info.nodes if self.box(node) is node]
+        self.total = len(self.boxes)
+        self.in_edges = {box: self._in_edges(box) for box in self.boxes}
+        self.shown_in_edges = self.in_edges
+        self.jumps: dict[tuple[Value, Value], int] = {}  # stretches left out of the way from a fault
+        self.summarised = False
+
+    def box(self, node: Value) -> Value:
+        return self._box.get(node, node)
+
+    def module_calls(self, box: Value) -> list[Any]:
+        """The module calls that a box is drawn in."""
+        chain = module_calls(self.info.anchor(box).scope)
+        return chain[: self.folded[box].level] if box in self.folded else chain
+
+    def source(self, edge: Edge) -> Value | None:
+        """The box that an inlet comes from, or None for a plain constant."""
+        x = edge[0].inputs[edge[1]]
+        return self.box(x) if isinstance(x, Value) else None
+
+    def sources(self, box: Value) -> list[Value | None]:
+        return [self.source(edge) for edge in self.shown_in_edges[box]]
+
+    def exceeds(self, max_nodes: int) -> bool:
+        return self.total > max_nodes or sum(map(len, self.in_edges.values())) > EDGES_PER_BOX * max_nodes
+
+    def _in_edges(self, box: Value) -> list[Edge]:
+        """The ways by which something enters a box from outside. A fold has one edge to each neighbour."""
+        if box in self.folded:
+            in_edges = [(node, slot) for node in self.folded[box].members for slot in range(len(node.inputs))]
+            in_edges = [edge for edge in in_edges if self._enters_fold(edge, box)]
+        else:
+            # A loss's constant factor, 1/n, shows in its slope: a box for it would be clutter.
+            plain_factor = is_loss(box) and isinstance(box.inputs[-1] if box.inputs else None, float)
+            in_edges = [(box, slot) for slot in range(len(box.inputs) - plain_factor)]
+        distinct: dict[Any, Edge] = {}
+        for edge in in_edges:
+            x, source = edge[0].inputs[edge[1]], self.source(edge)
+            if source in self.folded and self.info.is_module_state(x):
+                continue  # Shared weights are not what that fold computes.
+            distinct.setdefault(source if box in self.folded or source in self.folded else edge, edge)
+        return list(distinct.values())
+
+    def _enters_fold(self, edge: Edge, box: Value) -> bool:
+        node, slot = edge
+        if (source := self.source(edge)) is not None:
+            return source is not box and not self.info.is_module_state(source)
+        # Of the constants, only the data are worth a card: they come before anything computed.
+        is_first = slot == 0 and all(map(self.info.is_module_state, parents(node)))
+        return is_first and hasattr(node.inputs[0], "__len__")
+
+    def summarise(self, must_keep: list[Value], max_nodes: int, at_a_glance: bool) -> None:
+        """Keep the `vital` nodes and their ways to the result, then what is nearest to those.
+
+        A picture that cannot be zoomed or searched keeps only what can be taken in `at_a_glance`.
+        """
+        self.summarised, self.shown_in_edges, self.jumps = True, self.in_edges, {}
+        on_path, skipped = self._paths(must_keep, max_nodes, at_a_glance)
+        kept = {self.box(self.info.root), *on_path}
+        budget, fan_in = max_nodes, max_nodes
+        if at_a_glance:
+            budget = min(max_nodes, len(kept) + max(FAN_IN, max_nodes // (16 if must_keep else 8)))
+            fan_in = FAN_IN
+        waiting = deque(map(self.box, [*must_keep, self.info.root]))
+        visited = {*waiting, *skipped}
+        while waiting and len(kept) < budget:
+            for source in self.sources(waiting.popleft())[:fan_in]:
+                if source is not None and source not in visited and len(kept) < budget:
+                    visited.add(source)
+                    kept.add(source)
+                    waiting.append(source)
+        self.boxes = [box for box in self.in_edges if box in kept]
+        self.shown_in_edges = {box: self._between(box, kept) for box in self.boxes}
+
+    def _between(self, box: Value, kept: set[Value]) -> list[Edge]:
+        """A box's first few inlets, and one from each other box that is kept."""
+        visible = [
+            edge for edge in self.in_edges[box] if (source := self.source(edge)) is None or source in kept
+        ]
+        one_each = {self.source(edge): edge for edge in reversed(visible)}
+        shown = {*visible[:FAN_IN], *one_each.values()}
+        return [edge for edge in visible if edge in shown]
+
+    def _paths(
+        self, must_keep: list[Value], max_nodes: int, at_a_glance: bool
+    ) -> tuple[set[Value], set[Value]]:
+        """The boxes on the way from each vital node to the result; and apart, the middles of long ways."""
+        found: set[Value] = set()
+        skipped: set[Value] = set()
+        for node in must_keep:
+            path = list(dict.fromkeys(map(self.box, self._way_up(node))))
+            if len(path) > max(2, max_nodes // len(must_keep) - FAN_IN):
+                end = max(1, min(max_nodes // 3 // len(must_keep), 4 if at_a_glance else max_nodes))
+                self.jumps[path[end - 1], path[-end]] = len(path) - 2 * end
+                skipped.update(path[end:-end])
+                path = path[:end] + path[-end:]
+            found.update(path)
+        return found, skipped
+
+    def _way_up(self, start: Value) -> list[Value]:
+        """A shortest path from a node to the root."""
+        root = self.info.root
+        towards_root, waiting = {root: root}, deque([root])
+        while start not in towards_root:
+            node = waiting.popleft()
+            for parent in parents(node):
+                if parent not in towards_root:
+                    towards_root[parent] = node
+                    waiting.append(parent)
+        path = [start]
+        while path[-1] is not root:
+            path.append(towards_root[path[-1]])
+        return path

@@ -1,0 +1,121 @@
+"""From DOT to a picture or a file. Importing this imports graphviz, so do it late."""
+
+import html
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import graphviz
+
+from ...extras import require
+from ...saving.atomic import write
+from ..common import text
+
+FONT = "Arial,Liberation Sans,sans-serif"
+INK, GREY, BLUE, RED = "#1f2933", "#66717e", "#1b5fa8", "#c2410c"
+# What XML forbids, and controls that would break a line or turn the text after them around.
+UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+FRAME = (
+    '<iframe srcdoc="{}" title="Computation graph" sandbox="allow-scripts" allowfullscreen '
+    'style="width: 100%; height: 560px; box-sizing: border-box; border: 1px solid #d9dee4"></iframe>'
+)
+
+# In a process of its own, the bundled Graphviz acts as `dot` does: Ctrl-C stops it and it prints nothing.
+BUNDLED_DOT = (
+    "import sys, pygraphviz; graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode());"
+    "sys.stdout.buffer.write(graph.draw(None, sys.argv[1][2:], 'dot', ' '.join(sys.argv[2:])))"
+)
+
+
+def span(words: str, colour: str = INK, size: float = 12, bold: bool = False) -> str:
+    """Text for an HTML-like label, shown as typed. Graphviz reads backslashes even there."""
+    visible = UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], words)
+    safe = html.escape(visible).replace("\\", "\\\\")
+    safe = {"": " ", "]": "&#93;"}.get(safe, safe)  # Graphviz cannot parse these two as they are.
+    return f'<font color="{colour}" point-size="{size}">{f"<b>{safe}</b>" if bold else safe}</font>'
+
+
+def cell(content: str, **attributes: Any) -> str:
+    return "<td" + "".join(f' {key}="{setting}"' for key, setting in attributes.items()) + f">{content}</td>"
+
+
+def table(*rows: str, spacing: int = 0, padding: int = 1) -> str:
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    return f'<table border="0" cellspacing="{spacing}" cellpadding="{padding}">{body}</table>'
+
+
+def numbers(x: Any, title: str = "", colour: str = INK, **style: Any) -> str:
+    """`text.brief` for a label, with a small matrix set out as a grid."""
+    if not text.is_small_matrix(x):
+        return span(f"{title} {text.brief(x)}".lstrip(), colour, **style)
+    rows = ["".join(cell(span(f" {text.number(n)} ", colour, **style)) for n in row) for row in x]
+    return table(*[cell(span(title, colour, **style), colspan=len(x[0]))] * bool(title), *rows, padding=0)
+
+
+def checked_path(path: Any, *formats: str) -> Path | None:
+    """The path to write to, refused before any work is done if it cannot be one."""
+    if path is None:
+        return None
+    path = Path(path)
+    if path.suffix.lower()[1:] not in formats:
+        raise ValueError(f"Cannot tell the format of {str(path)!r}. End the name in .{', .'.join(formats)}.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {str(path)!r}: make the folder {str(path.parent)!r} first.")
+    return path
+
+
+class Drawing(graphviz.Digraph):
+    """A Digraph that needs no `dot` program for `pipe`, `render` and `view`, or to show in Jupyter."""
+
+    page: Any = None  # for a drawing that Jupyter should show as the interactive page, what makes that
+
+    def picture(self, format: str) -> bytes:
+        """The content of a "dot", "svg", "png" or "pdf" file."""
+        if format == "dot":
+            return self.source.encode()
+        if program := shutil.which("dot"):
+            command = [program]
+        else:
+            require("pygraphviz", "plot", "Without Graphviz's dot program on the PATH, drawing")
+            command = [sys.executable, "-P", "-c", BUNDLED_DOT]
+        sharp_but_bounded = ["-Gdpi=144", "-Gsize=100,60"] * (format == "png")
+        done = subprocess.run(
+            [*command, f"-T{format}", *sharp_but_bounded], input=self.source.encode(), capture_output=True
+        )
+        if done.returncode or not done.stdout:
+            raise RuntimeError(
+                f"Graphviz could not make the {format}: {done.stderr.decode(errors='replace').strip()[-500:]}"
+            )
+        return done.stdout
+
+    def pipe(self, format: str | None = None, *args: Any, encoding: str | None = None, **kwargs: Any) -> Any:
+        if args or kwargs or shutil.which("dot"):
+            return super().pipe(format, *args, encoding=encoding, **kwargs)
+        content = self.picture(format or self.format)
+        return content.decode(encoding) if encoding else content
+
+    def render(self, *args: Any, **kwargs: Any) -> str:
+        return (super().render if shutil.which("dot") else self._render_without_dot)(*args, **kwargs)
+
+    def _render_without_dot(self, filename: Any = None, directory: Any = None, **given: Any) -> str:
+        name = given.get("outfile") or f"{filename or self.filename}.{given.get('format') or self.format}"
+        path = Path(directory or self.directory, name)
+        content = self.picture(path.suffix.lower()[1:])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path, content)
+        if given.get("view"):
+            graphviz.view(path)
+        return str(path)
+
+    def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, str]:
+        try:
+            if self.page is None:
+                return {"image/svg+xml": self.picture("svg").decode()}
+            # A frame keeps the page's styles, keys and ids apart from the notebook's.
+            return {"text/html": FRAME.format(html.escape(self.page()))}
+        except ImportError as missing:
+            return {"text/plain": str(missing)}

@@ -1,0 +1,100 @@
+"""Winding a long drawing into rows that run to and fro, so that it has the shape of a slide.
+
+Sizes are estimates, in points, so that the DOT does not depend on the fonts or on Graphviz being there.
+"""
+
+import math
+from collections import Counter
+from itertools import accumulate
+
+from ...autograd import Value
+from .outline import Outline
+
+SLIDE_WIDTH, SLIDE_HEIGHT = 1750, 900  # Shrunk to a full HD screen, the text of this much is 12 pixels high.
+CARD_HEIGHT, BARE_WIDTH = 100, 200
+MOST_CUT = 4  # edges from one row to the next
+
+
+class RowLayout:
+    """The row of each box, and the edges on which the drawing turns round."""
+
+    def __init__(self, outline: Outline, wrap: bool = True) -> None:
+        self.outline = outline
+        self.edges = [(tail, box) for box in outline.boxes for tail in outline.sources(box)]
+        self.column = self._columns()
+        self.widths = [0] * (max(self.column.values()) + 1)
+        self.cards = Counter(self.column.values())
+        for box, column in self.column.items():
+            self.widths[column] = max(self.widths[column], self._width(box))
+            self.cards[column - 1] += sum(tail is None for tail in outline.sources(box))
+        # Frames cannot bend, so rows go without. That will not do for the frames of several open layers.
+        frames = {id(call): call for box in outline.boxes for call in outline.module_calls(box)}
+        can_bend = len(frames) < 2 or not any(map(outline.info.is_layer, frames.values()))
+        too_long = sum(self.widths) > SLIDE_WIDTH
+        self.bare = bool(wrap and can_bend and too_long and outline.folded)  # an overview, with no labels
+        if self.bare:
+            self.widths = [min(width, BARE_WIDTH) for width in self.widths]
+        self.starts = [0, *(self._cuts() if wrap and can_bend and too_long else [])]
+        self.row = {box: sum(start <= c for start in self.starts) - 1 for box, c in self.column.items()}
+        for tail, head in reversed(self.edges):
+            if tail is not None and not tail.inputs:  # A leaf stays beside its first use.
+                self.row[tail] = self.row[head]
+        turns = {
+            self.column[head]: (tail, head)
+            for tail, head in self.edges
+            if tail is not None and tail.inputs and self.column[tail] + 1 == self.column[head]
+        }
+        self.turns = {turns[start] for start in self.starts if start in turns}
+
+    @property
+    def overflow(self) -> float:
+        """How many times too large for a slide the drawing is."""
+        rows = list(map(range, self.starts, [*self.starts[1:], len(self.widths)]))
+        width = max(sum(self.widths[column] for column in row) for row in rows)
+        height = sum(CARD_HEIGHT * max(self.cards[column] for column in row) for row in rows)
+        return max(width / SLIDE_WIDTH, height / SLIDE_HEIGHT)
+
+    @property
+    def crossings(self) -> int:
+        """How many columns the edges pass through. The time that Graphviz takes grows fast with this."""
+        return sum(self.column[head] - self.column[tail] - 1 for tail, head in self.edges if tail is not None)
+
+    def _columns(self) -> dict[Value, int]:
+        """A box that starts a branch comes as late as it can, and any other straight after its inputs."""
+        to_go = dict.fromkeys(self.outline.boxes, 0)
+        for tail, head in reversed(self.edges):
+            if tail is not None:
+                to_go[tail] = max(to_go[tail], to_go[head] + 1)
+        longest = max(to_go.values())
+        column: dict[Value, int] = {}
+        for box in self.outline.boxes:
+            earlier = [column[tail] for tail in self.outline.sources(box) if tail is not None]
+            column[box] = max(earlier) + 1 if earlier else longest - to_go[box]
+        return column
+
+    def _width(self, box: Value) -> int:
+        """Of a card and the edges into it, whose labels are long between arrays."""
+        if box in self.outline.folded or not box.inputs:
+            return BARE_WIDTH
+        return 290 if any(getattr(x, "ndim", 0) for x in box.inputs) else 150
+
+    def _cuts(self) -> list[int]:
+        """The columns that start a new row: evenly spaced, but where few edges pass."""
+        change = [0] * (len(self.widths) + 1)
+        for tail, head in self.edges:
+            if tail is not None and (tail.inputs or self.column[head] > self.column[tail] + 1):
+                change[self.column[tail] + 1] += 1
+                change[self.column[head] + 1] -= 1
+        crossing, before = list(accumulate(change)), [0, *accumulate(self.widths)]
+        height = CARD_HEIGHT * max(self.cards.values())
+        count = round(math.sqrt(before[-1] / height * SLIDE_HEIGHT / SLIDE_WIDTH))
+        count = max(2, count, min(count + 1, math.ceil(before[-1] / SLIDE_WIDTH)))
+        length = before[-1] / count
+        cuts = []
+        for n in range(1, count):
+            offsets = {c: abs(before[c] / length - n) for c in range(2, len(self.widths) - 1)}
+            near = [c for c, offset in offsets.items() if offset < 0.35 and crossing[c] <= MOST_CUT]
+            if not near:
+                return []
+            cuts.append(min(near, key=lambda c: crossing[c] + 5 * offsets[c]))
+        return cuts

@@ -1,0 +1,136 @@
+"""The chain rule for one element of an array, number by number, as a worked example in a textbook goes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...autograd import Value, array_ops
+from ...autograd.backward import like_input
+from ...autograd.internals.nan_safe import contributions
+from ..common import text
+from ..common.graph_info import GraphInfo
+
+MOST_TERMS = 64  # With more, whole arrays say it better.
+LARGEST = 256  # elements in an array on the way
+
+Element = tuple[Value, int]  # a node, and a position in its flattened array
+
+
+class ElementTerm(NamedTuple):
+    """What one element of a node sends back to one element of an input."""
+
+    sender: Element
+    slot: int
+    slope: float
+
+
+class Elements:
+    """The elements through which one number reaches the root, with the terms of each one's gradient."""
+
+    def __init__(self, info: GraphInfo, start: Element) -> None:
+        self.info = info
+        self.terms: dict[Element, list[ElementTerm]] = defaultdict(list)
+        self.paths: dict[Element, int] = {start: 1}
+
+    def follow(self, users: dict[Value, list[tuple[Value, int]]]) -> int:
+        """Go up through the nodes, given oldest first. Returns the paths found, or 0 for too many terms."""
+        for node, uses in users.items():
+            reached = sorted(i for owner, i in self.paths if owner is node)
+            for user, slot in uses if reached else ():
+                if user.size > LARGEST or len(users) > MOST_TERMS:
+                    return 0
+                for j, (slopes, is_read) in enumerate(_slopes(user, slot)):
+                    for i in (i for i in reached if is_read.flat[i]):
+                        self.terms[node, i].append(ElementTerm((user, j), slot, slopes.flat[i]))
+                        self.paths[user, j] = self.paths.get((user, j), 0) + self.paths[node, i]
+                if sum(map(len, self.terms.values())) > MOST_TERMS:
+                    return 0
+        self._drop_dead_ends()
+        return sum(count for (node, _), count in self.paths.items() if node is self.info.root)
+
+    def _drop_dead_ends(self) -> None:
+        for element in self.newest_first():
+            self.terms[element] = [term for term in self.terms[element] if self._arrives(term.sender)]
+            if not self.terms[element]:
+                del self.terms[element]
+
+    def _arrives(self, element: Element) -> bool:
+        return element[0] is self.info.root or element in self.terms
+
+    def newest_first(self) -> list[Element]:
+        return sorted(self.terms, key=lambda element: (-element[0].serial, element[1]))
+
+    def gradient(self, element: Element) -> float:
+        return np.asarray(self.info.gradients[element[0]]).flat[element[1]]
+
+    def name(self, element: Element) -> str:
+        node, i = element
+        return _at(text.shortened(self.info.name(node)), node.shape, i)
+
+    def through(self, term: ElementTerm, i: int) -> str:
+        """The element that sends a term to position `i` of its input, and the slope as a formula."""
+        (user, j), info = term.sender, self.info
+        name, operands, shapes = (
+            self.name(term.sender),
+            info.operands(user),
+            list(map(np.shape, user.saved[1:])),
+        )
+        assert user.op is not None
+        if user.op.kind == "elementwise" and user.op.built_in:
+            places = (_positions(shape, user.shape).flat[j] for shape in shapes)
+            operands = list(map(_at, operands, shapes, places))
+            rule = text.slope(user, term.slot, name, operands)
+            return f"{name} = {text.formula(user, operands)}" + f", slope {rule}" * bool(rule)
+        rule = None
+        if user.op in (array_ops.linear, array_ops.matmul) and term.slot < 2:
+            other = 1 - term.slot
+            rule = _at(operands[other], shapes[other], _other_factor(user, term.slot, j, i))
+        elif user.size == 1 and (rule := text.slope(user, term.slot, info.name(user), operands)):
+            is_array = any(operand in rule for operand in operands)
+            rule = _at(f"({rule})", shapes[term.slot], i) if is_array else rule
+        whole = info.formula(user)
+        return (f"{name} = {whole}" if user.size == 1 else f"{name} of {whole}") + f", slope {rule}" * bool(
+            rule
+        )
+
+
+def _at(name: str, shape: tuple[int, ...], i: int) -> str:
+    """An element's name. An array of one number goes by its own."""
+    return f"{name}{[*map(int, np.unravel_index(i, shape))]}" if np.prod(shape) > 1 else name
+
+
+def _positions(shape: tuple[int, ...], spread: tuple[int, ...] | None = None) -> np.ndarray:
+    return np.broadcast_to(np.arange(np.prod(shape, dtype=int)).reshape(shape), spread or shape)
+
+
+def _only(node: Value, j: int) -> Any:
+    """A gradient for one element of a node alone."""
+    return np.asarray(_positions(node.shape) == j, node.dtype)[()]
+
+
+def _slopes(user: Any, slot: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each element of a node: its slopes by one input, and which of those it was computed from."""
+    shape = np.shape(user.saved[slot + 1])
+    for j in range(user.size):
+        g = _only(user, j)
+        slopes = np.asarray(contributions(user, g)[slot])
+        is_read = slopes != 0
+        # A slope of zero, as of a ReLU that is off, is still a step of the working.
+        if user.op.kind == "elementwise" and user.op.built_in:
+            is_read = _positions(shape) == _positions(shape, user.shape).flat[j]
+        elif user.op in (array_ops.linear, array_ops.matmul):
+            is_read = _share_with(user, slot, g, [np.ones(np.shape(x)) for x in user.saved[1:]]) != 0
+        yield slopes, np.asarray(is_read)
+
+
+def _share_with(user: Any, slot: int, g: Any, operands: list[Any]) -> np.ndarray:
+    share = user.op.rules[slot](g, user.saved[0], *operands)
+    return np.asarray(like_input(np.asarray(share), np.asarray(operands[slot])))
+
+
+def _other_factor(user: Any, slot: int, j: int, i: int) -> int:
+    """In element `j` of a matrix product, the position of what multiplies element `i` of one factor."""
+    numbered = [_positions(np.shape(x)).astype(float) for x in user.saved[1:]]
+    return round(_share_with(user, slot, _only(user, j), numbered).flat[i])
