@@ -1,20 +1,20 @@
-"""The gamma function and its relatives. On arrays SciPy computes them, and the rest is for derivatives."""
+"""SciPy's gamma function and its relatives. The series here serve their derivatives and compiled code."""
 
 import math
-from typing import Any
 
 import numpy as np
 
+from ..autograd.base.types import Operand
 from ..autograd.numpy_api.dispatch import SCIPY_SPECIAL
 from ..autograd.op import Op
-from .common import float_type, from_scipy, lowered, polynomial, quietly
+from .common import float_type, from_scipy, ignore_float_errors, polynomial, traced_as
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B₂, B₄...
 SHIFT = 10  # From here on, those are enough terms of Stirling's series.
 LARGE = 1000  # From here on, two are.
 
 
-def _polygamma_of_positive(x: Any, order: int) -> Any:
+def _polygamma_of_positive(x: Operand, order: int) -> Operand:
     """Stirling's series at x + SHIFT, brought back by ψ(x) = ψ(x + 1) - 1 / x."""
     z, scale = 1 / (x + SHIFT), math.factorial(order)
     terms = [
@@ -26,8 +26,8 @@ def _polygamma_of_positive(x: Any, order: int) -> Any:
     return (-1) ** (order + 1) * (series + scale * steps)
 
 
-def _cotangent_derivative(x: Any, order: int) -> Any:
-    """That of π·cot(πx). Each is a polynomial in the cotangent c, whose own derivative is -π·(1 + c²)."""
+def _cotangent_derivative(x: Operand, order: int) -> Operand:
+    """A derivative of π·cot(πx). Each is a polynomial in the cotangent c, as c' is -π·(1 + c²)."""
     terms = np.array([0, math.pi])
     for _ in range(order):
         terms = -math.pi * np.convolve([1, 0, 1], terms[1:] * np.arange(1, len(terms)))
@@ -36,14 +36,14 @@ def _cotangent_derivative(x: Any, order: int) -> Any:
     return result if order % 2 else np.where(part == 0, np.nan, result)  # The two sides of the pole differ.
 
 
-@quietly
-def _polygamma(x: Any, order: int) -> Any:
+@ignore_float_errors
+def _polygamma(x: Operand, order: int) -> Operand:
     """The derivative of the digamma function ψ. Below zero, ψ(x) = ψ(1 - x) - π·cot(πx)."""
     positive = _polygamma_of_positive(np.where(x < 0, 1 - x, x), order)
     return np.where(x < 0, (-1) ** order * positive - _cotangent_derivative(x, order), positive)[()]
 
 
-def _betaln(a: Any, b: Any) -> Any:
+def _betaln(a: Operand, b: Operand) -> Operand:
     small, large = (pick(a, b).astype(np.float64) for pick in (np.minimum, np.maximum))
     total = small + large
     # gammaln(large) - gammaln(total) cancels, so Stirling's series for the two are subtracted term by term.
@@ -53,9 +53,9 @@ def _betaln(a: Any, b: Any) -> Any:
     return (gammaln(small) + drop).astype(float_type(a, b))
 
 
-@quietly
-def _betaln_slope(a: Any, b: Any) -> Any:
-    """ψ(a) - ψ(a + b), which cancels likewise."""
+@ignore_float_errors
+def _betaln_derivative(a: Operand, b: Operand) -> Operand:
+    """ψ(a) - ψ(a + b), by Stirling's series where the two would cancel."""
     dtype, total = float_type(a, b), a + b * np.float64(1)
     a = a * np.float64(1)
     far = -np.log1p(b / a) - b / a / total * (0.5 + (1 / a + 1 / total) / 12)
@@ -64,12 +64,12 @@ def _betaln_slope(a: Any, b: Any) -> Any:
 
 # fmt: off
 polygamma: Op = Op("polygamma", _polygamma, lambda g, y, x, order: g * polygamma(x, order=order + 1))
-digamma = Op("digamma", lowered(from_scipy("digamma"), lambda x: _polygamma(x, 0)),
+digamma = Op("digamma", traced_as(from_scipy("digamma"), lambda x: _polygamma(x, 0)),
              lambda g, y, x: g * polygamma(x, order=1), slope="polygamma(1, {x})")
 gammaln = Op("gammaln", from_scipy("gammaln"), lambda g, y, x: g * digamma(x), slope="digamma({x})")
 gamma = Op("gamma", from_scipy("gamma"), lambda g, y, x: g * y * digamma(x), slope="{y}·digamma({x})")
-betaln = Op("betaln", lowered(from_scipy("betaln"), _betaln),
-            lambda g, y, a, b: g * _betaln_slope(a, b), lambda g, y, a, b: g * _betaln_slope(b, a),
+betaln = Op("betaln", traced_as(from_scipy("betaln"), _betaln),
+            lambda g, y, a, b: g * _betaln_derivative(a, b), lambda g, y, a, b: g * _betaln_derivative(b, a),
             slope=("digamma({a}) - digamma({a} + {b})", "digamma({b}) - digamma({a} + {b})"))
 # fmt: on
 SCIPY_SPECIAL.update(psi=digamma, gammaln=gammaln, gamma=gamma, betaln=betaln)

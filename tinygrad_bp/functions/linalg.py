@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd.array_ops import Axes, count, extreme_rule, with_axes
+from ..autograd.base.types import Operand
 from ..autograd.functional.cusps import HALF_SQUARES
 from ..autograd.internals.storage import array_of
 from ..autograd.numpy_api.dispatch import Unsupported, add_handlers, axes, handles
 from ..autograd.op import Op
-from .common import flat_at_zero, masked_by, operand
+from .common import AxisLike, inf_if_zero, masked_by, operand
 
 
-def _norm(x: Any, ord: float, axis: Axes, keepdims: bool) -> Any:
+def _norm(x: Operand, ord: float, axis: Axes, keepdims: bool) -> Operand:
     if ord == 2:
         return np.sqrt((x * x).sum(axis, keepdims=keepdims))
     if abs(ord) == np.inf:
@@ -23,37 +24,37 @@ def _norm(x: Any, ord: float, axis: Axes, keepdims: bool) -> Any:
     return (abs(x) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
 
 
-def _norm_rule(g: Any, y: Any, x: Any, ord: float, axis: Axes, keepdims: bool) -> Any:
+def _norm_rule(g: Operand, y: Operand, x: Operand, ord: float, axis: Axes, keepdims: bool) -> Operand:
     if abs(ord) == np.inf:
         return extreme_rule(g, y, abs(x), axis, keepdims) * np.sign(x)
-    g, part = with_axes(g, x, axis), x / flat_at_zero(with_axes(y, x, axis))
+    g, part = with_axes(g, x, axis), x / inf_if_zero(with_axes(y, x, axis))
     if ord in (1, 2):
         return g * (np.sign(x) if ord == 1 else part)
     return g * np.where(part == 0, 0, np.sign(x) * abs(part) ** (ord - 1))
 
 
-def _as_columns(x: Any, b: Any) -> Any:
+def _as_columns(x: Operand, b: Operand) -> Operand:
     return x[..., None] if b.ndim == 1 else x
 
 
-def _solve_backwards(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _solve_transposed(g: Operand, y: Operand, a: Operand, b: Operand) -> tuple[Operand, Operand]:
     """a⁻ᵀg and y as columns. Each column is a system of its own, which a zero gradient leaves out."""
     g, y = _as_columns(g, b), _as_columns(y, b)
     used = abs(g).sum(-2, keepdims=True)
     return masked_by(used, np.linalg.solve(a.mT, g)), masked_by(used, y)
 
 
-def _solve_matrix_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
-    pulled, solution = _solve_backwards(g, y, a, b)
-    return -pulled @ solution.mT
+def _solve_matrix_rule(g: Operand, y: Operand, a: Operand, b: Operand) -> Operand:
+    b_grad, solution = _solve_transposed(g, y, a, b)
+    return -b_grad @ solution.mT
 
 
-def _solve_target_rule(g: Any, y: Any, a: Any, b: Any) -> Any:
-    pulled = _solve_backwards(g, y, a, b)[0]
-    return pulled[..., 0] if b.ndim == 1 else pulled
+def _solve_target_rule(g: Operand, y: Operand, a: Operand, b: Operand) -> Operand:
+    b_grad = _solve_transposed(g, y, a, b)[0]
+    return b_grad[..., 0] if b.ndim == 1 else b_grad
 
 
-def _cofactors(a: Any, axis: Axes) -> Any:
+def _cofactors(a: Operand, axis: Axes) -> Operand:
     """det(a)·a⁻ᵀ, which singular matrices have too: theirs come from the singular values."""
     det = np.linalg.det(a)[..., None, None]
     result = det * np.linalg.inv(np.where(det == 0, np.nan, a)).mT
@@ -65,19 +66,19 @@ def _cofactors(a: Any, axis: Axes) -> Any:
     return result
 
 
-def _cofactors_rule(g: Any, y: Any, a: Any, axis: Axes) -> Any:
+def _cofactors_rule(g: Operand, y: Operand, a: Operand, axis: Axes) -> Operand:
     # A determinant is linear in each row, so put in g's rows one at a time. No inverse is needed.
     row = np.eye(a.shape[-1], dtype=bool)[:, :, None]
     changed = np.where(row, g[..., None, :, :], a[..., None, :, :])
     return np.where(row, 0, on_matrices(cofactors)(changed)).sum(-3)
 
 
-def _log_det_rule(g: Any, y: Any, a: Any, axis: Axes) -> Any:
-    singular = y[..., None, None] == -np.inf  # It has no slope, but must not stop the rest of a stack.
+def _log_det_rule(g: Operand, y: Operand, a: Operand, axis: Axes) -> Operand:
+    singular = y[..., None, None] == -np.inf  # It has no derivative, but must not stop the rest of a stack.
     return g[..., None, None] * np.linalg.inv(np.where(singular, np.nan, a)).mT
 
 
-def _cholesky_rule(g: Any, y: Any, a: Any, axis: Axes) -> Any:
+def _cholesky_rule(g: Operand, y: Operand, a: Operand, axis: Axes) -> Operand:
     # NumPy reads the lower triangle alone, so the whole gradient goes there.
     eye = np.eye(a.shape[-1], dtype=a.dtype)
     lower = np.tri(a.shape[-1], dtype=a.dtype) - eye / 2
@@ -101,13 +102,14 @@ cholesky = Op("cholesky", lambda a, axis: np.linalg.cholesky(a), _cholesky_rule,
 HALF_SQUARES[norm] = lambda x, ord, axis, keepdims: [x] if ord == 2 or count(x, axis) == 1 else None
 
 
-def on_matrices(op: Op) -> Callable[..., Any]:
+def on_matrices(op: Op) -> Callable[..., Operand]:
+    """`op`, applied to the last two axes."""
     return lambda a, **options: op(a, axis=(a.ndim - 2, a.ndim - 1), **options)
 
 
 class SlogdetResult(NamedTuple):
-    sign: Any
-    logabsdet: Any
+    sign: Operand
+    logabsdet: Operand
 
 
 add_handlers(
@@ -124,12 +126,12 @@ add_handlers(
 
 
 @handles("linalg.cholesky")
-def _cholesky(a: Any, *, upper: bool = False) -> Any:
+def _cholesky(a: Operand, *, upper: bool = False) -> Operand:
     return _cholesky(a.mT).mT if upper else on_matrices(cholesky)(a)
 
 
 @handles("linalg.matrix_power")
-def _matrix_power(a: Any, n: int) -> Any:
+def _matrix_power(a: Operand, n: int) -> Operand:
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise np.linalg.LinAlgError(f"np.linalg.matrix_power needs square matrices, not shape {a.shape}.")
     if operator.index(n) < 0:
@@ -141,7 +143,7 @@ def _matrix_power(a: Any, n: int) -> Any:
 
 
 @handles("linalg.norm")
-def _linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _linalg_norm(x: Operand, ord: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Operand:
     axis = axes(axis, x.ndim)
     if ord is None or (ord == "fro" and len(axis) == 2):
         return norm(x, ord=2, axis=axis, keepdims=keepdims)
@@ -153,8 +155,11 @@ def _linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = Fal
         )
     if ord in ("nuc", 2, -2):
         values = np.linalg.svdvals(np.moveaxis(x, axis, (-2, -1)))
-        size = values.sum(-1) if ord == "nuc" else values.max(-1) if ord == 2 else values.min(-1)
-        size = abs(size)  # for a slope of 0 at 0, as other norms have
+        if ord == "nuc":
+            size = values.sum(-1)
+        else:
+            size = values.max(-1) if ord == 2 else values.min(-1)
+        size = abs(size)  # for a derivative of 0 at 0, as other norms have
         return np.expand_dims(size, axis) if keepdims else size
     sums = norm(x, ord=1, axis=(axis[0] if abs(ord) == 1 else axis[1],), keepdims=True)
     return (np.max if ord > 0 else np.min)(sums, axis, keepdims=keepdims)

@@ -1,24 +1,24 @@
-"""NumPy's functions that have no derivative. They give plain results, as comparisons do."""
+"""NumPy's functions that have no derivative, such as `argmax`. They give plain arrays, as comparisons do."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..autograd.base.convert import blank
-from ..autograd.base.types import GraphArray
+from ..autograd.base.types import DType, GraphArray, Operand
 from ..autograd.numpy_api.dispatch import HANDLERS, add_handlers, handles, numpy_functions, on_numbers
 from ..autograd.op import Op
-from .common import flat_if_none, lowered, operand, prepared
+from .common import AxisLike, flat_if_none, operand, operand_as, traced_as
 
 
-def _from_numbers(function: Any) -> Callable[..., Any]:
+def _from_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: on_numbers(function, *args, **kwargs)
 
 
-def _from_shapes(function: Any) -> Callable[..., Any]:
+def _from_shapes(function: Callable[..., Any]) -> Callable[..., Any]:
     """These never look at the numbers, so a trace may keep their answer."""
-
     return lambda a, *args, **kwargs: on_numbers(function, blank(a), *args, **kwargs)
 
 
@@ -38,59 +38,63 @@ for _function in numpy_functions(
 
 
 @handles("result_type")
-def _result_type(*items: Any) -> np.dtype:
+def _result_type(*items: Operand) -> DType:
     return np.result_type(*(x.dtype if isinstance(x, GraphArray) else x for x in items))
 
 
 @handles("full_like")
-def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
+def _full_like(
+    a: Operand, fill_value: Operand, dtype: DTypeLike | None = None, *, shape: Any = None
+) -> Operand:
     if not isinstance(fill_value, GraphArray):
         return on_numbers(np.full_like, blank(a), fill_value, dtype, shape=shape)
-    fill_value = prepared(fill_value, a.dtype if dtype is None else dtype)
+    fill_value = operand_as(fill_value, a.dtype if dtype is None else dtype)
     return np.broadcast_to(fill_value, a.shape if shape is None else shape)
 
 
 # Counting keeps these two inside the graph, so that they can be compiled.
 @handles("any")
-def _any(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
-    return (prepared(a, None, out) != 0).astype(np.float64).sum(axis, keepdims=keepdims) > 0
+def _any(a: Operand, axis: AxisLike = None, out: None = None, keepdims: bool = False) -> Operand:
+    return (operand_as(a, out=out) != 0).astype(np.float64).sum(axis, keepdims=keepdims) > 0
 
 
 @handles("all")
-def _all(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def _all(a: Operand, axis: AxisLike = None, out: None = None, keepdims: bool = False) -> Operand:
     return ~_any(a == 0, axis, out, keepdims)
 
 
-def _first(extreme: Callable[..., Any], exact: Callable[..., Any]) -> Callable[..., Any]:
-    """The handler of argmax or argmin. As ops, these and those below can be traced."""
+def _arg_extreme(extreme: Callable[..., Operand], exact: Callable[..., Operand]) -> Callable[..., Operand]:
+    """The handler of argmax or argmin. It calls an op, so that it can be traced."""
 
-    def by_comparing(x: Any, axis: tuple[int]) -> Any:
+    def by_comparing(x: Operand, axis: tuple[int]) -> Operand:
         length = x.shape[axis[0]]
         places = np.arange(length).reshape(-1, *[1] * (x.ndim - axis[0] - 1))
         return np.where((x == extreme(x, axis, keepdims=True)) | (x != x), places, length).min(axis)
 
-    op = Op(exact.__name__, lowered(lambda x, axis: exact(x, axis[0]), by_comparing), None, kind="axis")
+    op = Op(exact.__name__, traced_as(lambda x, axis: exact(x, axis[0]), by_comparing), None, kind="axis")
 
-    def handler(a: Any, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Any:
-        flat, along = flat_if_none(prepared(a, None, out), axis)
-        found = op(flat, axis=(along,))
-        kept = [1 if axis is None or i == along else n for i, n in enumerate(a.shape)]
+    def handler(a: Operand, axis: int | None = None, out: None = None, *, keepdims: bool = False) -> Operand:
+        flat, searched = flat_if_none(operand_as(a, out=out), axis)
+        found = op(flat, axis=(searched,))
+        kept = [1 if axis is None or i == searched else n for i, n in enumerate(a.shape)]
         return found.reshape(kept) if keepdims else found
 
     return handler
 
 
-add_handlers({"argmax": _first(np.max, np.argmax), "argmin": _first(np.min, np.argmin)})
+add_handlers({"argmax": _arg_extreme(np.max, np.argmax), "argmin": _arg_extreme(np.min, np.argmin)})
 argsort = Op("argsort", lambda x, axis, **order: np.argsort(x, axis[0], **order), None, kind="axis")
 searchsorted = Op("searchsorted", lambda a, v, side: np.searchsorted(a, v, side), None, None, kind="other")
 
 
 @handles("argsort")
-def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def _argsort(
+    a: Operand, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Operand:
     a, axis = flat_if_none(a, axis if a.ndim else None)
     return argsort(a, axis=(axis,), kind=kind, stable=stable)
 
 
 @handles("searchsorted")
-def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+def _searchsorted(a: Operand, v: Operand, side: str = "left", sorter: Operand = None) -> Operand:
     return searchsorted(operand(a) if sorter is None else operand(a)[sorter], operand(v), side=side)

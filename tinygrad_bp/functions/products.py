@@ -1,16 +1,17 @@
-"""NumPy's sums of products. Those that are not a plain `@` are all einsum under their own names."""
+"""NumPy's sums of products: `einsum`, `dot`, `kron` and so on. Most are einsum under another name."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from string import ascii_letters as LETTERS
 from typing import Any
 
 import numpy as np
 
 from ..autograd import array_ops
+from ..autograd.base.types import Operand
 from ..autograd.numpy_api.dispatch import Unsupported, add_handlers, axes, handles
 from ..autograd.op import Op
-from .common import lowered, operand, prepared, reshaped
+from .common import operand, operand_as, reshaped, traced_as
 
 WORTH_PLANNING = 20_000  # multiplications; past this, einsum's search for a BLAS route pays for itself
 
@@ -20,34 +21,31 @@ def _terms(subscripts: str) -> tuple[list[str], str]:
     return inputs.split(","), output
 
 
-def _lengths(terms: list[str], factors: Any) -> dict[str, int]:
+def _lengths(terms: list[str], factors: Sequence[Operand]) -> dict[str, int]:
     """Each letter's length. An axis of length 1 is broadcast."""
     pairs = [pair for term, x in zip(terms, factors) for pair in zip(term, x.shape)]
     return dict(pairs) | {letter: n for letter, n in pairs if n != 1}
 
 
-def _einsum(*factors: Any, subscripts: str) -> Any:
+def _einsum(*factors: Operand, subscripts: str) -> Operand:
     work = math.prod(_lengths(_terms(subscripts)[0], factors).values())
     return np.einsum(subscripts, *factors, optimize=len(factors) > 1 and work > WORTH_PLANNING)
 
 
-def _einsum_by_matmul(*factors: Any, subscripts: str) -> Any:
+def _einsum_by_matmul(*factors: Operand, subscripts: str) -> Operand:
     terms, output = _terms(subscripts)
     length = _lengths(terms, factors)
     term, largest = max(zip(terms, factors), key=lambda pair: pair[1].size)
-    if type(largest) is np.ndarray:  # Grouping axes in the order that they lie in saves a copy.
-        length = (
-            dict.fromkeys(sorted(term, key=lambda letter: -largest.strides[term.index(letter)]), 0) | length
-        )
+    if type(largest) is np.ndarray:  # Grouping axes in their order in memory saves a copy.
+        in_memory = sorted(term, key=lambda letter: -largest.strides[term.index(letter)])
+        length = dict.fromkeys(in_memory, 0) | length
 
-    def grouped(x: Any, term: str, *groups: str) -> Any:
+    def grouped(x: Operand, term: str, *groups: str) -> Operand:
         """`x` with one axis for each group of letters, and its other letters summed."""
         while twice := next((letter for letter in term if term.count(letter) > 1), ""):
             first, last = term.index(twice), term.rindex(twice)
-            x, term = (
-                np.diagonal(x, 0, first, last),
-                term[:first] + term[first + 1 : last] + term[last + 1 :] + twice,
-            )
+            x = np.diagonal(x, 0, first, last)
+            term = term[:first] + term[first + 1 : last] + term[last + 1 :] + twice
         kept = "".join(groups)
         x = np.broadcast_to(x, [length[letter] for letter in term])
         x = x.transpose([term.index(c) for c in kept] + [i for i, c in enumerate(term) if c not in kept])
@@ -57,17 +55,19 @@ def _einsum_by_matmul(*factors: Any, subscripts: str) -> Any:
     a, left = factors[0], terms[0]
     for i, (b, right) in enumerate(zip(factors[1:], terms[1:])):
         later = output + "".join(terms[i + 2 :])
-        batch, rows, inner, columns = (
-            "".join(c for c in length if (c in left, c in right, c in later) == role)
-            for role in [(1, 1, 1), (1, 0, 1), (1, 1, 0), (0, 1, 1)]
-        )
+        batch = "".join(c for c in length if c in left and c in right and c in later)
+        inner = "".join(c for c in length if c in left and c in right and c not in later)
+        rows = "".join(c for c in length if c in left and c not in right and c in later)
+        columns = "".join(c for c in length if c not in left and c in right and c in later)
         a = grouped(a, left, batch, rows, inner) @ grouped(b, right, batch, inner, columns)
         left = batch + rows + columns
         a = a.reshape([length[letter] for letter in left])
     return grouped(a, left, *output)
 
 
-def _share(i: int, g: Any, factors: Any, subscripts: str, op: Op | None = None) -> Any:
+def _factor_grad(
+    i: int, g: Operand, factors: Sequence[Operand], subscripts: str, op: Op | None = None
+) -> Operand:
     """Factor `i`'s gradient is the same sum, with `g` in its place."""
     terms, output = _terms(subscripts)
     wanted, shape = terms[i], factors[i].shape
@@ -80,18 +80,18 @@ def _share(i: int, g: Any, factors: Any, subscripts: str, op: Op | None = None) 
             terms.append(letter + result[-1])
             factors.append(np.eye(n, dtype=g.dtype))
             continue
-        if letter not in length or length[letter] == 1 != n:  # It was summed on its own.
+        if letter not in length or (length[letter] == 1 and n != 1):  # It was summed on its own.
             terms.append(letter)
             factors.append(np.ones(n, g.dtype))
         result += letter
     return (op or einsum)(*factors, subscripts=f"{','.join(terms)}->{result}")
 
 
-_forward = lowered(_einsum, _einsum_by_matmul)
+_forward = traced_as(_einsum, _einsum_by_matmul)
 einsum: Op = Op(
     "einsum",
     _forward,
-    lambda g, y, *factors, subscripts: [_share(i, g, factors, subscripts) for i in range(len(factors))],
+    lambda g, y, *factors, subscripts: [_factor_grad(i, g, factors, subscripts) for i in range(len(factors))],
     kind="product",
     variadic=True,
 )
@@ -99,8 +99,8 @@ dot, inner, outer, tensordot = (
     Op(
         name,
         _forward,
-        lambda g, y, a, b, subscripts: _share(0, g, (a, b), subscripts),
-        lambda g, y, a, b, subscripts: _share(1, g, (a, b), subscripts),
+        lambda g, y, a, b, subscripts: _factor_grad(0, g, (a, b), subscripts),
+        lambda g, y, a, b, subscripts: _factor_grad(1, g, (a, b), subscripts),
         kind="product",
     )
     for name in ("dot", "inner", "outer", "tensordot")
@@ -109,14 +109,14 @@ dot, inner, outer, tensordot = (
 contract: Op = Op(
     "contract",
     _einsum_by_matmul,
-    lambda g, y, a, b, subscripts: _share(0, g, (a, b), subscripts, contract),
-    lambda g, y, a, b, subscripts: _share(1, g, (a, b), subscripts, contract),
+    lambda g, y, a, b, subscripts: _factor_grad(0, g, (a, b), subscripts, contract),
+    lambda g, y, a, b, subscripts: _factor_grad(1, g, (a, b), subscripts, contract),
     kind="product",
 )
 
 
 @handles("einsum")
-def _spelled_out(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
+def _einsum_handler(subscripts: str, *operands: Operand, optimize: object = False) -> Operand:
     """Give `...` letters of its own, and write the output that NumPy would infer."""
     if not isinstance(subscripts, str):
         raise Unsupported("subscripts", "Write them as text, such as 'ij,jk->ik'.")
@@ -135,7 +135,9 @@ def _spelled_out(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     return einsum(*factors, subscripts=f"{','.join(terms)}->{output.replace('...', spare)}")
 
 
-def _contract(op: Op, a: Any, b: Any, a_axes: Any, b_axes: Any) -> Any:
+def _contract(
+    op: Op, a: Operand, b: Operand, a_axes: int | Sequence[int], b_axes: int | Sequence[int]
+) -> Operand:
     """Sum the products over pairs of axes, and keep the other axes of `a`, then those of `b`."""
     a_axes, b_axes = axes(a_axes, a.ndim), axes(b_axes, b.ndim)
     if [a.shape[i] for i in a_axes] != [b.shape[i] for i in b_axes]:
@@ -152,37 +154,37 @@ def _contract(op: Op, a: Any, b: Any, a_axes: Any, b_axes: Any) -> Any:
 
 
 @handles("dot")
-def _dot(a: Any, b: Any, out: Any = None) -> Any:
-    a, b = prepared(a, None, out), operand(b)
+def _dot(a: Operand, b: Operand, out: None = None) -> Operand:
+    a, b = operand_as(a, out=out), operand(b)
     if not (a.ndim and b.ndim):
         return a * b
     return a @ b if b.ndim <= 2 else _contract(dot, a, b, -1, -2)
 
 
 @handles("inner")
-def _inner(a: Any, b: Any) -> Any:
+def _inner(a: Operand, b: Operand) -> Operand:
     a, b = operand(a), operand(b)
     return _contract(inner, a, b, -1, -1) if a.ndim and b.ndim else a * b
 
 
 @handles("tensordot")
-def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+def _tensordot(a: Operand, b: Operand, axes: Any = 2) -> Operand:
     pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     return _contract(tensordot, operand(a), operand(b), *pairs)
 
 
-def _vector(x: Any) -> Any:
+def _vector(x: Operand) -> Operand:
     x = operand(x)
     return reshaped(x, (x.size,))
 
 
-def _vdot(a: Any, b: Any) -> Any:
+def _vdot(a: Operand, b: Operand) -> Operand:
     a, b = operand(a), operand(b)
     return (a * b).sum() if a.shape == b.shape else _vector(a) @ _vector(b)
 
 
-def _table_of(ufunc: np.ufunc) -> Callable[..., Any]:
-    def handler(a: Any, b: Any) -> Any:
+def _ufunc_outer(ufunc: np.ufunc) -> Callable[..., Operand]:
+    def handler(a: Operand, b: Operand) -> Operand:
         a, b = operand(a), operand(b)
         return ufunc(reshaped(a, a.shape + (1,) * b.ndim), b)
 
@@ -196,35 +198,40 @@ add_handlers(
         "outer": lambda a, b: _contract(outer, _vector(a), _vector(b), (), ()),
     }
 )
-add_handlers({f"{ufunc.__name__}.outer": _table_of(ufunc) for ufunc in (np.add, np.subtract, np.multiply)})
+add_handlers({f"{ufunc.__name__}.outer": _ufunc_outer(ufunc) for ufunc in (np.add, np.subtract, np.multiply)})
 
 
 @handles("kron")
-def _kron(a: Any, b: Any) -> Any:
+def _kron(a: Operand, b: Operand) -> Operand:
     a, b = operand(a), operand(b)
     pairs = list(zip((1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape))
-    blocks = a.reshape([k for n, _ in pairs for k in (n, 1)]) * b.reshape(
-        [k for _, m in pairs for k in (1, m)]
-    )
-    return blocks.reshape([n * m for n, m in pairs])
+    a = a.reshape([k for n, _ in pairs for k in (n, 1)])
+    b = b.reshape([k for _, m in pairs for k in (1, m)])
+    return (a * b).reshape([n * m for n, m in pairs])
 
 
 @handles("cross")
-def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None) -> Any:
+def _cross(
+    a: Operand, b: Operand, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Operand:
     if axis is not None:
         axisa = axisb = axisc = axis
     if (axisa, axisb, axisc) != (-1, -1, -1):
         last = _cross(np.moveaxis(operand(a), axisa, -1), np.moveaxis(operand(b), axisb, -1))
         return np.moveaxis(last, -1, axisc)
     a, b = operand(a), operand(b)
-    if not a.shape[-1:] == b.shape[-1:] == (3,):
+    if a.shape[-1:] != (3,) or b.shape[-1:] != (3,):
         raise ValueError(f"np.cross needs vectors of length 3, but got shapes {a.shape} and {b.shape}.")
     return a[..., [1, 2, 0]] * b[..., [2, 0, 1]] - a[..., [2, 0, 1]] * b[..., [1, 2, 0]]
 
 
 @handles("cov")
-def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+def _cov(
+    m: Operand, y: Operand = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
+) -> Operand:
     tables = [operand(table) for table in (m, y) if table is not None]
     rows = np.vstack([table if rowvar else table.T for table in tables])
     centred = rows - rows.mean(1, keepdims=True)
-    return np.squeeze(centred @ centred.T / max(rows.shape[1] - (not bias if ddof is None else ddof), 0))
+    if ddof is None:
+        ddof = 0 if bias else 1
+    return np.squeeze(centred @ centred.T / max(rows.shape[1] - ddof, 0))

@@ -2,49 +2,59 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..autograd import array_ops
 from ..autograd.array_ops import Axes, count, extreme_rule, with_axes
+from ..autograd.base.types import Operand
 from ..autograd.functional.cusps import HALF_SQUARES
 from ..autograd.numpy_api.dispatch import Unsupported, add_handlers, axes, handles
 from ..autograd.op import Op
-from .common import along, flat_at_zero, flat_if_none, lowered, masked_by, operand, prepared
+from .common import (
+    AxisLike,
+    flat_if_none,
+    inf_if_zero,
+    masked_by,
+    operand,
+    operand_as,
+    slice_axis,
+    traced_as,
+)
 
 
-def _deviations(x: Any, axis: Axes) -> Any:
+def _deviations(x: Operand, axis: Axes) -> Operand:
     return x - x.mean(axis, keepdims=True)
 
 
-def _var(x: Any, axis: Axes, keepdims: bool, ddof: float) -> Any:
+def _var(x: Operand, axis: Axes, keepdims: bool, ddof: float) -> Operand:
     return np.square(_deviations(x, axis)).sum(axis, keepdims=keepdims) / max(count(x, axis) - ddof, 0)
 
 
-def _var_rule(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool, ddof: float) -> Any:
+def _var_rule(g: Operand, y: Operand, x: Operand, axis: Axes, keepdims: bool, ddof: float) -> Operand:
     # Centring twice removes the mean's rounding error, which std would blow up where all x are equal.
     return with_axes(g, x, axis) * 2 * _deviations(_deviations(x, axis), axis) / max(count(x, axis) - ddof, 0)
 
 
-def _as_rows(x: Any, axis: Axes) -> tuple[Any, list[int]]:
+def _as_rows(x: Operand, axis: Axes) -> tuple[Operand, list[int]]:
     """`x` with the given axes merged into a last one, and the order that its axes were put in."""
     kept = [i for i in range(x.ndim) if i not in axis]
     return x.transpose([*kept, *axis]).reshape([*(x.shape[i] for i in kept), count(x, axis)]), [*kept, *axis]
 
 
-def _products_before(x: Any, axis: int) -> Any:
+def _products_before(x: Operand, axis: int) -> Operand:
     """1, x₀, x₀x₁, ...: one longer than `x`, ending in the whole product."""
     one = np.ones((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
     return np.concatenate([one, np.cumprod(x, axis)], axis)
 
 
-def _prod_by_cumprod(x: Any, axis: Axes, keepdims: bool) -> Any:
+def _prod_by_cumprod(x: Operand, axis: Axes, keepdims: bool) -> Operand:
     product = _products_before(_as_rows(x, axis)[0], x.ndim - len(axis))[..., -1]
     return product.reshape([1 if i in axis else n for i, n in enumerate(x.shape)]) if keepdims else product
 
 
-def _prod_rule(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+def _prod_rule(g: Operand, y: Operand, x: Operand, axis: Axes, keepdims: bool) -> Operand:
     # The product of the others. y / x would fail at a zero.
     rows, order = _as_rows(x, axis)
     before, after = (_products_before(r, rows.ndim - 1)[..., :-1] for r in (rows, rows[..., ::-1]))
@@ -57,46 +67,52 @@ def _doublings(length: int) -> list[int]:
     return [2**i for i in range(max(length - 1, 0).bit_length())]
 
 
-def _running(combine: np.ufunc) -> Callable[..., Any]:
-    def by_doubling(x: Any, axis: Axes) -> Any:
+def _running(combine: np.ufunc) -> Callable[..., Operand]:
+    def by_doubling(x: Operand, axis: Axes) -> Operand:
         (i,) = axis
         for step in _doublings(x.shape[i]):
-            later = combine(along(x, i, step, None), along(x, i, None, -step))
-            x = np.concatenate([along(x, i, None, step), later], i)
+            later = combine(slice_axis(x, i, step, None), slice_axis(x, i, None, -step))
+            x = np.concatenate([slice_axis(x, i, None, step), later], i)
         return x
 
-    return lowered(lambda x, axis: combine.accumulate(x, axis[0]), by_doubling)
+    return traced_as(lambda x, axis: combine.accumulate(x, axis[0]), by_doubling)
 
 
-def _cumprod_rule(g: Any, y: Any, x: Any, axis: Axes) -> Any:
+def _cumsum_rule(g: Operand, y: Operand, x: Operand, axis: Axes) -> Operand:
+    (i,) = axis
+    from_the_end = np.cumsum(slice_axis(g, i, None, None, -1), i)
+    return slice_axis(from_the_end, i, None, None, -1)
+
+
+def _cumprod_rule(g: Operand, y: Operand, x: Operand, axis: Axes) -> Operand:
     # total[k] = g[k] + x[k+1]·total[k+1], solved without dividing by x.
     (i,) = axis
-    total, factors = g, along(x, i, 1, None)
+    total, factors = g, slice_axis(x, i, 1, None)
     for step in _doublings(x.shape[i]):
-        later = along(total, i, step, None)
-        head = along(total, i, None, -step) + later * masked_by(later, factors)
-        total = np.concatenate([head, along(total, i, -step, None)], i)
-        factors = along(factors, i, None, -step) * along(factors, i, step, None)
-    return total * masked_by(total, along(_products_before(x, i), i, None, -1))
+        later = slice_axis(total, i, step, None)
+        head = slice_axis(total, i, None, -step) + later * masked_by(later, factors)
+        total = np.concatenate([head, slice_axis(total, i, -step, None)], i)
+        factors = slice_axis(factors, i, None, -step) * slice_axis(factors, i, step, None)
+    return total * masked_by(total, slice_axis(_products_before(x, i), i, None, -1))
 
 
-def _diff(x: Any, n: int, axis: Axes) -> Any:
+def _diff(x: Operand, n: int, axis: Axes) -> Operand:
     for _ in range(n):
-        x = along(x, axis[0], 1, None) - along(x, axis[0], None, -1)
+        x = slice_axis(x, axis[0], 1, None) - slice_axis(x, axis[0], None, -1)
     return x
 
 
-def _diff_rule(g: Any, y: Any, x: Any, n: int, axis: Axes) -> Any:
+def _diff_rule(g: Operand, y: Operand, x: Operand, n: int, axis: Axes) -> Operand:
     padded = np.pad(g, [(n, n) if i in axis else (0, 0) for i in range(x.ndim)])
-    return along((-1) ** n * np.diff(padded, n, axis[0]), axis[0], None, x.shape[axis[0]])
+    return slice_axis((-1) ** n * np.diff(padded, n, axis[0]), axis[0], None, x.shape[axis[0]])
 
 
-def _sort_rule(g: Any, y: Any, x: Any, axis: Axes) -> Any:
+def _sort_rule(g: Operand, y: Operand, x: Operand, axis: Axes) -> Operand:
     ranks = np.argsort(np.argsort(x, axis[0], kind="stable"), axis[0])
     return np.take_along_axis(g, ranks, axis[0])
 
 
-def _median_rule(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+def _median_rule(g: Operand, y: Operand, x: Operand, axis: Axes, keepdims: bool) -> Operand:
     ordered, n = np.sort(_as_rows(x, axis)[0]), count(x, axis)
     middles = ((n - 1) // 2, n // 2) if n else ()
     return sum((extreme_rule(g / 2, ordered[..., i], x, axis, keepdims) for i in middles), np.zeros_like(x))
@@ -105,12 +121,11 @@ def _median_rule(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
 # fmt: off
 var = Op("var", _var, _var_rule, kind="axis", slope="2·({x} - mean({x})) / {n}")
 std = Op("std", lambda x, **options: np.sqrt(_var(x, **options)),
-         lambda g, y, x, **options: _var_rule(g / flat_at_zero(2 * y), y, x, **options),
+         lambda g, y, x, **options: _var_rule(g / inf_if_zero(2 * y), y, x, **options),
          kind="axis", slope="({x} - mean({x})) / ({n}·{y})")
-prod = Op("prod", lowered(np.prod, _prod_by_cumprod), _prod_rule, kind="axis", slope="{y} / {x}")
+prod = Op("prod", traced_as(np.prod, _prod_by_cumprod), _prod_rule, kind="axis", slope="{y} / {x}")
 median = Op("median", np.median, _median_rule, kind="axis")
-cumsum = Op("cumsum", _running(np.add), lambda g, y, x, axis: along(
-    np.cumsum(along(g, axis[0], None, None, -1), axis[0]), axis[0], None, None, -1), kind="axis")
+cumsum = Op("cumsum", _running(np.add), _cumsum_rule, kind="axis")
 cumprod = Op("cumprod", _running(np.multiply), _cumprod_rule, kind="axis")
 diff = Op("diff", _diff, _diff_rule, kind="axis")
 sort = Op("sort", lambda x, axis: np.sort(x, axis[0]), _sort_rule, kind="axis")
@@ -118,20 +133,26 @@ sort = Op("sort", lambda x, axis: np.sort(x, axis[0]), _sort_rule, kind="axis")
 HALF_SQUARES[std] = lambda x, **options: [_var_rule(x.dtype.type(0.5), None, x, **options)]
 
 
-def _total(op: Op) -> Callable[..., Any]:
-    def handler(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def _total(op: Op) -> Callable[..., Operand]:
+    def handler(
+        a: Operand,
+        axis: AxisLike = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        keepdims: bool = False,
+    ) -> Operand:
         if dtype is not None or out is not None:
-            a = prepared(a, dtype, out)
+            a = operand_as(a, dtype, out)
         return op(a, axis=axes(axis, a.ndim), keepdims=keepdims)
 
     return handler
 
 
-def _extreme(op: Op, pairwise: np.ufunc, neutral: float) -> Callable[..., Any]:
+def _extreme(op: Op, pairwise: np.ufunc, neutral: float) -> Callable[..., Operand]:
     def handler(
-        a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None
-    ) -> Any:
-        a, axis = prepared(a, None, out), axes(axis, a.ndim)
+        a: Operand, axis: AxisLike = None, out: None = None, keepdims: bool = False, initial: Operand = None
+    ) -> Operand:
+        a, axis = operand_as(a, out=out), axes(axis, a.ndim)
         if initial is not None and not count(a, axis):
             return a.sum(axis, keepdims=keepdims) + initial
         best = op(a, axis=axis, keepdims=keepdims)
@@ -140,30 +161,31 @@ def _extreme(op: Op, pairwise: np.ufunc, neutral: float) -> Callable[..., Any]:
     return handler
 
 
-def _spread(op: Op) -> Callable[..., Any]:
+def _spread(op: Op) -> Callable[..., Operand]:
     def handler(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
+        a: Operand,
+        axis: AxisLike = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
         ddof: float = 0,
         keepdims: bool = False,
         *,
-        correction: Any = None,
-    ) -> Any:
+        correction: float | None = None,
+    ) -> Operand:
         if correction is not None and ddof != 0:
             raise ValueError(f"np.{op.name} got both ddof and correction, which mean the same. Give one.")
         ddof = ddof if correction is None else correction
-        return op(
-            prepared(a, dtype, out), axis=axes(axis, a.ndim), keepdims=keepdims, ddof=np.array(ddof).item()
-        )
+        a = operand_as(a, dtype, out)
+        return op(a, axis=axes(axis, a.ndim), keepdims=keepdims, ddof=np.array(ddof).item())
 
     return handler
 
 
-def _cumulative(op: Op) -> Callable[..., Any]:
-    def handler(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
-        a, axis = flat_if_none(prepared(a, dtype, out), axis if a.ndim else None)
+def _cumulative(op: Op) -> Callable[..., Operand]:
+    def handler(
+        a: Operand, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
+    ) -> Operand:
+        a, axis = flat_if_none(operand_as(a, dtype, out), axis if a.ndim else None)
         return op(a.astype(int) if a.dtype == bool else a, axis=(axis,))
 
     return handler
@@ -177,28 +199,42 @@ handles("min", "amin")(_extreme(array_ops.min, np.minimum, math.inf))
 
 
 @handles("median")
-def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _median(a: Operand, axis: AxisLike = None, *, keepdims: bool = False) -> Operand:
     return median(a, axis=axes(axis, a.ndim), keepdims=keepdims)
 
 
 @handles("ptp")
-def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def _ptp(a: Operand, axis: AxisLike = None, out: None = None, keepdims: bool = False) -> Operand:
     return a.max(axis, out, keepdims) - a.min(axis, out, keepdims)
 
 
 @handles("nansum")
-def _nansum(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def _nansum(
+    a: Operand,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    keepdims: bool = False,
+) -> Operand:
     return np.sum(np.where(a != a, 0, a), axis, dtype, out, keepdims)
 
 
 @handles("nanmean")
-def _nanmean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def _nanmean(
+    a: Operand,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    keepdims: bool = False,
+) -> Operand:
     total = _nansum(a, axis, dtype, out, keepdims)
     return total / (a == a).astype(total.dtype).sum(axis, keepdims=keepdims)
 
 
 @handles("average")
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+def _average(
+    a: Operand, axis: AxisLike = None, weights: Operand = None, *, keepdims: bool = False
+) -> Operand:
     if weights is None:
         return a.mean(axis, keepdims=keepdims)
     a, weights = operand(a), operand(weights)
@@ -212,13 +248,17 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
 
 
 @handles("sort")
-def _sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def _sort(
+    a: Operand, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Operand:
     a, axis = flat_if_none(a, axis)
     return sort(a, axis=(axis,))
 
 
 @handles("diff")
-def _differences(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def _differences(
+    a: Operand, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None
+) -> Operand:
     a, axis = flat_if_none(operand(a), axis)
     if n < 0:
         raise ValueError(f"np.diff needs an order n of 0 or more, not {n}.")
@@ -232,9 +272,9 @@ def _differences(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append
 
 
 @handles("trapezoid")
-def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+def _trapezoid(y: Operand, x: Operand = None, dx: Operand = 1.0, axis: int = -1) -> Operand:
     y, axis = flat_if_none(operand(y), axis)
     if x is not None:
         x = operand(x)
         dx = np.diff(x, axis=axis) if x.ndim > 1 else np.diff(x).reshape(-1, *[1] * (y.ndim - axis - 1))
-    return ((along(y, axis, 1, None) + along(y, axis, None, -1)) * dx).sum(axis) / 2
+    return ((slice_axis(y, axis, 1, None) + slice_axis(y, axis, None, -1)) * dx).sum(axis) / 2

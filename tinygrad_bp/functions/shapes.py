@@ -1,13 +1,15 @@
 """NumPy's functions that reshape, join and split."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from ..autograd import array_ops, ops
 from ..autograd.base.convert import blank
+from ..autograd.base.types import Operand
 from ..autograd.numpy_api.dispatch import (
     HANDLERS,
     Unsupported,
@@ -17,11 +19,13 @@ from ..autograd.numpy_api.dispatch import (
     numpy_functions,
 )
 from ..autograd.numpy_api.indexing import indexed
-from .common import along, flat_if_none, operand, prepared, reshaped
+from .common import flat_if_none, operand, operand_as, reshaped, slice_axis
 
 
 @handles("reshape")
-def _reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: Any = None) -> Any:
+def _reshape(
+    a: Operand, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: bool | None = None
+) -> Operand:
     if copy:
         return _reshape(a, shape, order, newshape=newshape).copy()
     shape = newshape if shape is None else shape
@@ -35,13 +39,13 @@ def _reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = Non
 
 
 @handles("transpose")
-def _transpose(a: Any, axes: Any = None) -> Any:
-    order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
+def _transpose(a: Operand, axes: Any = None) -> Operand:
+    order = reversed(range(a.ndim)) if axes is None else normalize_axis_tuple(axes, a.ndim)
     return array_ops.transpose(a, axes=tuple(order))
 
 
 @handles("swapaxes")
-def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+def _swapaxes(a: Operand, axis1: int, axis2: int) -> Operand:
     order = list(range(a.ndim))
     i, j = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     order[i], order[j] = j, i
@@ -49,13 +53,13 @@ def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
 
 
 @handles("moveaxis")
-def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
+def _moveaxis(a: Operand, source: int | Sequence[int], destination: int | Sequence[int]) -> Operand:
     # In an array whose axis i has length i, the new shape is the new order.
     return a.transpose(np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
 
-def _at_least(function: Any) -> Callable[..., Any]:
-    def handler(*arys: Any) -> Any:
+def _at_least(function: Callable[..., Operand]) -> Callable[..., Operand]:
+    def handler(*arys: Operand) -> Operand:
         results = [reshaped(a, function(blank(a)).shape) for a in map(operand, arys)]
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -79,14 +83,14 @@ add_handlers(
 
 
 @handles("broadcast_arrays")
-def _broadcast_arrays(*args: Any) -> Any:
+def _broadcast_arrays(*args: Any) -> Operand:
     arrays = [operand(a) for a in args]
     shape = np.broadcast_shapes(*(a.shape for a in arrays))
     return tuple(np.broadcast_to(a, shape) for a in arrays)
 
 
 @handles("meshgrid")
-def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+def _meshgrid(*xi: Operand, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Operand:
     vectors = [operand(x) for x in xi]
     lines = np.meshgrid(*(np.empty(x.size) for x in vectors), sparse=True, indexing=indexing)  # type: ignore[call-overload]
     grids = tuple(x.reshape(line.shape) for x, line in zip(vectors, lines))
@@ -94,37 +98,41 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
 
 
 @handles("concatenate")
-def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
-    parts, axis = zip(*(flat_if_none(prepared(a, dtype, out), axis) for a in arrays))
+def _concatenate(
+    arrays: Sequence[Operand], axis: int | None = 0, out: None = None, *, dtype: DTypeLike | None = None
+) -> Operand:
+    parts, axis = zip(*(flat_if_none(operand_as(a, dtype, out), axis) for a in arrays))
     return array_ops.concatenate(*parts, axis=axis[0])
 
 
 @handles("stack")
-def _stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) -> Any:
-    parts = [prepared(a, dtype, out) for a in arrays]
+def _stack(
+    arrays: Sequence[Operand], axis: int = 0, out: None = None, *, dtype: DTypeLike | None = None
+) -> Operand:
+    parts = [operand_as(a, dtype, out) for a in arrays]
     return array_ops.stack(*parts, axis=normalize_axis_index(axis, parts[0].ndim + 1))
 
 
 @handles("hstack")
-def _hstack(tup: Any, *, dtype: Any = None) -> Any:
+def _hstack(tup: Sequence[Operand], *, dtype: DTypeLike | None = None) -> Operand:
     parts = [np.atleast_1d(operand(a)) for a in tup]
     return _concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
 
 
 @handles("column_stack")
-def _column_stack(tup: Any) -> Any:
+def _column_stack(tup: Sequence[Operand]) -> Operand:
     return _concatenate([a.reshape(a.size, 1) if a.ndim < 2 else a for a in map(operand, tup)], 1)
 
 
 @handles("array_split")
-def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+def _array_split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> Operand:
     ary, axis = flat_if_none(ary, axis)
     runs = np.array_split(np.arange(ary.shape[axis]), numbers(indices_or_sections))
-    return [along(ary, axis, *((int(run[0]), int(run[-1]) + 1) if run.size else (0, 0))) for run in runs]
+    return [slice_axis(ary, axis, *((int(run[0]), int(run[-1]) + 1) if run.size else (0, 0))) for run in runs]
 
 
 @handles("split")
-def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+def _split(ary: Operand, indices_or_sections: Any, axis: int = 0) -> Operand:
     np.split(blank(ary), numbers(indices_or_sections), axis)  # NumPy checks that the parts are equal.
     return _array_split(ary, indices_or_sections, axis)
 
@@ -143,17 +151,19 @@ add_handlers(
 
 
 @handles("take")
-def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+def _take(
+    a: Operand, indices: Operand, axis: int | None = None, out: None = None, mode: str = "raise"
+) -> Operand:
     if mode != "raise":
         raise Unsupported("mode", "Wrap or clip the indices first.")
-    a, axis = flat_if_none(prepared(a, None, out), axis)
+    a, axis = flat_if_none(operand_as(a, out=out), axis)
     indices = operand(indices)
     indices = indices.astype(int) if indices.dtype == bool or not indices.size else indices
     return indexed(a, (slice(None),) * axis + (indices,))
 
 
 @handles("take_along_axis")
-def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+def _take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> Operand:
     arr, axis = flat_if_none(arr, axis)
     if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":
         raise ValueError(f"np.take_along_axis needs integer indices with {arr.ndim} axes, like the array.")

@@ -1,14 +1,14 @@
-"""The special functions of probability. They are written in our own ops, so they compile and export."""
+"""SciPy's functions of probability, such as `erf`. Written in our own ops, they compile and export."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ..autograd import ops
+from ..autograd.base.types import Operand
 from ..autograd.numpy_api.dispatch import SCIPY_SPECIAL
 from ..autograd.op import Op
-from .common import float_type, polynomial, quietly
+from .common import float_type, ignore_float_errors, polynomial
 
 ROOT_2, ROOT_PI, ROOT_2PI = math.sqrt(2), math.sqrt(math.pi), math.sqrt(2 * math.pi)
 
@@ -31,58 +31,58 @@ _TAIL_64 = 4, (
 _ERF_SERIES = [2 / ROOT_PI * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(12)]  # |x| ≤ ½
 
 
-def _is_single(x: Any) -> bool:
+def _is_float32(x: Operand) -> bool:
     return float_type(x) == np.float32
 
 
-def _bell(x: Any, rate: float) -> Any:
+def _bell(x: Operand, rate: float) -> Operand:
     """exp(-rate·x²). It is 0 long before the square could overflow."""
     x = np.minimum(abs(x), 100)
     return np.exp(x * x * -rate)
 
 
-def _scaled_tail(x: Any) -> Any:
+def _scaled_tail(x: Operand) -> Operand:
     """exp(x²)·erfc(x), for x ≥ 0."""
-    c, coefficients = _TAIL_32 if _is_single(x) else _TAIL_64
+    c, coefficients = _TAIL_32 if _is_float32(x) else _TAIL_64
     u = c / (x + c)
     return u * polynomial(1 - 2 * u, coefficients)
 
 
-def _erf(x: Any) -> Any:
+def _erf(x: Operand) -> Operand:
     size, near = abs(x), np.minimum(np.maximum(x, -0.5), 0.5)
-    series = near * polynomial(near * near, _ERF_SERIES[: 6 if _is_single(x) else None])
+    series = near * polynomial(near * near, _ERF_SERIES[: 6 if _is_float32(x) else None])
     return np.where(size < 0.5, series, np.sign(x) * (1 - _bell(x, 1) * _scaled_tail(size)))[()]
 
 
-def _erfc(x: Any) -> Any:
+def _erfc(x: Operand) -> Operand:
     side = np.sign(x)
     return (1 - side) + side * _bell(x, 1) * _scaled_tail(abs(x))
 
 
-def _scaled_normal_tail(x: Any) -> Any:
+def _scaled_normal_tail(x: Operand) -> Operand:
     """exp(x² / 2)·ndtr(-|x|)"""
     return _scaled_tail(abs(x) * (1 / ROOT_2)) * 0.5
 
 
-def _ndtr(x: Any) -> Any:
+def _ndtr(x: Operand) -> Operand:
     side = np.sign(x)
     return 0.5 * (1 + side) - side * (_bell(x, 0.5) * _scaled_normal_tail(x))
 
 
-@quietly
-def _log_ndtr(x: Any) -> Any:
+@ignore_float_errors
+def _log_ndtr(x: Operand) -> Operand:
     tail = _scaled_normal_tail(x)
     return np.where(x <= 0, np.log(tail) - 0.5 * x * x, np.log1p(-_bell(x, 0.5) * tail))[()]
 
 
-@quietly
-def _log_ndtr_slope(x: Any) -> Any:
+@ignore_float_errors
+def _log_ndtr_derivative(x: Operand) -> Operand:
     """The density over ndtr. On the left both underflow, so their common factor is left out."""
     tail, bell = _scaled_normal_tail(x), _bell(x, 0.5)
     return np.where(x <= 0, 1 / tail, bell / (1 - bell * tail))[()] * (1 / ROOT_2PI)
 
 
-def _log_ndtr_slope_rule(g: Any, y: Any, x: Any) -> Any:
+def _log_ndtr_second_rule(g: Operand, y: Operand, x: Operand) -> Operand:
     # Far left, x + y cancels. There it is Laplace's continued fraction 1 / (t + 2 / (t + 3 / ...)), t = -x.
     fraction = t = np.where(x < -15, -x, 15)
     for n in range(12, 1, -1):
@@ -90,18 +90,18 @@ def _log_ndtr_slope_rule(g: Any, y: Any, x: Any) -> Any:
     return -g * y * np.where(x < -15, 1 / fraction, x + y)
 
 
-@quietly
-def _logit(x: Any) -> Any:
+@ignore_float_errors
+def _logit(x: Operand) -> Operand:
     return np.where(x < 0.25, np.log(x / (1 - x)), np.log1p((2 * x - 1) / (1 - x)))[()]
 
 
-@quietly
-def _xlogy(a: Any, b: Any) -> Any:
+@ignore_float_errors
+def _xlogy(a: Operand, b: Operand) -> Operand:
     b = b * float_type(a, b).type(1)  # The logarithm needs the result's precision.
     return np.where((a == 0) & (b == b), 0, a * np.log(b))[()]
 
 
-def _erf_rule(g: Any, y: Any, x: Any) -> Any:
+def _erf_rule(g: Operand, y: Operand, x: Operand) -> Operand:
     return g * (np.exp(-x * x) * (2 / ROOT_PI))
 
 
@@ -110,10 +110,10 @@ erf = Op("erf", _erf, _erf_rule, slope="2·exp(-{x}²) / √π")
 erfc = Op("erfc", _erfc, lambda g, y, x: _erf_rule(-g, y, x), slope="-2·exp(-{x}²) / √π")
 ndtr = Op("ndtr", _ndtr, lambda g, y, x: g * (np.exp(x * x * -0.5) * (1 / ROOT_2PI)),
           slope="exp(-{x}² / 2) / √(2π)")
-log_ndtr_slope = Op("log_ndtr_slope", _log_ndtr_slope, _log_ndtr_slope_rule, slope="-{y}·({x} + {y})")
+log_ndtr_slope = Op("log_ndtr_slope", _log_ndtr_derivative, _log_ndtr_second_rule, slope="-{y}·({x} + {y})")
 log_ndtr = Op("log_ndtr", _log_ndtr, lambda g, y, x: g * log_ndtr_slope(x),
               slope="exp(-{x}² / 2 - {y}) / √(2π)")
-# Unlike sigmoid's quicker y·(1 - y), this slope keeps its digits where y rounds to 1.
+# Unlike sigmoid's quicker y·(1 - y), this rule keeps its digits where y rounds to 1.
 expit = Op("expit", ops.sigmoid.forward, lambda g, y, x: g * (y * ops.sigmoid(-x)), slope="{y}·(1 - {y})")
 logit = Op("logit", _logit, lambda g, y, x: g / (x * (1 - x)), slope="1 / ({x}·(1 - {x}))")
 xlogy = Op("xlogy", _xlogy, lambda g, y, a, b: g * np.log(b),

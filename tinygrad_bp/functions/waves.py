@@ -1,22 +1,22 @@
-"""`sinc` and Bessel functions. Each has a family of higher orders, so no derivative divides by zero."""
+"""`np.sinc` and the Bessel functions. Their derivatives are ops too, which avoids dividing by zero at 0."""
 
 import math
-from typing import Any
 
 import numpy as np
 
+from ..autograd.base.types import Operand
 from ..autograd.numpy_api.dispatch import SCIPY_SPECIAL, add_handlers
 from ..autograd.op import Op
-from .common import from_scipy, polynomial, quietly
+from .common import from_scipy, ignore_float_errors, polynomial
 
 
-def _sinc(x: Any) -> Any:
+def _sinc(x: Operand) -> Operand:
     angle = math.pi * np.where(x == 0, 1e-20, x)
     return np.sin(angle) / angle
 
 
-@quietly
-def _sinc_derivative(x: Any, order: int) -> Any:
+@ignore_float_errors
+def _sinc_derivative(x: Operand, order: int) -> Operand:
     t = math.pi * x
     # Differentiating t·f = sin(t) gives each derivative from the last. Near 0 that cancels: use the series.
     sin, cos = np.sin(t), np.cos(t)
@@ -29,8 +29,8 @@ def _sinc_derivative(x: Any, order: int) -> Any:
     return np.where(abs(t) < 1, near, far)[()] * math.pi**order
 
 
-@quietly
-def _iv(x: Any, order: int) -> Any:
+@ignore_float_errors
+def _iv(x: Operand, order: int) -> Operand:
     """The modified Bessel function: its power series up to 25, and its asymptotic series beyond."""
     # The powers are of x / 32, which keeps both them and their coefficients within float32's range.
     size, u = abs(x), x * (1 / 32)
@@ -44,15 +44,15 @@ def _iv(x: Any, order: int) -> Any:
     return np.where(size < 25, near, far * np.sign(x) ** order)[()]
 
 
-def _i(x: Any, order: int) -> Any:
+def _i(x: Operand, order: int) -> Operand:
     return iv(x, order=order) if order else i0(x)
 
 
-def _j(x: Any, order: int) -> Any:
+def _j(x: Operand, order: int) -> Operand:
     return (j0, j1)[order](x) if order < 2 else jv(x, order=order)
 
 
-def _j_rule(g: Any, y: Any, x: Any, order: int = 1) -> Any:
+def _j_rule(g: Operand, y: Operand, x: Operand, order: int = 1) -> Operand:
     return g * (_j(x, order - 1) - _j(x, order + 1)) / 2
 
 

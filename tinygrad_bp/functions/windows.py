@@ -14,11 +14,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..autograd import array_ops
 from ..autograd.array_ops import Axes, with_axes
 from ..autograd.base.convert import blank
+from ..autograd.base.types import Operand
 from ..autograd.numpy_api.dispatch import handles
 from ..autograd.op import Op
-from .common import lowered
+from .common import AxisLike, traced_as
 
 Sizes = tuple[int, ...]
+Widths = tuple[tuple[int, int], ...]  # of a border: (before, after) for each of the last axes
 
 
 def window_view(x: np.ndarray, size: Sizes, stride: Sizes) -> np.ndarray:
@@ -28,6 +30,7 @@ def window_view(x: np.ndarray, size: Sizes, stride: Sizes) -> np.ndarray:
 
 
 def _laid_out(x: np.ndarray, order: list[int]) -> np.ndarray:
+    """`x`, with its axes in this order in memory."""
     return np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
 
 
@@ -37,44 +40,39 @@ def _windows(x: np.ndarray, size: Sizes, stride: Sizes) -> np.ndarray:
     return _laid_out(view, [*range(1, lead), *range(ndim, view.ndim), *range(lead, ndim), 0])
 
 
-def _windows_by_indexing(x: Any, size: Sizes, stride: Sizes) -> Any:
+def _windows_by_indexing(x: Operand, size: Sizes, stride: Sizes) -> Operand:
     shape = window_view(blank(x), size, stride).shape[-2 * len(size) :]
     counters: Any = np.indices(shape, sparse=True)
-    return x[
-        (
-            ...,
-            *(start * step + offset for start, step, offset in zip(counters, stride, counters[len(size) :])),
-        )
-    ]
+    starts, offsets = counters[: len(size)], counters[len(size) :]
+    return x[..., *(start * step + offset for start, step, offset in zip(starts, stride, offsets))]
 
 
-def _fold(parts: Any, lengths: Sizes, stride: Sizes) -> Any:
+def _fold(parts: Operand, lengths: Sizes, stride: Sizes) -> Operand:
     """Add each window back onto the place that it came from."""
     k = len(lengths)
     lead, counts, size = parts.shape[: -2 * k], parts.shape[-2 * k : -k], parts.shape[-k:]
-    parts, pieces, places = np.moveaxis(parts, 0, -1), [], []
+    parts = np.moveaxis(parts, 0, -1)
+    pieces, places = [], []
     for offsets in np.ndindex(size):
         pieces.append(parts[(..., *offsets, slice(None))])
-        places.append(
-            (..., *(slice(i, i + n * step, step) for i, n, step in zip(offsets, counts, stride)), slice(None))
-        )
-    return np.moveaxis(
-        array_ops.scatter(*pieces, indices=tuple(places), shape=(*lead[1:], *lengths, lead[0])), -1, 0
-    )
+        spans = [slice(i, i + n * step, step) for i, n, step in zip(offsets, counts, stride)]
+        places.append((..., *spans, slice(None)))
+    total = array_ops.scatter(*pieces, indices=tuple(places), shape=(*lead[1:], *lengths, lead[0]))
+    return np.moveaxis(total, -1, 0)
 
 
-def _inside(widths: tuple[tuple[int, int], ...]) -> tuple[Any, ...]:
+def _inside(widths: Widths) -> tuple[Any, ...]:
     return ..., *(slice(before, -after or None) for before, after in widths)
 
 
-def _zero_pad(x: np.ndarray, widths: tuple[tuple[int, int], ...]) -> np.ndarray:
+def _zero_pad(x: np.ndarray, widths: Widths) -> np.ndarray:
     lead = x.ndim - len(widths)
     padded = np.zeros_like(x, shape=(*x.shape[:lead], *(n + sum(w) for n, w in zip(x.shape[lead:], widths))))
     padded[_inside(widths)] = x
     return padded
 
 
-def bordered(x: Any, widths: tuple[tuple[int, int], ...], fill: float = 0.0) -> Any:
+def bordered(x: Operand, widths: Widths, fill: float = 0.0) -> Operand:
     """`x` with a border on its last axes, as wide as each (before, after)."""
     for axis, pair in enumerate(widths, x.ndim - len(widths)):
         before, after = (
@@ -84,32 +82,35 @@ def bordered(x: Any, widths: tuple[tuple[int, int], ...], fill: float = 0.0) -> 
     return x
 
 
-def _first_max_rule(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+def _first_max_rule(g: Operand, y: Operand, x: Operand, axis: Axes, keepdims: bool) -> Operand:
     shape = [n if i in axis else 1 for i, n in enumerate(x.shape)]
     countdown = np.arange(math.prod(shape), 0, -1, dtype=x.dtype).reshape(shape)
     ranks = (x == with_axes(y, x, axis)) * countdown
     return (ranks == ranks.max(axis, keepdims=True)) * with_axes(g, x, axis)
 
 
-def _windows_rule(g: Any, y: Any, x: Any, size: Sizes, stride: Sizes) -> Any:
+def _windows_rule(g: Operand, y: Operand, x: Operand, size: Sizes, stride: Sizes) -> Operand:
     return fold(g, lengths=x.shape[-len(size) :], stride=stride)
 
 
-def _fold_rule(g: Any, y: Any, parts: Any, lengths: Sizes, stride: Sizes) -> Any:
+def _fold_rule(g: Operand, y: Operand, parts: Operand, lengths: Sizes, stride: Sizes) -> Operand:
     return windows(g, size=parts.shape[-len(lengths) :], stride=stride)
 
 
-windows: Op = Op("windows", lowered(_windows, _windows_by_indexing), _windows_rule, kind="move")
+windows: Op = Op("windows", traced_as(_windows, _windows_by_indexing), _windows_rule, kind="move")
 fold: Op = Op("fold", _fold, _fold_rule, kind="move")
 zero_pad = Op(
-    "zero_pad", lowered(_zero_pad, bordered), lambda g, y, x, widths: g[_inside(widths)], kind="move"
+    "zero_pad",
+    traced_as(_zero_pad, bordered),
+    lambda g, y, x, widths: g[_inside(widths)],
+    kind="move",
 )
 # As max, but of equal elements the first gets the whole gradient, as in PyTorch's pooling.
 first_max = Op("first_max", array_ops.max.forward, _first_max_rule, kind="axis")
 
 
 @handles("lib.stride_tricks.sliding_window_view")
-def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+def _sliding_window_view(x: Operand, window_shape: int | Sizes, axis: AxisLike = None) -> Operand:
     size = sliding_window_view(blank(x), window_shape, axis).shape[x.ndim :]  # NumPy checks the arguments.
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     for i, length in zip(axes, size):
