@@ -10,7 +10,7 @@ import tinygrad_bp as bp
 from tests.exports.models import MODELS, Net, X
 from tests.exports.readers import compiled, from_c, row_by_row
 from tinygrad_bp import Value, nn
-from tinygrad_bp.exports.c.expressions import EXPRESSIONS, Function
+from tinygrad_bp.exports.c.expressions import EXPRESSIONS, CFunction
 
 DTYPES = [np.float64, np.float32]
 
@@ -61,7 +61,7 @@ def test_every_bit_of_the_weights_is_kept(dtype, tmp_path):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_function_agrees_with_numpy_on_awkward_numbers(dtype, tmp_path):
-    functions = [op for op, form in EXPRESSIONS.items() if isinstance(form, Function) and op.name != "round"]
+    functions = [op for op, form in EXPRESSIONS.items() if isinstance(form, CFunction) and op.name != "round"]
 
     def each(m, x):
         results = [op(*[x[:, 0], x[:, 1]][: op.arity]) for op in functions]

@@ -280,13 +280,39 @@ def test_awkward_parameter_names_stay_text(read, tmp_path):
     np.testing.assert_allclose(read(model, tmp_path, example=X)(X), 36 * X)
 
 
-@pytest.mark.parametrize("name", ["skip", "flatten", "concatenate", "layer norm", "tied", "regressor"])
-def test_width_is_found_when_only_one_fits(name, tmp_path):
-    model = MODELS[name]()
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(MODELS[name] for name in ("skip", "flatten", "layer norm", "own matrices", "tied", "regressor")),
+        lambda: nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Tanh(), nn.Linear(3, 1)),
+        lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)),
+        lambda: nn.LayerNorm(3),
+        lambda: bp.jit(nn.Linear(3, 1)),
+        lambda: Net(lambda m, x: m.square((x - X.mean(0)) / X.std(0))),
+        lambda: Net(lambda m, x: m.two(np.ones((len(x), 2))) * m.square(x=x)[:, :2]),
+    ],
+)
+def test_the_first_layer_that_gets_the_input_tells_its_width(make, tmp_path):
+    model = make().eval()
     np.testing.assert_allclose(from_python(model, tmp_path)(X), model(X).data, rtol=1e-12)
 
 
-@pytest.mark.parametrize("formula", [lambda m, x: m.two(x[:, :2]), lambda m, x: m.gain * x])
+def test_the_first_layer_need_not_be_the_first_attribute_and_is_left_as_it_was(tmp_path):
+    model, x = Net(lambda m, x: m.two(m.four(x))), X.reshape(30, 4)
+    np.testing.assert_allclose(from_python(model, tmp_path)(x), model(x).data, rtol=1e-12)
+    assert not any("forward" in vars(layer) for _, layer in model.named_modules())
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda m, x: m.two(x[:, :2]),
+        lambda m, x: m.gain * x,
+        lambda m, x: m.four(np.concatenate([x, x], axis=1)),
+        lambda m, x: m.four(x.reshape(-1, 4)),
+        lambda m, x: m.two(x) * x[:, 2:3] + x[:, 5:6] @ np.ones((1, 2)),
+    ],
+)
 def test_width_is_never_guessed(formula, tmp_path):
     with pytest.raises(ValueError, match="example="):
         bp.export(Net(formula), tmp_path / "net.py")

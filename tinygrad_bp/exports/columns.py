@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from ..nn import Module
 from .notation import as_names
 
 Categories = dict[str, list[Any]]
 
 
-def columns_of(model: Any, example: Any) -> tuple[list[str], Categories, Any]:
-    """The columns and categories that a model declares, or else an example's names; and that example."""
+def columns_of(model: Module, example: Any) -> tuple[list[str], Categories, Any]:
+    """The model's own columns and categories, or else the example's names; and the example as numbers."""
     columns, categories = getattr(model, "columns", None), getattr(model, "categories", None)
     if not (isinstance(columns, list) and columns and isinstance(categories, dict)):
         return as_names(getattr(example, "columns", None)), {}, example
@@ -35,10 +36,10 @@ def encoded(x: Any, columns: list[str], categories: dict[str, list[Any]]) -> Any
         if np.shape(x)[-1:] != (len(columns),):
             raise ValueError(f"The input needs the columns {columns}, but has shape {np.shape(x)}.")
         parts = list(np.ma.asarray(x, object).T)
+    elif isinstance(x, np.ma.MaskedArray) and x.mask.any():
+        return np.ma.filled(x.astype(float), np.nan)
     else:
-        return (
-            np.ma.filled(x.astype(float), np.nan) if isinstance(x, np.ma.MaskedArray) and x.mask.any() else x
-        )
+        return x
     return np.stack([numbers(part, name, categories.get(name)) for part, name in zip(parts, columns)], -1)
 
 

@@ -2,30 +2,31 @@
 
 import os
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
 from ..autograd import Op
+from ..autograd.base.types import ArrayLike
 from ..nn import Module
 from ..saving.atomic import Path, write
 from ..saving.save_load import check_module
 from .c import C_PRIMITIVES, c_source
 from .columns import columns_of
+from .inputs import sample_batch
 from .notation import check_distinct
 from .onnx_model import OPERATORS, onnx_model
+from .precision import check_resolution
+from .program import predicting, program_for_one_row, program_of
 from .python_source import SOURCE, python_source
-from .resolution import check_resolution
-from .traced import for_one_row, program_of
 
 _PRIMITIVES: dict[str, Collection[Op]] = {".py": SOURCE, ".c": C_PRIMITIVES, ".onnx": OPERATORS}
 
 
-def export(model: Module, path: Path, example: Any = None) -> None:
+def export(model: Module, path: Path, example: ArrayLike | None = None) -> None:
     """Write a model as a `.py` file that needs only NumPy, a `.c` file that needs only math.h, or `.onnx`.
 
     `net.py` defines `predict(x)`; it and ONNX take any number of rows. `net.c` defines `net_predict(x, y)`,
-    for one row. `example` is some rows of input, for a model whose layers do not tell its input's shape.
+    for one row. `example` is some rows of input, needed unless the model's first layer tells their shape.
     If it is a DataFrame, the file keeps the columns' names, and `predict` picks a DataFrame's columns by
     them. An estimator's `model_` brings its own names and categories. The old file stays whole until the
     new one is complete.
@@ -41,11 +42,16 @@ def export(model: Module, path: Path, example: Any = None) -> None:
     columns, categories, example = columns_of(model, example)
     check_distinct(columns)
     primitives = _PRIMITIVES[suffix]
-    program = program_of(model, primitives, example, len(columns))
-    if program.input.dtype == np.float32:  # Python's graph is judged, as it keeps the activations whole.
-        judged = program if primitives is SOURCE else program_of(model, SOURCE, example, len(columns))
-        check_resolution(judged, example)
-    if suffix == ".c":
-        write(path, c_source(for_one_row(model, primitives, program), columns, categories, stem))
-    else:
-        write(path, (python_source if suffix == ".py" else onnx_model)(program, columns, categories))
+    with predicting(model):
+        sample = sample_batch(model, example, len(columns))
+        program = program_of(model, primitives, sample)
+        if program.input.dtype == np.float32:
+            # The check looks for activations, which only Python's primitives never decompose.
+            check_resolution(program if suffix == ".py" else program_of(model, SOURCE, sample), example)
+        if suffix == ".c":
+            contents = c_source(program_for_one_row(model, primitives, program), columns, categories, stem)
+        elif suffix == ".py":
+            contents = python_source(program, columns, categories)
+        else:
+            contents = onnx_model(program, columns, categories)
+    write(path, contents)

@@ -1,26 +1,24 @@
-"""How an equation's parts are spelled, as text (which is valid Python) and as LaTeX."""
+"""How the numbers, operations and names in an equation are written, as text (valid Python) and as LaTeX."""
 
 import keyword
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
-from typing import Any
 
 from ..autograd import Op, ops
 from ..functions import elementwise
-from ..graph.nodes import Node
 
 # How tightly an expression binds. In a template, "#0:2" is the first operand, in brackets if it is below 2.
 TEST, SUM, PRODUCT, POWER, ATOM = range(5)
-Text = tuple[str, int]
+Formula = tuple[str, int]  # its text, and how tightly that binds
 
 _CALLS = (ops.exp, ops.log, ops.log1p, ops.sin, ops.cos, ops.tanh, ops.sigmoid, ops.relu, ops.softplus)
 _TESTS = {"<": "<", "<=": r"\le", ">": ">", ">=": r"\ge", "==": "=", "!=": r"\ne"}
 
 # op: (binding, text, LaTeX). "#*" is all the operands, with commas.
-FORMS: dict[Op, tuple[int, str, str]] = {
+TEMPLATES: dict[Op, tuple[int, str, str]] = {
     ops.add: (SUM, "#0:1 + #1:2", "#0:1 + #1:2"),
     ops.subtract: (SUM, "#0:1 - #1:2", "#0:1 - #1:2"),
     ops.multiply: (PRODUCT, "#0:2*#1:3", r"#0:2 \cdot #1:3"),
@@ -48,7 +46,7 @@ FORMS: dict[Op, tuple[int, str, str]] = {
         for op in (ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal)
     },
 }
-_RESERVED = {"inf", "nan", *keyword.kwlist, *(text.partition("(")[0] for _, text, _ in FORMS.values())}
+_RESERVED = {"inf", "nan", *keyword.kwlist, *(text.partition("(")[0] for _, text, _ in TEMPLATES.values())}
 _ESCAPES = {c: "\\" + c for c in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -59,9 +57,11 @@ _ESCAPES = {c: "\\" + c for c in "#$%&_{}"} | {
 }
 
 
-def as_names(names: Any) -> list[str]:
+def as_names(names: str | Iterable[object] | None) -> list[str]:
     """What was given as `inputs=` or `outputs=`: nothing, one name, or several."""
-    return [] if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else [str(name) for name in names]
 
 
 def check_counts(inputs: list[str], outputs: list[str], width: int, results: int) -> None:
@@ -78,16 +78,6 @@ def check_distinct(names: list[str]) -> None:
             raise ValueError(f"The name {name!r} is given {times} times. Give each column its own name.")
 
 
-def array_names(arrays: list[Node], given: dict[Node, str]) -> dict[Node, str]:
-    """WEIGHT_0 for "0.weight", and so on. Only letters and digits of a user's name reach the source."""
-    taken: dict[str, Node] = {}
-    for node in arrays:
-        *place, last = re.findall("[A-Z0-9]+", given.get(node, "").upper()) or ["CONSTANT"]
-        name = "_".join(["CONSTANT", *place, last] if last[0].isdigit() else [last, *place])
-        taken[f"{name}__{len(taken)}" if name in taken else name] = node
-    return {node: name for name, node in taken.items()}
-
-
 class Latex(str):
     """LaTeX source, which Jupyter shows typeset."""
 
@@ -96,20 +86,20 @@ class Latex(str):
 
 
 class Notation:
-    """Spells numbers, operations and names, and keeps the names apart."""
+    """Writes numbers, operations and names, and keeps the names apart."""
 
     def __init__(self, latex: bool) -> None:
         self.latex = latex
         self.taken = set(_RESERVED)
         self.legend: list[str] = []
 
-    def number(self, number: float) -> Text:
+    def number(self, number: float) -> Formula:
         text = repr(float(number)).removesuffix(".0")
         if self.latex:
             text = re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", text).replace("inf", r"\infty")
         return text, PRODUCT if text[0] == "-" or " " in text else ATOM
 
-    def operation(self, op: Op, operands: Sequence[Text]) -> Text:
+    def operation(self, op: Op, operands: Sequence[Formula]) -> Formula:
         def operand(i: int, least: int) -> str:
             text, binding = operands[i]
             return f"({text})" if binding < least else text
@@ -120,7 +110,7 @@ class Notation:
         if op is ops.add:
             rest = (operand(i, PRODUCT) for i in range(1, len(operands)))
             return operand(0, SUM) + "".join(f" - {t[1:]}" if t[0] == "-" else f" + {t}" for t in rest), SUM
-        binding, text, latex = FORMS[op]
+        binding, text, latex = TEMPLATES[op]
         return re.sub(r"#(?:(\d):(\d)|\*)", fill, latex if self.latex else text), binding
 
     def given(self, names: Sequence[str]) -> list[str]:
@@ -135,7 +125,8 @@ class Notation:
         while any(re.fullmatch(letter + r"\d*", name) for name in self.taken):
             letter += letter[0]
         for i in count(1):
-            yield letter if alone else f"{letter}_{{{i}}}" if self.latex else f"{letter}{i}"
+            subscript = f"_{{{i}}}" if self.latex else str(i)
+            yield letter if alone else letter + subscript
 
     def page(self, equations: Sequence[tuple[str, str]]) -> str:
         if not self.latex:

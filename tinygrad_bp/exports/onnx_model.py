@@ -3,26 +3,29 @@
 It uses only operators that onnxruntime, from 1.20 on, runs in float64 as well as float32.
 """
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..autograd import Op, TraceError, array_ops, ops
+from ..autograd.base.types import Shape
 from ..extras import require
 from ..functions import elementwise
 from ..graph.nodes import Node
 from ..graph.rows.independence import with_row_count
 from ..graph.rows.rules import Rows
 from .columns import Categories
-from .traced import Program
+from .program import Program
 
 OPSET, IR_VERSION = 13, 7
 MAX_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB.
 
 
-class _Writer:
+class _OnnxWriter:
     """`w("Add", a, b)` appends a node and gives its output's name. Operands are names or arrays."""
 
     def __init__(self) -> None:
@@ -30,47 +33,47 @@ class _Writer:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
-    def __call__(self, operator: str, *operands: Any, **attributes: Any) -> str:
+    def __call__(self, operator: str, *operands: str | np.ndarray | np.generic, **attributes: Any) -> str:
         names = [x if isinstance(x, str) else self.constant(x) for x in operands]
         output = f"{operator}_{len(self.nodes)}"
         self.nodes.append(self.onnx.helper.make_node(operator, names, [output], **attributes))
         return output
 
-    def constant(self, array: Any, label: str = "constant") -> str:
+    def constant(self, array: np.ndarray | np.generic, label: str = "constant") -> str:
         name = f"{label}:{len(self.constants)}"
         self.constants.append(self.onnx.numpy_helper.from_array(np.asarray(array), name))
         return name
 
-    def type(self, dtype: Any) -> int:
+    def type(self, dtype: DTypeLike) -> int:
         return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
-    def lengths(self, shape: tuple[Any, ...]) -> Any:
-        """A shape as a vector, worked out from the input's where it follows the batch size."""
-        plus, one = (np.array(with_row_count(shape, rows), np.int64) for rows in (0, 1))
-        if (plus == one).all():
-            return plus
-        return self("Add", self("Mul", self("Gather", self("Shape", "x"), np.int64(0)), one - plus), plus)
+    def lengths(self, shape: Shape) -> str | np.ndarray:
+        """A shape as a vector, computed from the input's where it follows the batch size."""
+        fixed, one = (np.array(with_row_count(shape, rows), np.int64) for rows in (0, 1))
+        if (fixed == one).all():
+            return fixed
+        return self("Add", self("Mul", self("Gather", self("Shape", "x"), np.int64(0)), one - fixed), fixed)
 
     def transpose(self, x: str, order: Sequence[int]) -> str:
         # Older onnxruntimes swap the axes of whatever Transpose feeds a Gemm, even one that keeps them.
         return x if list(order) == sorted(order) else self("Transpose", x, perm=list(order))
 
-    def product(self, *factors: tuple[str, tuple[Any, ...]]) -> str:
+    def product(self, *factors: tuple[str, Shape]) -> str:
         # They also fuse a Transpose into a MatMul that lacks float64. A Reshape keeps the two apart.
         return self("MatMul", *(self.reshape(x, shape) for x, shape in factors))
 
-    def reshape(self, x: str, shape: tuple[Any, ...]) -> str:
+    def reshape(self, x: str, shape: Shape) -> str:
         return self("Reshape", x, np.array([-1 if isinstance(n, Rows) else n for n in shape], np.int64))
 
 
-def _linear(w: _Writer, step: Node, x: str, weight: str, bias: str) -> str:
+def _linear(w: _OnnxWriter, step: Node, x: str, weight: str, bias: str) -> str:
     if len(step.shape) == len(step.inputs[1].shape) == 2 and step.inputs[2].shape in ((), step.shape[1:]):
         return w("Gemm", x, weight, bias, transB=1)
     left, right = step.inputs[0].shape, step.inputs[1].shape[::-1]
     return w("Add", w.product((x, left), (w("Transpose", weight), right)), bias)
 
 
-def _log1p(w: _Writer, step: Node, x: str) -> str:
+def _log1p(w: _OnnxWriter, step: Node, x: str) -> str:
     # log(1 + x), plus what was lost in rounding 1 + x.
     one = step.dtype.type(1)
     total = w("Add", x, one)
@@ -78,13 +81,13 @@ def _log1p(w: _Writer, step: Node, x: str) -> str:
     return w("Add", w("Log", total), w("Where", w("Less", w("Abs", x), one), lost, one * 0))
 
 
-def _cos(w: _Writer, step: Node, x: str) -> str:
+def _cos(w: _OnnxWriter, step: Node, x: str) -> str:
     # Older onnxruntimes have it in float32 alone. This is 1 - 2·sin²(x / 2).
     sin = w("Sin", w("Mul", x, step.dtype.type(0.5)))
     return w("Sub", step.dtype.type(1), w("Mul", w("Add", sin, sin), sin))
 
 
-def _arctan(w: _Writer, step: Node, x: str) -> str:
+def _arctan(w: _OnnxWriter, step: Node, x: str) -> str:
     # onnxruntime has it in float32 alone. Adding the tangent of what is left brings it to full precision.
     rough = w("Cast", w("Atan", w("Cast", x, to=w.type(np.float32))), to=w.type(step.dtype))
     x = w("Clip", x, step.dtype.type(-1e30), step.dtype.type(1e30))
@@ -93,7 +96,7 @@ def _arctan(w: _Writer, step: Node, x: str) -> str:
 
 
 def _reduction(operator: str) -> Callable[..., str]:
-    def write(w: _Writer, step: Node, x: str) -> str:
+    def write(w: _OnnxWriter, step: Node, x: str) -> str:
         axes, keepdims = list(step.options["axis"]), int(step.options["keepdims"])
         if not axes:
             return x
@@ -109,13 +112,13 @@ def _reduction(operator: str) -> Callable[..., str]:
     return write
 
 
-def _softmax(w: _Writer, step: Node, x: str) -> str:
+def _softmax(w: _OnnxWriter, step: Node, x: str) -> str:
     if len(step.options["axis"]) != 1:
         raise TraceError("ONNX takes a softmax along one axis. Reshape first, so that there is one.")
     return w("Softmax", x, axis=step.options["axis"][0])
 
 
-def _index(w: _Writer, step: Node, x: str) -> str:
+def _index(w: _OnnxWriter, step: Node, x: str) -> str:
     """One Gather from the flattened rows, which the index treats all alike."""
     source, index = step.inputs[0].shape, step.options["index"]
     before, after = ([i for i, n in enumerate(s) if isinstance(n, Rows)] for s in (source, step.shape))
@@ -129,12 +132,12 @@ def _index(w: _Writer, step: Node, x: str) -> str:
     return w.transpose(w("Gather", flat, picks.squeeze(after[0]), axis=1), order)
 
 
-def _stack(w: _Writer, step: Node, *parts: str) -> str:
+def _stack(w: _OnnxWriter, step: Node, *parts: str) -> str:
     axis = step.options["axis"]
     return w("Concat", *(w("Unsqueeze", part, np.array([axis], np.int64)) for part in parts), axis=axis)
 
 
-# An operator's name, or a function of (writer, step, *operands). Other ops are opened into these.
+# An operator's name, or a function of (writer, step, *operands). Other ops are decomposed into these.
 # So is sigmoid, as onnxruntime's own rounds small results to 0, and their logarithm to -inf.
 # fmt: off
 OPERATORS: dict[Op, str | Callable[..., str]] = {
@@ -159,7 +162,7 @@ OPERATORS: dict[Op, str | Callable[..., str]] = {
 # fmt: on
 
 
-def _operand_dtypes(step: Node) -> list[Any]:
+def _operand_dtypes(step: Node) -> list[DTypeLike]:
     """ONNX does not promote types, so each operand is cast as NumPy would."""
     dtype = step.dtype
     if dtype.kind == "b" and step.op not in (ops.logical_and, ops.logical_or):
@@ -172,9 +175,7 @@ def _operand_dtypes(step: Node) -> list[Any]:
 
 def onnx_model(program: Program, columns: list[str], categories: Categories) -> bytes:
     """The file's contents. The input is named "x", the output "y" and the free batch size "rows"."""
-    import json
-
-    w = _Writer()
+    w = _OnnxWriter()
     if sum(np.asarray(node.data).nbytes for node in program.constants) > MAX_BYTES:
         raise ValueError("An ONNX file holds at most 2 GiB. Export a float32 copy, or use bp.save.")
     names = {program.input: "x"}

@@ -12,8 +12,7 @@ from ..autograd.op import op_table
 from ..functions import elementwise, reductions
 from ..graph.rows.rules import Rows
 from .columns import Categories, cells_of, encoded, is_gap, numbers
-from .notation import array_names
-from .traced import Program
+from .program import Program, array_names
 
 MAX_NUMBERS = 10_000_000
 _INFIX = (
@@ -22,7 +21,7 @@ _INFIX = (
 )
 _REDUCTIONS = (array_ops.sum, array_ops.mean, array_ops.max, array_ops.min, reductions.median)
 
-# Operands are {0}, {1}... or {all}, and options go by name. Other ops are opened into these.
+# Operands are {0}, {1}... or {all}, and options go by name. Other ops are decomposed into these.
 SOURCE: dict[Op, str] = {
     **{op: f"np.{op.forward.__name__}({{all}})" for op in op_table() if isinstance(op.forward, np.ufunc)},
     **{op: f"{{0}} {op.name} {{1}}" for op in _INFIX},
@@ -86,7 +85,7 @@ def python_source(program: Program, columns: list[str], categories: Categories) 
     arrays = [node for node in program.constants if node.shape or node in program.names]
     if sum(node.data.size for node in arrays) > MAX_NUMBERS:
         raise ValueError(f"A Python file holds at most {MAX_NUMBERS:,} numbers. Export this model to .onnx.")
-    names = {node: _spelled(node.data) for node in program.constants if node not in set(arrays)}
+    names = {node: _source_of(node.data) for node in program.constants if node not in set(arrays)}
     names = {node: f"({name})" if name[0] == "-" else name for node, name in names.items()}
     names |= array_names(arrays, program.names) | {program.input: "x"}
     lines = []
@@ -128,15 +127,18 @@ def _option(key: str, option: Any) -> str:
     if key == "dtype":
         return f"np.{np.dtype(option)}"
     if key == "index":
-        return ", ".join(map(_spelled, option)) or "()"
-    return _spelled(option[0] if key == "axis" and np.size(option) == np.ndim(option) == 1 else option)
+        return ", ".join(map(_source_of, option)) or "()"
+    if key == "axis" and isinstance(option, tuple) and len(option) == 1:
+        return _source_of(option[0])
+    return _source_of(option)
 
 
-def _spelled(item: Any) -> str:
+def _source_of(item: Any) -> str:
     if isinstance(item, tuple):
-        return f"({', '.join(map(_spelled, item))}{',' * (len(item) == 1)})"
+        items = ", ".join(map(_source_of, item))
+        return f"({items},)" if len(item) == 1 else f"({items})"
     if isinstance(item, slice):
-        ends = ("" if end is None else _spelled(end) for end in (item.start, item.stop, item.step))
+        ends = ("" if end is None else _source_of(end) for end in (item.start, item.stop, item.step))
         return ":".join(ends).removesuffix(":")
     if item is None or item is Ellipsis or isinstance(item, Rows):
         return repr(item).replace("Ellipsis", "...")

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
@@ -10,15 +11,17 @@ import numpy as np
 
 from ..autograd import Op, array_ops, ops
 from ..autograd.base.convert import as_floats
+from ..autograd.base.types import ArrayLike
 from ..autograd.internals.storage import array_of
 from ..graph.nodes import Node
 from ..graph.rows.independence import with_row_count
 from ..nn import Module
 from ..saving.save_load import check_module
 from .columns import columns_of
-from .notation import ATOM, FORMS, Notation, Text, as_names, check_counts, check_distinct
-from .rounding import ACTIVATIONS, PRODUCTS, first_layer, round_numbers, working_inputs
-from .traced import Program, program_of
+from .inputs import sample_batch
+from .notation import ATOM, TEMPLATES, Formula, Notation, as_names, check_counts, check_distinct
+from .precision import ACTIVATIONS, PRODUCTS, first_layer, round_numbers, working_inputs
+from .program import Program, predicting, program_of
 
 MAX_TERMS, MAX_INPUTS = 200_000, 2_000
 _REDUCTIONS = {array_ops.sum: ops.add, array_ops.max: ops.maximum, array_ops.min: ops.minimum}
@@ -26,17 +29,17 @@ _MOVES = (
     *(array_ops.reshape, array_ops.transpose, array_ops.broadcast_to, array_ops.index),
     *(array_ops.concatenate, array_ops.stack, ops.identity, ops.detach),
 )
-_PRIMITIVES = {*FORMS, *PRODUCTS, *_REDUCTIONS, *_MOVES, array_ops.softmax, ops.astype}
+_PRIMITIVES = {*TEMPLATES, *PRODUCTS, *_REDUCTIONS, *_MOVES, array_ops.softmax, ops.astype}
 
 
 def equations(
     model: Module,
-    inputs: Any = None,
-    outputs: Any = None,
+    inputs: str | Iterable[object] | None = None,
+    outputs: str | Iterable[object] | None = None,
     *,
     latex: bool = False,
     digits: int | Literal["auto"] | None = "auto",
-    example: Any = None,
+    example: ArrayLike | None = None,
 ) -> str:
     """The model as a textbook writes it: a weighted sum `u` and an activation `a` for each unit.
 
@@ -49,20 +52,21 @@ def equations(
 
     `inputs` and `outputs` are names, such as a DataFrame's columns; with `latex`, one like "$x_1$" is
     maths. `digits` counts significant digits: None keeps all, and "auto" keeps 4, or more where the
-    predictions need them. `example` is a few rows of input, for a model whose layers do not tell its shape.
+    predictions need them. `example` is a few rows of input, if the first layer does not tell their shape.
     """
     check_module(model, "equations")
     if digits not in ("auto", None) and not (isinstance(digits, Integral) and digits > 0):
         raise ValueError(f'digits must be a whole number above 0, "auto", or None for all, not {digits!r}.')
     _check_size(sum(value.size for value in dict.fromkeys(v for _, v in model.named_values())))
     columns, categories, example = columns_of(model, example)
-    inputs = as_names(columns if inputs is None else inputs)
-    outputs = as_names(outputs)
-    program = program_of(model, _PRIMITIVES, example, len(inputs))
+    x_names = as_names(columns if inputs is None else inputs)
+    y_names = as_names(outputs)
+    with predicting(model):
+        program = program_of(model, _PRIMITIVES, sample_batch(model, example, len(x_names)))
     row = program.input.shape[1:]
     _check_size(sum(map(_terms_in, program.steps)), math.prod(row))
-    check_distinct(inputs + outputs)
-    check_counts(inputs, outputs, math.prod(row), math.prod(with_row_count(program.output.shape, 1)))
+    check_distinct(x_names + y_names)
+    check_counts(x_names, y_names, math.prod(row), math.prod(with_row_count(program.output.shape, 1)))
 
     _fold_constants(program)
     batches = [working_inputs(program, node or program.output) for node in first_layer(program)]
@@ -71,7 +75,7 @@ def equations(
     round_numbers(program, digits, batches)
     notation = Notation(latex)
     notation.legend += [f"# {name!r} is an index into {labels!r}" for name, labels in categories.items()]
-    return _Expansion(program).written(notation, inputs, outputs)
+    return _Expansion(program).written(notation, x_names, y_names)
 
 
 def _check_size(terms: int, inputs: int = 0) -> None:
@@ -84,15 +88,13 @@ def _check_size(terms: int, inputs: int = 0) -> None:
 
 def _terms_in(step: Node) -> int:
     size = math.prod(with_row_count(step.shape, 1))
-    return (
-        size * with_row_count(step.inputs[0].shape, 1)[-1]
-        if step.op in PRODUCTS
-        else size * (step.op in FORMS)
-    )
+    if step.op in PRODUCTS:
+        return size * with_row_count(step.inputs[0].shape, 1)[-1]
+    return size if step.op in TEMPLATES else 0
 
 
 def _fold_constants(program: Program) -> None:
-    """Work out what depends on the parameters alone, in float64 as a reader of the equations would."""
+    """Compute what depends on the parameters alone, in float64 as a reader of the equations would."""
     for node in program.constants:
         if node.dtype.kind == "f":
             node.data = np.asarray(node.data, np.float64)
@@ -114,13 +116,13 @@ class _Term:
     """One scalar. Its operands are terms and plain numbers."""
 
     op: Op | None = None
-    operands: tuple[Any, ...] = ()
-    letter: str = "z"
+    operands: tuple["_Term | float", ...] = ()
+    letter: str = "z"  # of its name: u for a weighted sum, a for an activation, z for the rest
     own_line: bool = False
 
 
 class _Expansion:
-    """A program run on one row of symbols."""
+    """A program run on one row of symbols. Its arrays hold `_Term`s, which NumPy moves about like numbers."""
 
     def __init__(self, program: Program) -> None:
         self.terms: list[_Term] = []
@@ -156,7 +158,7 @@ class _Expansion:
             return np.array(totals, object).reshape(shape)
         return np.frompyfunc(lambda *operands: self.term(op, *operands), 1 + len(others), 1)(x, *others)
 
-    def product(self, a: Any, b: Any) -> Any:
+    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         for factor in (*a.flat, *b.flat):
             if isinstance(factor, _Term):
                 factor.own_line = True
@@ -186,22 +188,23 @@ class _Expansion:
                 return self.new(ops.add, (*a.operands, b), "u")  # The bias joins its weighted sum.
         return self.new(op, operands)
 
-    def new(self, op: Op, operands: tuple[Any, ...], letter: str = "z") -> _Term:
+    def new(self, op: Op, operands: tuple[_Term | float, ...], letter: str = "z") -> _Term:
         self.terms.append(_Term(op, operands, letter, letter != "z"))
         return self.terms[-1]
 
     def written(self, notation: Notation, inputs: list[str], outputs: list[str]) -> str:
+        """A line for each unit, output, reused term and long term. The rest are written inline."""
         given = notation.given(inputs + outputs)
         x_names = given[: len(inputs)] or notation.series("x", len(self.inputs) == 1)
         y_names = given[len(inputs) :] or notation.series("y", len(self.outputs) == 1)
         series = {letter: notation.series(letter) for letter in "uaz"}
-        texts: dict[_Term, Text] = {term: (name, ATOM) for term, name in zip(self.inputs, x_names)}
+        texts: dict[_Term, Formula] = {term: (name, ATOM) for term, name in zip(self.inputs, x_names)}
         uses = Counter(self.outputs)
         for term in reversed(self.terms):
             if term in uses:
                 uses.update(term.operands)
 
-        def text(item: Any) -> Text:
+        def text(item: _Term | float) -> Formula:
             return texts[item] if isinstance(item, _Term) else notation.number(item)
 
         lines, ends = [], set(self.outputs)

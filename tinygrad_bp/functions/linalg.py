@@ -154,12 +154,9 @@ def _linalg_norm(x: Operand, ord: Any = None, axis: AxisLike = None, keepdims: b
             "ord", "Vectors take any number but 0; matrices take 'fro', 'nuc', ±1, ±2 and ±inf."
         )
     if ord in ("nuc", 2, -2):
-        values = np.linalg.svdvals(np.moveaxis(x, axis, (-2, -1)))
-        if ord == "nuc":
-            size = values.sum(-1)
-        else:
-            size = values.max(-1) if ord == 2 else values.min(-1)
-        size = abs(size)  # for a derivative of 0 at 0, as other norms have
+        values: Operand = np.linalg.svdvals(np.moveaxis(x, axis, (-2, -1)))
+        reduce = {"nuc": values.sum, 2: values.max, -2: values.min}[ord]
+        size = abs(reduce(-1))  # for a derivative of 0 at 0, as other norms have
         return np.expand_dims(size, axis) if keepdims else size
     sums = norm(x, ord=1, axis=(axis[0] if abs(ord) == 1 else axis[1],), keepdims=True)
     return (np.max if ord > 0 else np.min)(sums, axis, keepdims=keepdims)

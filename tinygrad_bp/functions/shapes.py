@@ -101,8 +101,8 @@ def _meshgrid(*xi: Operand, copy: bool = True, sparse: bool = False, indexing: s
 def _concatenate(
     arrays: Sequence[Operand], axis: int | None = 0, out: None = None, *, dtype: DTypeLike | None = None
 ) -> Operand:
-    parts, axis = zip(*(flat_if_none(operand_as(a, dtype, out), axis) for a in arrays))
-    return array_ops.concatenate(*parts, axis=axis[0])
+    parts, axes = zip(*(flat_if_none(operand_as(a, dtype, out), axis) for a in arrays))
+    return array_ops.concatenate(*parts, axis=axes[0])
 
 
 @handles("stack")

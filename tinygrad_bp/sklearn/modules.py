@@ -46,6 +46,10 @@ class Encode(nn.Module):
         self.indices = _buffer([index for labels in shares.values() for index in range(len(labels))])
         self.shares = _buffer([share for labels in shares.values() for share in labels])
 
+    @property
+    def in_features(self) -> int:
+        return self.fill.size
+
     def forward(self, x: Any) -> Any:
         x, width = as_value(x), self.fill.size
         if x.shape[-1:] != (width,):

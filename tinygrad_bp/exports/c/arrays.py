@@ -1,7 +1,7 @@
 """Where a C function keeps its numbers, and how a loop finds them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from .expressions import Expression, literal
 
 
 @dataclass(eq=False)
-class Array:
+class CArray:
     """A flat C array: the input, a constant if it has `data`, or else scratch."""
 
     name: str
@@ -24,46 +24,48 @@ class Array:
 
 
 @dataclass
-class View:
-    """An array of any shape: for each element, its position in a flat one. So moves need no code."""
+class ArrayView:
+    """An array of any shape: for each element, its position in a flat one. A reshape needs no code."""
 
-    array: Array
+    array: CArray
     positions: np.ndarray
 
-    def at(self, positions: Any) -> "View":
-        return View(self.array, np.asarray(positions))
+    def at(self, positions: np.ndarray) -> "ArrayView":
+        return ArrayView(self.array, np.asarray(positions))
 
 
-def whole(array: Array, shape: tuple[int, ...]) -> View:
-    return View(array, np.arange(math.prod(shape)).reshape(shape))
+def full_view(array: CArray, shape: tuple[int, ...]) -> ArrayView:
+    return ArrayView(array, np.arange(math.prod(shape)).reshape(shape))
 
 
-class Storage:
+class CArrays:
+    """The constants and scratch arrays of one function."""
+
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self.scratch: list[Array] = []
-        self.read: dict[Array, None] = {}  # in order. Only these are declared: compilers warn of the others.
-        self._unnamed: dict[Any, Array] = {}
+        self.scratch: list[CArray] = []
+        self.read: dict[CArray, None] = {}  # in order. Only these are declared: compilers warn of the others.
+        self._unnamed: dict[Hashable, CArray] = {}
 
-    def constant(self, data: Any, name: str = "", kind: str = "constant") -> View:
+    def constant(self, data: np.ndarray, name: str = "", kind: str = "constant") -> ArrayView:
         data = np.asarray(data)
         label = name or f"{kind}_{len(self._unnamed)}"
-        array = Array(f"{self.prefix}_{label}", data.dtype, data.size, data, bool(name))
-        return whole(array if name else self._unnamed.setdefault(hashable(data), array), data.shape)
+        array = CArray(f"{self.prefix}_{label}", data.dtype, data.size, data, bool(name))
+        return full_view(array if name else self._unnamed.setdefault(hashable(data), array), data.shape)
 
-    def reserve(self, shape: tuple[int, ...], dtype: np.dtype, now: int, until: int) -> View:
+    def reserve(self, shape: tuple[int, ...], dtype: np.dtype, now: int, until: int) -> ArrayView:
         """Room for a step's result, in the free array that is nearest in size if there is one."""
         size = math.prod(shape)
         free = [array for array in self.scratch if array.dtype == dtype and array.needed_until < now]
         # An ensemble's members each leave a few numbers behind, which must not tie up a layer's room.
         free = [array for array in free if array.size <= 8 * size]
         if not free:
-            self.scratch.append(Array(f"h{len(self.scratch) + 1}", dtype, 1))
+            self.scratch.append(CArray(f"h{len(self.scratch) + 1}", dtype, 1))
         array = min(free or self.scratch[-1:], key=lambda array: abs(array.size - size))
         array.size, array.needed_until = max(array.size, size), until
-        return whole(array, shape)
+        return full_view(array, shape)
 
-    def element(self, view: View, counters: Sequence[str]) -> Expression:
+    def element(self, view: ArrayView, counters: Sequence[str]) -> Expression:
         """The element that loops with these counters are at. Axes line up from the end, as in NumPy."""
         array = view.array
         if array.data is not None and array.size == 1 and not array.is_named:
@@ -71,7 +73,7 @@ class Storage:
         self.read[array] = None
         return Expression(self.place(view, counters), array.dtype)
 
-    def place(self, view: View, counters: Sequence[str]) -> str:
+    def place(self, view: ArrayView, counters: Sequence[str]) -> str:
         positions = view.positions
         return f"{view.array.name}[{self._position(positions, counters[len(counters) - positions.ndim :])}]"
 
@@ -88,8 +90,11 @@ class Storage:
                 terms.append(self._looked_up(edge + start, [counter]))
                 start = 0
             elif edge.any():
-                terms.append(f"{edge[1]} * {counter}".replace("1 * ", "", int(abs(edge[1]) == 1)))
-        return " + ".join([str(start)] * (start != 0 or not terms) + terms).replace("+ -", "- ")
+                stride = int(edge[1])
+                terms.append({1: counter, -1: f"-{counter}"}.get(stride, f"{stride} * {counter}"))
+        if start or not terms:
+            terms.insert(0, str(start))
+        return " + ".join(terms).replace("+ -", "- ")
 
     def _looked_up(self, positions: np.ndarray, counters: Sequence[str]) -> str:
         dtype = np.int16 if np.abs(positions).max() < 2**15 else np.int32

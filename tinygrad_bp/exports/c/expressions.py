@@ -1,4 +1,4 @@
-"""Types, numbers and elementwise ops, as C spells them."""
+"""Types, numbers and elementwise ops, as C writes them."""
 
 import math
 import re
@@ -34,42 +34,42 @@ _COMPARISONS = (ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.eq
 _INFIX = (ops.add, ops.subtract, ops.multiply, ops.divide, *_COMPARISONS)
 
 
-class Function(NamedTuple):
+class CFunction(NamedTuple):
     """A function of floats `a` and `b`. One with no body is in math.h. In a body, {f} is float's suffix."""
 
     name: str
     body: str = ""
 
 
-# An operator's template, or a function. Other ops are opened into these.
-EXPRESSIONS: dict[Op, str | Function] = {
+# An operator's template, or a function. Other ops are decomposed into these.
+EXPRESSIONS: dict[Op, str | CFunction] = {
     **{op: f"{{0}} {op.name} {{1}}" for op in _INFIX},
-    **{op: Function(name) for op, name in _IN_MATH_H.items()},
+    **{op: CFunction(name) for op, name in _IN_MATH_H.items()},
     ops.negative: "-{0}",
     ops.logical_and: "{0} && {1}",
     ops.logical_or: "{0} || {1}",
     ops.where: "{0} ? {1} : {2}",
     ops.astype: "{0}",  # Every operand is cast before it gets here.
     # fmax and fmin would hide a NaN.
-    ops.maximum: Function("maximum", "return a > b || isnan(a) ? a : b;"),
-    ops.minimum: Function("minimum", "return a < b || isnan(a) ? a : b;"),
-    ops.relu: Function("relu", "return a < 0 ? 0 : a;"),
-    ops.sign: Function("sign", "return a > 0 ? 1 : a < 0 ? -1 : fabs{f}(a);"),
-    ops.sigmoid: Function("sigmoid", "{T} e = exp{f}(-fabs{f}(a));\nreturn (a < 0 ? e : 1) / (1 + e);"),
-    ops.softplus: Function("softplus", "return (a < 0 ? 0 : a) + log1p{f}(exp{f}(-fabs{f}(a)));"),
-    special.ndtr: Function("normal_cdf", "return erfc{f}(-a / sqrt{f}(2)) / 2;"),
-    elementwise.heaviside: Function("heaviside", "return isnan(a) ? a : a == 0 ? b : a > 0 ? 1 : 0;"),
-    elementwise.rounded: Function(
+    ops.maximum: CFunction("maximum", "return a > b || isnan(a) ? a : b;"),
+    ops.minimum: CFunction("minimum", "return a < b || isnan(a) ? a : b;"),
+    ops.relu: CFunction("relu", "return a < 0 ? 0 : a;"),
+    ops.sign: CFunction("sign", "return a > 0 ? 1 : a < 0 ? -1 : fabs{f}(a);"),
+    ops.sigmoid: CFunction("sigmoid", "{T} e = exp{f}(-fabs{f}(a));\nreturn (a < 0 ? e : 1) / (1 + e);"),
+    ops.softplus: CFunction("softplus", "return (a < 0 ? 0 : a) + log1p{f}(exp{f}(-fabs{f}(a)));"),
+    special.ndtr: CFunction("normal_cdf", "return erfc{f}(-a / sqrt{f}(2)) / 2;"),
+    elementwise.heaviside: CFunction("heaviside", "return isnan(a) ? a : a == 0 ? b : a > 0 ? 1 : 0;"),
+    elementwise.rounded: CFunction(
         "round_to_decimals",
         "{T} shift = pow{f}(10, fabs{f}(b));\n"
         "return b < 0 ? rint{f}(a / shift) * shift : rint{f}(a * shift) / shift;",
     ),
-    elementwise.remainder: Function(
+    elementwise.remainder: CFunction(
         "modulo",
         "{T} rest = fmod{f}(a, b);\n"
         "return rest == 0 ? copysign{f}(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;",
     ),
-    elementwise.floor_divide: Function(
+    elementwise.floor_divide: CFunction(
         "floor_divide",
         "{T} rest = fmod{f}(a, b);\n"
         "return b == 0 ? a / b : round{f}((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));",
@@ -81,7 +81,7 @@ class Expression(NamedTuple):
     text: str
     dtype: np.dtype
     is_compound: bool = False
-    number: Any = None  # if it is a literal
+    number: np.generic | None = None  # if it is a literal
 
     @property
     def bracketed(self) -> str:
@@ -94,25 +94,29 @@ def c_type(dtype: np.dtype) -> str:
     return _TYPES[dtype.name]
 
 
-def spelled(number: Any) -> str:
+def c_number(number: Any) -> str:
     """A NumPy scalar in the fewest digits that give back every bit."""
     if number.dtype.kind != "f":
         return "-9223372036854775807 - 1" if int(number) == -(2**63) else str(int(number))
-    if not math.isfinite(number):
-        return "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+    if math.isnan(number):
+        return "NAN"
+    if math.isinf(number):
+        return "INFINITY" if number > 0 else "-INFINITY"
     if number.dtype == DOUBLE:
         return repr(float(number))
     is_plain = number == 0 or 1e-4 <= abs(number) < 1e7
-    return (np.format_float_positional if is_plain else np.format_float_scientific)(number, trim="0") + "f"
+    write = np.format_float_positional if is_plain else np.format_float_scientific
+    return write(number, trim="0") + "f"
 
 
 def literal(number: Any, dtype: np.dtype) -> Expression:
     with np.errstate(all="ignore"):
         number = np.asarray(number).astype(dtype)[()]
-    return Expression(text := spelled(number), dtype, text.startswith("-"), number)
+    text = c_number(number)
+    return Expression(text, dtype, text.startswith("-"), number)
 
 
-class Speller:
+class ExpressionBuilder:
     """Builds expressions with NumPy's types, and collects the functions that the file must define."""
 
     def __init__(self, prefix: str) -> None:
@@ -124,7 +128,7 @@ class Speller:
         form = EXPRESSIONS[op]
         if op is ops.astype:
             return self.cast(operands[0], dtype)
-        if isinstance(form, Function):
+        if isinstance(form, CFunction):
             working = dtype if dtype.kind == "f" else DOUBLE
             arguments = ", ".join(self.cast(x, working).text for x in operands)
             call = f"{self._name_of(form, working, len(operands))}({arguments})"
@@ -147,7 +151,7 @@ class Speller:
         if dtype == BOOL:
             return Expression(f"{x.bracketed} != 0", dtype, True)
         if x.dtype.kind == "f" and dtype.kind != "f":  # A bare cast of NaN or a huge number is undefined.
-            body = f"return fabs(a) < 9.2e18 ? (long long)a : {spelled(np.int64(-(2**63)))};"
+            body = f"return fabs(a) < 9.2e18 ? (long long)a : {c_number(np.int64(-(2**63)))};"
             name = self.define("to_integer", "long long", "double a", body)
             return self.cast(Expression(f"{name}({self.cast(x, DOUBLE).text})", INT64), dtype)
         return Expression(f"({c_type(dtype)}){x.bracketed}", dtype)
@@ -158,7 +162,7 @@ class Speller:
         self.definitions[name] = f"static {result} {name}({parameters})\n{{\n{indented}\n}}"
         return name
 
-    def _name_of(self, function: Function, dtype: np.dtype, arity: int) -> str:
+    def _name_of(self, function: CFunction, dtype: np.dtype, arity: int) -> str:
         kind, suffix = c_type(dtype), "" if dtype == DOUBLE else "f"
         if not function.body:
             return function.name + suffix

@@ -3,15 +3,14 @@
 import math
 import re
 import unicodedata
-from typing import Any
 
 from ...graph.nodes import Node
 from ...graph.rows.independence import with_row_count
 from ..columns import Categories
-from ..traced import Program
-from .arrays import Array
-from .expressions import c_type, spelled
-from .statements import Body
+from ..program import Program
+from .arrays import CArray
+from .expressions import c_number, c_type
+from .statements import FunctionBody
 
 MAX_NUMBERS = 10_000_000
 MAX_STACK = 2**15  # bytes of scratch
@@ -25,7 +24,7 @@ def c_source(program: Program, columns: list[str], categories: Categories, stem:
     """The contents of `stem`.c, for the program of one row."""
     _check_size(sum(node.data.size for node in program.constants))
     name = _identifier(stem)
-    body = Body(program, name.lower())  # No name in math.h has small letters and then capitals.
+    body = FunctionBody(program, name.lower())  # No name in math.h has small letters and then capitals.
     constants = [array for array in body.storage.read if array.data is not None]
     _check_size(sum(array.size for array in constants))
     scratch = sum(array.size * array.dtype.itemsize for array in body.storage.scratch)
@@ -34,7 +33,9 @@ def c_source(program: Program, columns: list[str], categories: Categories, stem:
     signature = f"void {name}_predict(const {c_type(body.x.dtype)} *x, {c_type(body.y.dtype)} *y)"
     opening = [f"    {storage}{c_type(h.dtype)} {h.name}[{h.size}];" for h in body.storage.scratch]
     opening += [f"    (void){h.name};" for h in (body.x, *body.storage.scratch) if h not in body.storage.read]
-    refusal = f"If the model would refuse x, as for an id out of range, y is filled with {body.mark}."
+    refusal = (
+        f"If the model would refuse x, as for an id out of range, y is filled with {body.failure_value}."
+    )
     comment = [
         "A trained network, exported by tinygrad_bp. It is C99, needs only math.h and allocates nothing.",
         "",
@@ -43,7 +44,7 @@ def c_source(program: Program, columns: list[str], categories: Categories, stem:
         f"x is one row of input: {_count(program.input)}.",
         *_legend(columns, categories),
         f"y receives its output: {_count(program.output)}. It may be the same array as x.",
-        *([refusal] if body.may_give_up else []),
+        *([refusal] if body.may_fail else []),
         "",
         *_memory_note(scratch),
         "Do not compile it with -ffast-math, which breaks the tests for NaN.",
@@ -54,7 +55,7 @@ def c_source(program: Program, columns: list[str], categories: Categories, stem:
         *([_STORAGE] if storage else []),
         f"{signature};",
         *map(_definition, constants),
-        *body.speller.definitions.values(),
+        *body.expressions.definitions.values(),
         "\n".join([signature, "{", *opening, "", *body.lines, "}\n"]),
     ]
     return "\n\n".join(parts).encode()
@@ -74,7 +75,9 @@ def _identifier(stem: str) -> str:
 def _count(node: Node) -> str:
     shape = with_row_count(node.shape, 1)[1:]
     size = math.prod(shape)
-    return f"{size} number{'s' * (size != 1)}, of shape {shape}{' in row-major order' * (len(shape) > 1)}"
+    noun = "number" if size == 1 else "numbers"
+    order = " in row-major order" if len(shape) > 1 else ""
+    return f"{size} {noun}, of shape {shape}{order}"
 
 
 def _legend(columns: list[str], categories: Categories) -> list[str]:
@@ -87,7 +90,7 @@ def _legend(columns: list[str], categories: Categories) -> list[str]:
     return lines
 
 
-def _quoted(label: Any) -> str:
+def _quoted(label: object) -> str:
     """As Python writes it, but with nothing that could open or close a comment, or make a trigraph."""
     risky = r"\*(?=/)|(?<=/)\*|(?<=\?)\?|[\r\n]|\\$"
     return re.sub(risky, lambda match: f"\\x{ord(match[0]):02x}", repr(label))
@@ -102,11 +105,11 @@ def _memory_note(scratch: int) -> list[str]:
     ]
 
 
-def _definition(array: Array) -> str:
+def _definition(array: CArray) -> str:
     """A constant, each of whose rows starts a line."""
     shape = array.data.shape
     rows = array.data.reshape(-1, shape[-1] if len(shape) > 1 and shape[-1] > 1 else array.size)
     each = 4 if array.dtype.kind == "f" else 16
-    lines = [", ".join(map(spelled, row[i : i + each])) for row in rows for i in range(0, len(row), each)]
+    lines = [", ".join(map(c_number, row[i : i + each])) for row in rows for i in range(0, len(row), each)]
     head = f"static const {c_type(array.dtype)} {array.name}[{' * '.join(map(str, shape or [1]))}] = {{"
     return "\n".join([head, *(f"    {line}," for line in lines), "};"])

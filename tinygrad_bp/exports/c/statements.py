@@ -4,43 +4,43 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from ...autograd import Op, array_ops, ops
 from ...graph.nodes import Node
 from ...graph.rows.independence import with_row_count
-from ..notation import array_names
-from ..traced import Program
-from .arrays import Array, Storage, View, whole
-from .expressions import EXPRESSIONS, INT64, Expression, Speller, c_type, literal
+from ..program import Program, array_names
+from .arrays import ArrayView, CArray, CArrays, full_view
+from .expressions import EXPRESSIONS, INT64, Expression, ExpressionBuilder, c_type, literal
 
 MOVES = (array_ops.reshape, array_ops.transpose, array_ops.broadcast_to, array_ops.index)
-_MOST_JOINED = 4  # elementwise steps in one expression; more are hard to read
+_MAX_FUSED = 4  # elementwise steps in one expression; more are hard to read
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
     return with_row_count(node.shape, 1)
 
 
-class Body:
-    """Writes `lines`. What they need declared is then in `storage` and `speller`."""
+class FunctionBody:
+    """Writes `lines`. The arrays that they use are then in `storage`, and the functions in `expressions`."""
 
     def __init__(self, program: Program, prefix: str) -> None:
-        self.program, self.storage, self.speller = program, Storage(prefix), Speller(prefix)
+        self.program, self.storage, self.expressions = program, CArrays(prefix), ExpressionBuilder(prefix)
         self.lines: list[str] = []
-        self.depth = self.now = 0
-        self.x = Array("x", program.input.dtype, math.prod(shape_of(program.input)))
-        self.y = Array("y", program.output.dtype, math.prod(shape_of(program.output)))
-        self.mark = literal({"f": np.nan, "b": 0}.get(self.y.dtype.kind, -1), self.y.dtype).text
-        self.may_give_up = False
-        self.views = {program.input: whole(self.x, shape_of(program.input))}
+        self.depth = 0  # of the loops that are open
+        self.now = 0  # the number of the step being written
+        self.x = CArray("x", program.input.dtype, math.prod(shape_of(program.input)))
+        self.y = CArray("y", program.output.dtype, math.prod(shape_of(program.output)))
+        self.failure_value = literal({"f": np.nan, "b": 0}.get(self.y.dtype.kind, -1), self.y.dtype).text
+        self.may_fail = False
+        self.views = {program.input: full_view(self.x, shape_of(program.input))}
         names = array_names([node for node in program.constants if node in program.names], program.names)
         self.views |= {x: self.storage.constant(x.data, names.get(x, "")) for x in program.constants}
-        self.joined = _joined(program)
-        self.last_read = _last_reads(program, self.joined)
-        for self.now, step in enumerate(program.steps):
+        self.fused = _fused(program)
+        self.last_read = _last_reads(program, self.fused)
+        for now, step in enumerate(program.steps):
+            self.now = now
             self._write(step)
         self._write_output()
 
@@ -56,13 +56,13 @@ class Body:
             with np.errstate(all="ignore"):
                 data = step.op.forward(*(x.array.data.ravel()[x.positions] for x in known if x), **options)
             self.views[step] = self.storage.constant(np.asarray(data, step.dtype))
-        elif step not in self.joined:
+        elif step not in self.fused:
             result = self.storage.reserve(shape_of(step), step.dtype, self.now, self.last_read[step])
             STATEMENTS.get(step.op, _elementwise)(self, step, result)
             self.views[step] = result
         if step in self.program.checks and 0 not in shape_of(step):
             with self.loops(shape_of(step)) as counters:
-                self.give_up_if(f"!{self.value(step, counters).bracketed}")
+                self.fail_if(f"!{self.value(step, counters).bracketed}")
 
     def _write_output(self) -> None:
         """y is written last, from scratch, so that it may be the same array as x."""
@@ -70,7 +70,7 @@ class Body:
         if result.array is self.x:
             source, result = result, self.storage.reserve(result.positions.shape, self.x.dtype, end, end)
             self.copy(source, result)
-        self.copy(result, whole(self.y, result.positions.shape))
+        self.copy(result, full_view(self.y, result.positions.shape))
 
     def line(self, text: str) -> None:
         self.lines.append("    " * (self.depth + 1) + text)
@@ -93,35 +93,37 @@ class Body:
             self.line("}")
 
     def value(self, node: Node, counters: Sequence[str]) -> Expression:
-        """A node's element: read if it is stored, and else worked out on the spot."""
+        """A node's element: read if it is stored, and else computed inline."""
         if node in self.views:
             return self.storage.element(self.views[node], counters)
         assert node.op is not None
         operands = [self.value(x, counters) for x in node.inputs]
         if "decimals" in node.options:
             operands.append(literal(node.options["decimals"], INT64))
-        return self.speller.apply(node.op, operands, node.dtype)
+        return self.expressions.apply(node.op, operands, node.dtype)
 
-    def store(self, target: View, counters: Sequence[str], x: Expression) -> None:
+    def store(self, target: ArrayView, counters: Sequence[str], x: Expression) -> None:
         self.line(
-            f"{self.storage.place(target, counters)} = {self.speller.cast(x, target.array.dtype).text};"
+            f"{self.storage.place(target, counters)} = {self.expressions.cast(x, target.array.dtype).text};"
         )
 
-    def copy(self, source: View, target: View) -> None:
+    def copy(self, source: ArrayView, target: ArrayView) -> None:
         if target.positions.size:
             with self.loops(target.positions.shape) as counters:
                 self.store(target, counters, self.storage.element(source, counters))
 
-    def give_up_if(self, condition: str) -> None:
+    def fail_if(self, condition: str) -> None:
         """Where the model would raise an error, a function that returns nothing can only mark its outputs."""
-        self.may_give_up = True
-        body = f"for (int i = 0; i < {self.y.size}; i++) {{\n    y[i] = {self.mark};\n}}"
-        name = self.speller.define("no_answer", "void", f"{c_type(self.y.dtype)} *y", body)
+        self.may_fail = True
+        body = f"for (int i = 0; i < {self.y.size}; i++) {{\n    y[i] = {self.failure_value};\n}}"
+        name = self.expressions.define("no_answer", "void", f"{c_type(self.y.dtype)} *y", body)
         self.line(f"if ({condition}) {{ {name}(y); return; }}")
 
-    def accumulate(self, op: Op, start: Any, factors: list[View], result: View, inner: Sequence[int]) -> None:
+    def accumulate(
+        self, op: Op, start: float, factors: list[ArrayView], result: ArrayView, inner: Sequence[int]
+    ) -> None:
         """Fold the factors' product with `op` over their last axes, of shape `inner`."""
-        dtype, apply = result.array.dtype, self.speller.apply
+        dtype, apply = result.array.dtype, self.expressions.apply
         total = Expression("total", dtype)
         with self.loops(result.positions.shape, is_block=True) as outer:
             self.line(f"{c_type(dtype)} total = {literal(start, dtype).text};")
@@ -130,43 +132,43 @@ class Body:
                     terms = [self.storage.element(factor, outer + counters) for factor in factors]
                     term = apply(ops.multiply, terms, dtype) if len(terms) > 1 else terms[0]
                     if op is ops.add and dtype.kind == "f":
-                        self.line(f"total += {self.speller.cast(term, dtype).text};")
+                        self.line(f"total += {self.expressions.cast(term, dtype).text};")
                     else:
                         self.line(f"total = {apply(op, [total, term], dtype).text};")
             self.store(result, outer, total)
 
 
-def _joined(program: Program) -> set[Node]:
+def _fused(program: Program) -> set[Node]:
     """The elementwise steps that become part of their one reader's expression, and need no array."""
     readers = Counter([program.output, *program.checks, *(x for step in program.steps for x in step.inputs)])
-    joined, sizes = set(), {}
+    fused, sizes = set(), {}
     for step in program.steps:
         if step.op in EXPRESSIONS:
             sizes[step] = 1
             for x in step.inputs:
-                is_private = x in sizes and readers[x] == 1 and x.shape == step.shape
-                if is_private and sizes[step] + sizes[x] <= _MOST_JOINED:
-                    joined.add(x)
+                has_one_reader = x in sizes and readers[x] == 1 and x.shape == step.shape
+                if has_one_reader and sizes[step] + sizes[x] <= _MAX_FUSED:
+                    fused.add(x)
                     sizes[step] += sizes[x]
-    return joined | {check for check in program.checks if check in sizes and readers[check] == 1}
+    return fused | {check for check in program.checks if check in sizes and readers[check] == 1}
 
 
-def _last_reads(program: Program, joined: set[Node]) -> dict[Node, int]:
-    """For each node, the last step that reads its numbers, be it through a move or a joined step."""
+def _last_reads(program: Program, fused: set[Node]) -> dict[Node, int]:
+    """For each node, the last step that reads its numbers, be it through a move or a fused step."""
     last = {program.output: len(program.steps)}
     for now, step in reversed(list(enumerate(program.steps))):
         last.setdefault(step, now)
         for x in step.inputs:
-            last[x] = max(last.get(x, now), last[step] if step in joined or step.op in MOVES else now)
+            last[x] = max(last.get(x, now), last[step] if step in fused or step.op in MOVES else now)
     return last
 
 
-def _elementwise(body: Body, step: Node, result: View) -> None:
+def _elementwise(body: FunctionBody, step: Node, result: ArrayView) -> None:
     with body.loops(shape_of(step)) as counters:
         body.store(result, counters, body.value(step, counters))
 
 
-def _matmul(body: Body, step: Node, result: View) -> None:
+def _matmul(body: FunctionBody, step: Node, result: ArrayView) -> None:
     a, b = (body.views[x] for x in step.inputs)
     rows = np.atleast_2d(a.positions)[..., None, :]
     columns = (b.positions.mT if b.positions.ndim > 1 else b.positions[None])[..., None, :, :]
@@ -174,8 +176,8 @@ def _matmul(body: Body, step: Node, result: View) -> None:
     body.accumulate(ops.add, 0, [a.at(rows), b.at(columns)], result, rows.shape[-1:])
 
 
-def _reduction(op: Op) -> Callable[[Body, Node, View], None]:
-    def write(body: Body, step: Node, result: View) -> None:
+def _reduction(op: Op) -> Callable[[FunctionBody, Node, ArrayView], None]:
+    def write(body: FunctionBody, step: Node, result: ArrayView) -> None:
         x, axis = body.views[step.inputs[0]], step.options["axis"]
         groups = np.moveaxis(x.positions, axis, range(-len(axis), 0))
         kept = groups.ndim - len(axis)
@@ -189,23 +191,23 @@ def _reduction(op: Op) -> Callable[[Body, Node, View], None]:
     return write
 
 
-def _join(body: Body, step: Node, result: View) -> None:
+def _join(body: FunctionBody, step: Node, result: ArrayView) -> None:
     axis, parts = step.options["axis"], [body.views[x] for x in step.inputs]
     lengths = [1 if step.op is array_ops.stack else part.positions.shape[axis] for part in parts]
     for part, target in zip(parts, np.split(result.positions, np.cumsum(lengths), axis)):
         body.copy(part, result.at(target.reshape(part.positions.shape)))
 
 
-def _gather(body: Body, step: Node, result: View) -> None:
+def _gather(body: FunctionBody, step: Node, result: ArrayView) -> None:
     table, ids = body.views[step.inputs[0]], step.inputs[1]
     with body.loops(shape_of(ids), is_block=True) as outer:
-        body.line(f"long long row = {body.speller.cast(body.value(ids, outer), INT64).text};")
-        body.give_up_if(f"row < 0 || row >= {len(table.positions)}")
+        body.line(f"long long row = {body.expressions.cast(body.value(ids, outer), INT64).text};")
+        body.fail_if(f"row < 0 || row >= {len(table.positions)}")
         with body.loops(table.positions.shape[1:]) as inner:
             body.store(result, outer + inner, body.storage.element(table, ["row", *inner]))
 
 
-STATEMENTS: dict[Op, Callable[[Body, Node, View], None]] = {
+STATEMENTS: dict[Op, Callable[[FunctionBody, Node, ArrayView], None]] = {
     array_ops.matmul: _matmul,
     array_ops.sum: _reduction(ops.add),
     array_ops.max: _reduction(ops.maximum),
