@@ -161,7 +161,7 @@ def test_any_stem_gives_a_name_and_files_can_share_a_program(tmp_path):
     model = Net(lambda m, x: (x * m.pi).relu())
     model.pi = Value([1.0, 2, 3])  # M_PI is a macro in many a math.h.
     for stem, name in names.items():
-        assert f"void {name}_predict(" in source_of(model, tmp_path, f"{stem}.c")
+        assert f"void {name}_predict(" in source_of(model, tmp_path, f"{stem}.c", example=X)
     together = "".join((tmp_path / f"{stem}.c").read_text() for stem in names)
     (tmp_path / "all.c").write_text(together)
     assert compiled(tmp_path / "all.c", "-D_XOPEN_SOURCE=700").net_2d_predict

@@ -287,7 +287,7 @@ def test_awkward_parameter_names_stay_text(read, tmp_path):
         lambda: nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Tanh(), nn.Linear(3, 1)),
         lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)),
         lambda: nn.LayerNorm(3),
-        lambda: bp.jit(nn.Linear(3, 1)),
+        lambda: bp.jit(nn.Rescale([1, 2, 3], [4, 5, 6])),
         lambda: Net(lambda m, x: m.square((x - X.mean(0)) / X.std(0))),
         lambda: Net(lambda m, x: m.two(np.ones((len(x), 2))) * m.square(x=x)[:, :2]),
     ],

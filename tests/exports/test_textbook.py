@@ -125,6 +125,12 @@ def test_default_rounding_keeps_large_weights_that_cancel():
     np.testing.assert_allclose(got, model(X[:, :1]).data, atol=2e-3)
 
 
+def test_default_rounding_keeps_the_digits_of_weights_that_forward_computes():
+    model = Net(lambda m, x: np.tanh(x @ (m.gain * np.array([[1.00001, 1.00003]]))) @ [[5e4], [-5e4]])
+    got = from_equations(model, None, digits="auto")(X[:, :1])
+    np.testing.assert_allclose(got, model(X[:, :1]).data, atol=2e-3)
+
+
 def test_writing_equations_leaves_the_weights_alone():
     model = mosquito()
     bp.equations(model, digits=1)

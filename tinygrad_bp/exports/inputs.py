@@ -79,7 +79,8 @@ def _first_layers_width(model: Module, dtype: DType) -> int:
     """Run `forward` as far as the first layer of known width that gets the input. 0 if there is none."""
     x = _Input(np.ones((2, 1), dtype), requires_grad=False)  # One column broadcasts against any number.
     with ExitStack() as hooks, set_mode(grad_enabled=True), np.errstate(all="ignore"):
-        for _, layer in model.named_modules():
+        for _, module in model.named_modules():
+            layer = getattr(module, "__wrapped__", module)  # the layer inside a bp.jit
             if width := _declared_width(layer):
                 hooks.enter_context(_stopping_at(layer, width, x))
         try:
