@@ -95,13 +95,13 @@ def _in_traced_dtype(compute: Compute, node: Node, *operands: Operand) -> Operan
     return result if getattr(result, "dtype", node.dtype) == node.dtype else result.astype(node.dtype)
 
 
-def captured_inputs(graph: Graph) -> list[Any]:
-    """What the graph captured, as it is now."""
+def captured_inputs(graph: Graph) -> list[Operand]:
+    """The inputs that follow the arguments: the Values, gradients and tracers that the graph captured."""
     return [grad_of(source.value) if isinstance(source, Grad) else source for source in graph.captured]
 
 
-def as_they_are(op: Op, inputs: Sequence[Any], /, **options: Any) -> Any:
-    """Record an op whose inputs keep their dtypes. As plain constants they would take those of the Values."""
+def apply_keeping_dtypes(op: Op, inputs: Sequence[Operand], /, **options: Any) -> Operand:
+    """`op(*inputs)`, except that plain arrays are not cast to the dtype of the Values among the inputs."""
     if any(isinstance(x, Value) for x in inputs):
         inputs = [x if isinstance(x, Value) else leaf(x.copy(), False) for x in inputs]
     return op(*inputs, **options)

@@ -1,5 +1,6 @@
 """A Jacobian sends many seeds back at once. It must equal what `backward` gives for each seed alone."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -9,7 +10,6 @@ from numpy.testing import assert_allclose
 import tinygrad_bp as bp
 from tests.autograd.cases import CASES, Pick, call_of
 from tinygrad_bp import Value
-from tinygrad_bp.graph.transforms import jacobians
 
 
 def seed_by_seed(f, x):
@@ -34,23 +34,24 @@ def test_every_function(function):
 
             for k, y in enumerate(results(Value(x))):
                 if isinstance(y, Value) and y.requires_grad and y.size:
-                    with bp.no_grad():
-                        together = bp.jacobian(lambda x, k=k: results(x)[k])(x)
+                    # Given a Value, it traces the backward pass however few the seeds are.
+                    with bp.no_grad() if seed % 2 else contextlib.nullcontext():
+                        together = bp.jacobian(lambda x, k=k: results(x)[k])(Value(x))
+                    together = together if seed % 2 else together.data
                     assert_allclose(together, seed_by_seed(lambda x, k=k: results(x)[k], x), 1e-9, 1e-11)
 
 
-@pytest.mark.parametrize("at_once", [1, 20, jacobians.ELEMENTS_AT_ONCE])
-@pytest.mark.parametrize("rows", [1, 3, 40])
-def test_layers_and_masked_nans_in_any_number_of_chunks(at_once, rows, monkeypatch):
-    monkeypatch.setattr(jacobians, "ELEMENTS_AT_ONCE", at_once)
-    model, t = bp.nn.MLP([3, 4, 2]), np.linspace(-1, 1, rows)[:, None]
+# A wide layer leaves room for few seeds at once. 40 rows take forward mode, and 1 row a plain pass per seed.
+@pytest.mark.parametrize(("rows", "width"), [(1, 4), (5, 4), (40, 4), (5, 6000), (5, 15_000), (40, 1000)])
+def test_layers_and_masked_nans_in_any_number_of_chunks(rows, width):
+    model, t = bp.nn.MLP([9, width, 2]), np.linspace(-1, 1, rows)[:, None]
 
     def f(x):
         with np.errstate(invalid="ignore"):
             h = model(x * t) + model(x)
             return np.where(h > 0, np.sqrt(h), h[:, ::-1])
 
-    x = np.array([0.3, -0.2, 0.9])
+    x = np.cos(np.arange(9))
     with bp.no_grad():
         together = bp.jacobian(f)(x)
     assert_allclose(together, seed_by_seed(f, x), 1e-10)

@@ -221,7 +221,7 @@ def test_a_recurrent_network_trains_alike_on_both_paths(dtype):
         (lambda c, x: c + x, 0.0, r"pair \(carry, y\)"),
     ],
 )
-def test_a_carry_that_changes_its_form_is_named(run, f, init, words):
+def test_a_carry_that_changes_its_structure_is_named(run, f, init, words):
     with pytest.raises((ValueError, TypeError), match=words):
         run(lambda xs: bp.scan(f, init, xs)[1])(np.ones(3))
 

@@ -53,10 +53,10 @@ def test_every_op_and_its_gradient_map_as_in_a_loop(op):
                 if (op.variadic or op.rules[i]) and np.asarray(x).dtype.kind == "f"
             )
             if varied and plain(*args).dtype.kind == "f":
-                slopes = [
+                gradients = [
                     bp.grad(lambda *xs, g=g: np.sin(g(*xs)).sum(), varied)(*args) for g in (ours, plain)
                 ]
-                for got, expected in zip(*slopes):
+                for got, expected in zip(*gradients):
                     assert_allclose(got, expected, 1e-8, 1e-10)
 
 
@@ -68,13 +68,13 @@ def test_a_numpy_function_is_refused_or_gives_each_rows_own_gradient(function):
     def total(*xs):
         return sum((np.sin(y).sum() for y in f(*xs) if isinstance(y, Value)), 0 * xs[0].sum())
 
-    slope = bp.grad(total, tuple(range(len(first))))
+    gradient = bp.grad(total, tuple(range(len(first))))
     try:
-        got = bp.vmap(slope)(*map(np.stack, zip(first, second)))
+        got = bp.vmap(gradient)(*map(np.stack, zip(first, second)))
     except bp.TraceError:  # only for what searches or counts, and has no derivative
         assert not any(getattr(y, "requires_grad", False) for y in f(*map(Value, first)))
         return
-    for rows, *expected in zip(got, slope(*first), slope(*second)):
+    for rows, *expected in zip(got, gradient(*first), gradient(*second)):
         assert_allclose(rows, np.stack(expected), 1e-8, 1e-10)
 
 
@@ -126,8 +126,8 @@ def test_a_users_op_keeps_its_own_rule_even_if_it_works_on_arrays_alone():
 
 
 def test_a_branch_not_taken_gives_no_nan():
-    slopes = bp.vmap(bp.grad(lambda x: np.where(x > 0, np.sqrt(x), 0)))([-4.0, 0.0, 4.0])
-    assert slopes.tolist() == [0, 0, 0.25]
+    gradients = bp.vmap(bp.grad(lambda x: np.where(x > 0, np.sqrt(x), 0)))([-4.0, 0.0, 4.0])
+    assert gradients.tolist() == [0, 0, 0.25]
 
 
 def test_indices_and_labels_are_mapped_and_checked():

@@ -1,22 +1,24 @@
-"""Are the rows independent? Follow the row axis from a graph's output back to its inputs, and see.
+"""Whether each row of a model's output depends only on the same row of its input.
 
-What comes out is the graph of one row, with `Rows` in each shape where the row axis is. Exports write
-it for any number of rows, and Levenberg-Marquardt maps its gradient over the rows.
+The row axis is followed from the graph's output back to its inputs. That gives a graph with the symbolic
+length `Rows` in its shapes, like a dynamic batch axis in ONNX. Exports write it for any number of rows, `fit`
+splits large batches by it, and Levenberg-Marquardt maps one row's gradient over the rows.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ...autograd import Op, TraceError, array_ops
+from ...autograd.base.types import Operand
 from ..nodes import Graph, Node, hashable
 from ..simplify import simplified
 from ..trace import trace
-from .rules import Place, Rows, Rule, has_row_rule, rule_for
+from .rules import RowAxis, RowRule, Rows, has_row_rule, rule_for
 
 _VARIES = (
     "What it computes changes from call to call or with the number of rows, so no fixed formula describes "
@@ -29,35 +31,40 @@ class OneRow:
     """How a row of a graph's output is computed."""
 
     output: Node
-    sliced: dict[Node, tuple[Node, Place]]  # its inputs: each is one row of a node of the whole graph
+    sliced: dict[Node, tuple[Node, RowAxis]]  # its inputs: each is one row of a node of the whole graph
     shared: dict[Node, Node]  # nodes of the whole graph that every row reads in full, each with a reader
 
 
 def one_row(steps: list[Node], output: Node) -> OneRow:
     """Follow the output's first axis, of length 2 or more, back through the steps as far as it goes."""
-    top = Place(count=output.shape[0])
-    rules: dict[Node, dict[Place, Rule | None]] = defaultdict(dict, {output: {top: None}})
+    first_axis = RowAxis(count=output.shape[0])
+    # Going backwards, find the axes that hold rows. A node may be read with its rows along several.
+    rules: dict[Node, dict[RowAxis, RowRule | None]] = defaultdict(dict, {output: {first_axis: None}})
     for node in reversed(steps):
-        for place in rules[node]:
-            rules[node][place] = rule = rule_for(node, place)
-            for operand, own in rule.operands if rule else ():
-                if own:
-                    rules[operand][own] = None
+        for row_axis in rules[node]:
+            rules[node][row_axis] = rule = rule_for(node, row_axis)
+            if rule:
+                for operand, axis in rule.operands:
+                    if axis:
+                        rules[operand][axis] = None
 
+    # Going forwards, rebuild those steps. A node that has no rule becomes an input.
     row, built = OneRow(output, {}, {}), {}
 
-    def of(node: Node, place: Place) -> Node:
-        if (node, place) not in built:
-            built[node, place] = Node(place.marked(node.shape), node.dtype)
-            row.sliced[built[node, place]] = node, place
-        return built[node, place]
+    def rebuilt(node: Node, row_axis: RowAxis) -> Node:
+        if (node, row_axis) not in built:
+            built[node, row_axis] = Node(row_axis.symbolic_shape(node.shape), node.dtype)
+            row.sliced[built[node, row_axis]] = node, row_axis
+        return built[node, row_axis]
 
     for node in steps:
-        for place, rule in rules[node].items():
+        for row_axis, rule in rules[node].items():
             if rule:
-                row.shared |= {x: node for x, own in rule.operands if not own}
-                built[node, place] = rule.build(*(of(x, own) if own else x for x, own in rule.operands))
-    row.output = of(output, top)
+                row.shared |= {x: node for x, axis in rule.operands if not axis}
+                built[node, row_axis] = rule.build(
+                    *(rebuilt(x, axis) if axis else x for x, axis in rule.operands)
+                )
+    row.output = rebuilt(output, first_axis)
     return row
 
 
@@ -66,7 +73,8 @@ def topological_order(output: Node, known: Collection[Node] = ()) -> list[Node]:
     done: dict[Node, None] = {}
     waiting = [output]
     while waiting:
-        if waiting[-1] not in known and (missing := [x for x in waiting[-1].inputs if x not in done]):
+        missing = [x for x in waiting[-1].inputs if x not in done]
+        if missing and waiting[-1] not in known:
             waiting += reversed(missing)
         else:
             done[waiting.pop()] = None
@@ -91,7 +99,7 @@ def with_row_count(item: Any, rows: int) -> Any:
     return item.times * rows if isinstance(item, Rows) else item
 
 
-def independent_rows(model: Callable[[Any], Any], x: np.ndarray, at_once: int) -> bool:
+def independent_rows(model: Callable[[Operand], Operand], x: np.ndarray, at_once: int) -> bool:
     """Whether the model gives the same for all of `x` as for `at_once` rows at a time."""
     try:
         whole = min(len(x), most_rows(for_any_rows(model, x, [at_once], has_row_rule)))
@@ -116,23 +124,28 @@ def _may_grow(step: Node) -> bool:
 
 
 def for_any_rows(
-    model: Callable[[Any], Any], x: np.ndarray, counts: Iterable[int], is_primitive: Callable[[Op], bool]
+    model: Callable[[Operand], Operand],
+    x: np.ndarray,
+    counts: Iterable[int],
+    is_primitive: Callable[[Op], bool],
 ) -> Graph:
     """The model's graph with `Rows` in its shapes, or a TraceError that says why it has none.
 
     A graph shows what is done to the rows, but not what Python did with their number. So there is a trace
     for each of the `counts`, and all must give the same graph.
     """
-    numbers: dict[Any, int] = {}
-    graphs = (_with_free_rows(_traced(model, x, count, is_primitive)) for count in counts)
+    numbers: dict[Hashable, int] = {}
+    graphs = (_with_symbolic_rows(_traced(model, x, count, is_primitive)) for count in counts)
     first = next(graphs)
-    number = _number(first, numbers)
-    if any(_number(graph, numbers) != number for graph in graphs):
+    number = _value_number(first, numbers)
+    if any(_value_number(graph, numbers) != number for graph in graphs):
         raise TraceError(_VARIES)
     return first
 
 
-def _traced(model: Callable[[Any], Any], x: np.ndarray, count: int, is_primitive: Any) -> Graph:
+def _traced(
+    model: Callable[[Operand], Operand], x: np.ndarray, count: int, is_primitive: Callable[[Op], bool]
+) -> Graph:
     batch = Node((count, *x.shape[1:]), x.dtype)
     graph = simplified(trace(lambda x: [model(x)], [batch], nan_safe=True), is_primitive)
     if graph.assigned:
@@ -145,20 +158,20 @@ def _traced(model: Callable[[Any], Any], x: np.ndarray, count: int, is_primitive
     return graph
 
 
-def _with_free_rows(graph: Graph) -> Graph:
+def _with_symbolic_rows(graph: Graph) -> Graph:
     (x,), (y,) = graph.arguments, graph.outputs
-    row, top = one_row(graph.steps, y), Place(count=y.shape[0])
-    if (mixer := _mixer(graph, row, top)) is not None:
+    row, first_axis = one_row(graph.steps, y), RowAxis(count=y.shape[0])
+    if (mixer := _mixing_step(graph, row, first_axis)) is not None:
         raise TraceError(
             f"Its output for one row depends on the other rows, or on the row's position, by way of "
             f"`{mixer.op.name if mixer.op else 'reshape'}`. Use fixed statistics, as nn.Rescale does, and "
             "replace loops over rows by array operations."
         )
-    argument = Node(top.marked(x.shape), x.dtype)
+    argument = Node(first_axis.symbolic_shape(x.shape), x.dtype)
     new: dict[Node, Node] = {}
     for node in topological_order(row.output):
         if node in row.sliced:
-            new[node] = argument if row.sliced[node][0] is x else _repeated(*row.sliced[node])
+            new[node] = argument if row.sliced[node][0] is x else _broadcast_constant(*row.sliced[node])
         elif any(operand in new for operand in node.inputs):
             new[node] = replace(node, inputs=tuple(new.get(operand, operand) for operand in node.inputs))
     output = new.get(row.output, row.output)
@@ -167,33 +180,36 @@ def _with_free_rows(graph: Graph) -> Graph:
     )
 
 
-def _mixer(graph: Graph, row: OneRow, top: Place) -> Node | None:
+def _mixing_step(graph: Graph, row: OneRow, first_axis: RowAxis) -> Node | None:
     """The step by which a row of the input reaches other rows of the output, if there is one."""
-    moving = downstream(graph.steps, graph.arguments)
+    from_input = downstream(graph.steps, graph.arguments)
     for node, reader in row.shared.items():
-        if node in moving:  # Blame the step that lost the row axis, such as a mean, before its reader.
+        if node in from_input:  # Blame the step that lost the row axis, such as a mean, before its reader.
             lost = (
                 step
                 for step in topological_order(node)
-                if step in moving and math.prod(step.shape) % top.count
+                if step in from_input and math.prod(step.shape) % first_axis.count
             )
             return next(lost, reader)
-    return next((x for x, place in row.sliced.values() if x in moving and (x.op or place != top)), None)
+    return next(
+        (x for x, row_axis in row.sliced.values() if x in from_input and (x.op or row_axis != first_axis)),
+        None,
+    )
 
 
-def _repeated(constant: Node, place: Place) -> Node:
+def _broadcast_constant(constant: Node, row_axis: RowAxis) -> Node:
     """A constant that grows with the batch, like `np.ones((len(x), 1))`, must be the same all along it."""
     if constant.data is None:
         raise TraceError(_VARIES)
-    first, shape = constant.data.take([0], place.axis), place.marked(constant.shape)
+    first, shape = constant.data.take([0], row_axis.axis), row_axis.symbolic_shape(constant.shape)
     if not np.array_equal(constant.data, np.broadcast_to(first, constant.shape), equal_nan=True):
         raise TraceError(_VARIES)
     row = Node(first.shape, constant.dtype, data=first)
     return Node(shape, constant.dtype, array_ops.broadcast_to, (row,), {"shape": shape})
 
 
-def _number(graph: Graph, numbers: dict[Any, int]) -> int:
-    """A number that graphs share only if they compute the same, given the `numbers` that are in use."""
+def _value_number(graph: Graph, numbers: dict[Hashable, int]) -> int:
+    """Value numbering: two graphs get the same number from `numbers` only if they compute the same."""
     values = {node: id(value) for value, node in graph.captured.items()}
     known: dict[Node, int] = {}
     for node in topological_order(graph.outputs[0]):

@@ -1,44 +1,45 @@
-"""What `vmap` and `scan` share: taking nested arguments apart, and naming them in errors."""
+"""For `vmap` and `scan`: flattening nested arguments and results, and naming them in errors."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from ...autograd import Value
 from ...autograd.base.call_sites import call_site, line_of
 from ...autograd.base.trees import Structure, flatten, paths, unflatten
+from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.inputs import as_operand
 from ...autograd.internals.storage import copy_for_user
 
 
-class Tree:
-    """The arrays and Values in nested tuples, lists and dicts. A list of scalars is one vector."""
+class FlatTree:
+    """A pytree as its `leaves`, the arrays and Values, and its `layout`. A list of scalars is one leaf."""
 
-    def __init__(self, tree: Any, name: str) -> None:
+    def __init__(self, tree: Tree, name: str) -> None:
         items, nesting = flatten(tree, vectors=True)
         self.name = name
-        self.form: tuple[Structure, list[bool]] = nesting, [item is None for item in items]
+        self.layout: tuple[Structure, list[bool]] = nesting, [item is None for item in items]
         arrays = [as_operand(item, name) for item in items if item is not None]
         self.leaves = [x[()] if type(x) is np.ndarray else x for x in arrays]
 
     @property
     def names(self) -> list[str]:
-        nesting, gaps = self.form
-        keys = [path for path, is_gap in zip(paths(nesting), gaps) if not is_gap]
+        """What errors call each leaf, such as `carry['h']`."""
+        nesting, is_none = self.layout
+        keys = [path for path, none in zip(paths(nesting), is_none) if not none]
         return [self.name + "".join(f"[{key!r}]" for key in path) for path in keys]
 
-    def holding(self, leaves: Sequence[Any]) -> Any:
+    def with_leaves(self, leaves: Sequence[Operand]) -> Tree:
         """The same nesting around other leaves."""
-        (nesting, gaps), rest = self.form, iter(leaves)
-        return unflatten([None if is_gap else next(rest) for is_gap in gaps], nesting)
+        (nesting, is_none), rest = self.layout, iter(leaves)
+        return unflatten([None if none else next(rest) for none in is_none], nesting)
 
     def __str__(self) -> str:
-        return str(self.holding([f"shape {np.shape(x)}" for x in self.leaves])).replace("'shape ", "'")
+        return str(self.with_leaves([f"shape {np.shape(x)}" for x in self.leaves])).replace("'shape ", "'")
 
 
-def argument_names(f: Callable[..., Any], count: int) -> list[str]:
+def argument_names(f: Callable[..., object], count: int) -> list[str]:
     """What to call the first positional arguments of a function."""
     try:
         parameters = inspect.signature(getattr(f, "forward", f)).parameters.values()
@@ -61,8 +62,8 @@ def common_length(tool: str, lengths: dict[str, int]) -> int:
     return next(iter(lengths.values()))
 
 
-def like(result: Any, traced: Any) -> Any:
-    """A result in the form that the traced function gave: a Value, or an array of the user's own."""
+def like_traced(result: Operand, traced: Operand) -> Operand:
+    """A result of the type that the traced function gave: a Value, or an array of the user's own."""
     if isinstance(traced, Value):
         return result if isinstance(result, Value) else Value(result, requires_grad=False)
     return result.data if isinstance(result, Value) else copy_for_user(result)

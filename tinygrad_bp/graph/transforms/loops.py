@@ -1,8 +1,9 @@
-"""A loop as one node that holds a graph, with its derivative and its rule for `vmap`, which are loops too.
+"""The op that `scan` records: a whole loop as one node, which holds the graph of one step, its body.
 
-The node's inputs, like its body's arguments, are the carries, then what is scanned, then what all steps
-share. The body gives the next carries, then what is to be stacked. The node itself has no numbers:
-`output` takes each result from it.
+The node's inputs, like the body's arguments, are the carries, then the arrays that are scanned, then those
+that are the same at every step (`shared`). The body gives the next carries, then what is to be stacked. A
+node has only one result, so the op `output` picks out each of the loop's. The loop's derivative and its
+batching rule are loops too.
 """
 
 from collections.abc import Sequence
@@ -13,29 +14,30 @@ import numpy as np
 
 from ...autograd import Op, Value
 from ...autograd.base.mode import set_mode
+from ...autograd.base.types import Operand
 from ...autograd.functional.gradients import propagate_back_to
 from ...autograd.internals.nan_safe import unchecked_input_grads
 from ...autograd.internals.storage import array_of
 from ...autograd.value import apply, leaf
-from ..interpreter import as_they_are, run
+from ..interpreter import apply_keeping_dtypes, run
 from ..nodes import Graph, Node
-from ..shapes import FORMS
+from ..shapes import SHAPE_RULES, ShapeDType
 from ..trace import active_trace, trace
-from .batching import BATCHING_RULES, repeated, run_batched
+from .batching import BATCHING_RULES, broadcast_rows, run_batched
 
 
 @dataclass
-class Parts:
-    """The gradient of a loop's node: those of its results, by their places."""
+class LoopGrad:
+    """The gradient of a loop's node: those of its results, by their positions."""
 
-    gradients: dict[int, Any]
+    gradients: dict[int, Operand]
     shape = ()
     dtype = np.dtype(float)
 
-    def __add__(self, other: "Parts") -> "Parts":
+    def __add__(self, other: "LoopGrad") -> "LoopGrad":
         both = self.gradients.keys() & other.gradients.keys()
         sums = {k: self.gradients[k] + other.gradients[k] for k in both}
-        return Parts(self.gradients | other.gradients | sums)
+        return LoopGrad(self.gradients | other.gradients | sums)
 
 
 def split(items: Sequence[Any], *counts: int) -> list[list[Any]]:
@@ -44,19 +46,24 @@ def split(items: Sequence[Any], *counts: int) -> list[list[Any]]:
     return [list(items[start:end]) for start, end in zip(ends, [*ends[1:], None])]
 
 
-def apply_loop(body: Graph, carry: list[Any], xs: list[Any], shared: list[Any], **plan: Any) -> list[Any]:
-    """The last carries and the stacked results. `plan` is the `length`, and whether to go in `reverse`."""
-    # The way back needs the carries that each step began with. If there is none, they are dropped as unused.
+def apply_loop(
+    body: Graph, carry: list[Operand], xs: list[Operand], shared: list[Operand], length: int, reverse: bool
+) -> list[Operand]:
+    """Run or record a loop. Returns the last carries and the stacked results."""
+    # The backward pass needs the carries that each step began with. Without one, they are dropped as unused.
     whole = replace(body, outputs=[*body.outputs, *body.arguments[: len(carry)]])
-    node = as_they_are(loop, [*carry, *xs, *shared], body=whole, carries=len(carry), scanned=len(xs), **plan)
-    return [_result(node, k, end) for k, end in enumerate(body.outputs)]
+    options = {"body": whole, "carries": len(carry), "scanned": len(xs), "length": length, "reverse": reverse}
+    node = apply_keeping_dtypes(loop, [*carry, *xs, *shared], **options)
+    return [_result(node, k, y) for k, y in enumerate(body.outputs)]
 
 
-def _result(node: Any, k: int, end: Node) -> Any:
-    return output(node if end.dtype.kind == "f" else array_of(node), k=k)
+def _result(node: Operand, k: int, y: Node) -> Operand:
+    return output(node if y.dtype.kind == "f" else array_of(node), k=k)
 
 
-def _in_python(*inputs: Any, body: Graph, carries: int, scanned: int, length: int, reverse: bool) -> Any:
+def _in_python(
+    *inputs: Operand, body: Graph, carries: int, scanned: int, length: int, reverse: bool
+) -> tuple[Operand, ...]:
     carry, xs, shared = split(inputs, carries, scanned)
     rows, direction = [], -1 if reverse else 1
     for i in range(length)[::direction]:
@@ -65,25 +72,37 @@ def _in_python(*inputs: Any, body: Graph, carries: int, scanned: int, length: in
     return (*carry, *(np.stack(column[::direction]) for column in zip(*rows)))
 
 
-def _backwards(g: Parts, y: Any, *inputs: Any, body: Graph, carries: int, scanned: int, **plan: Any) -> Any:
+def _loop_vjp(
+    g: LoopGrad,
+    y: Operand,
+    *inputs: Operand,
+    body: Graph,
+    carries: int,
+    scanned: int,
+    length: int,
+    reverse: bool,
+) -> list[Operand]:
     """Go through the steps in the other direction. Each is computed again, and then differentiated."""
     floats = [i for i, x in enumerate(body.arguments) if x.dtype.kind == "f"]
+    # The gradient of a carry is carried, that of a shared input summed, and that of a scanned one stacked.
     carried = [i for i in floats if i < carries]
     summed = [i for i in floats if i >= carries + scanned]
     stacked = [i for i in floats if carries <= i < carries + scanned]
     used = sorted(k for k in g.gradients if k >= carries)
 
-    def step_back(*arguments: Any) -> list[Any]:
+    def step_back(*arguments: Operand) -> list[Operand]:
         g_carry, totals, g_ys, given = split(arguments, len(carried), len(summed), len(used))
         given = [leaf(x, True) if i in floats else x for i, x in enumerate(given)]
         results = run(replace(body, runtime_checks=[]), given)
-        pull = sum((results[k] * g_k).sum() for k, g_k in zip([*carried, *used], [*g_carry, *g_ys]))
+        weighted = sum((results[k] * g_k).sum() for k, g_k in zip([*carried, *used], [*g_carry, *g_ys]))
         variables, found = [given[i] for i in floats], {}
-        if isinstance(pull, Value) and variables:
-            found = propagate_back_to(variables[-1].serial, pull, pull.dtype.type(1), unchecked_input_grads())
-        share = {i: found[x] if x in found else _zeros(x) for i, x in zip(floats, variables)}
-        totals = [total + share[i] for total, i in zip(totals, summed)]
-        return [*(share[i] for i in carried), *totals, *(share[i] for i in stacked)]
+        if isinstance(weighted, Value) and variables:
+            found = propagate_back_to(
+                variables[-1].serial, weighted, weighted.dtype.type(1), unchecked_input_grads()
+            )
+        grads = {i: found[x] if x in found else _zeros(x) for i, x in zip(floats, variables)}
+        totals = [total + grads[i] for total, i in zip(totals, summed)]
+        return [*(grads[i] for i in carried), *totals, *(grads[i] for i in stacked)]
 
     first = len(body.outputs) - carries
     starts = [_result(y, first + i, body.arguments[i]) for i in range(carries)]
@@ -94,17 +113,17 @@ def _backwards(g: Parts, y: Any, *inputs: Any, body: Graph, carries: int, scanne
     with set_mode(grad_enabled=True):
         back = trace(step_back, [*examples, *body.arguments])
     xs = [*(g.gradients[k] for k in used), *starts, *xs]
-    results = apply_loop(back, carry, xs, shared, length=plan["length"], reverse=not plan["reverse"])
+    results = apply_loop(back, carry, xs, shared, length, not reverse)
     answers = dict(zip([*carried, *summed, *stacked], results))
     return [answers.get(i) for i in range(len(inputs))]
 
 
-def _zeros(like: Any) -> Any:
+def _zeros(like: Operand) -> Operand:
     return np.broadcast_to(like.dtype.type(0), like.shape)[()]
 
 
-class _Loop(Op):
-    def __call__(self, /, *inputs: Any, **options: Any) -> Any:
+class _LoopOp(Op):
+    def __call__(self, /, *inputs: Operand, **options: Any) -> Operand:
         active = active_trace()
         if active is None:  # Each step is then recorded, and can be drawn.
             return _in_python(*inputs, **options)
@@ -113,34 +132,35 @@ class _Loop(Op):
         return active.add(self, inputs, options)
 
 
-def _form_of_output(node: Node, k: int) -> Any:
-    end, options = node.options["body"].outputs[k], node.options
-    return end.shape if k < options["carries"] else (options["length"], *end.shape), end.dtype
+def _shape_of_output(node: Node, k: int) -> ShapeDType:
+    y, options = node.options["body"].outputs[k], node.options
+    shape = y.shape if k < options["carries"] else (options["length"], *y.shape)
+    return shape, y.dtype
 
 
-# Both count as moves, which the zero-gradient convention passes over: the body's own steps see to it.
-loop: Op = _Loop("scan", _in_python, _backwards, kind="move", variadic=True)
+# As moves, their gradients are not masked for NaN. The body's own steps are.
+loop: Op = _LoopOp("scan", _in_python, _loop_vjp, kind="move", variadic=True)
 output: Op = Op(
-    "scan output", lambda results, k: results[k], lambda g, y, node, k: Parts({k: g}), kind="move"
+    "scan output", lambda results, k: results[k], lambda g, y, node, k: LoopGrad({k: g}), kind="move"
 )
-FORMS.update({loop: lambda *inputs, **options: ((), Parts.dtype), output: _form_of_output})
+SHAPE_RULES.update({loop: lambda *inputs, **options: ((), LoopGrad.dtype), output: _shape_of_output})
 
 
-def _loop_over_rows(node: Node, rows: int, mapped: list[bool], *inputs: Any) -> Any:
+def _batch_loop(node: Node, rows: int, mapped: list[bool], *inputs: Operand) -> Operand:
     """Each step takes all the rows, and every carry has them."""
     body, carries, scanned = (node.options[key] for key in ("body", "carries", "scanned"))
     carry, xs, shared = split(inputs, carries, scanned)
-    carry = repeated(carry, mapped, rows)
+    carry = broadcast_rows(carry, mapped, rows)
     xs = [x.swapaxes(0, 1) if has_rows else x for x, has_rows in zip(xs, mapped[carries:])]
     mapped = [True] * carries + mapped[carries:]
-    examples = [Node((rows,) * has + x.shape, x.dtype) for x, has in zip(body.arguments, mapped)]
+    examples = [Node((rows, *x.shape) if has else x.shape, x.dtype) for x, has in zip(body.arguments, mapped)]
     body = trace(lambda *arguments: run_batched(body, arguments, mapped, rows), examples)
-    return as_they_are(loop, [*carry, *xs, *shared], **node.options | {"body": body})
+    return apply_keeping_dtypes(loop, [*carry, *xs, *shared], **node.options | {"body": body})
 
 
-def _output_of_rows(node: Node, rows: int, mapped: list[bool], results: Any) -> Any:
+def _batch_output(node: Node, rows: int, mapped: list[bool], results: Operand) -> Operand:
     result = _result(results, node.options["k"], node)
     return result if node.options["k"] < node.inputs[0].options["carries"] else result.swapaxes(0, 1)
 
 
-BATCHING_RULES.update({loop: _loop_over_rows, output: _output_of_rows})
+BATCHING_RULES.update({loop: _batch_loop, output: _batch_output})

@@ -1,26 +1,34 @@
-"""`scan`: a loop with a carry, which stays a loop when it is compiled."""
+"""`scan`: a loop with a carry, as in JAX.
+
+Called eagerly it is a Python loop. Under a trace, its function is traced into a graph of its own, the body,
+and the whole loop becomes step node (see `loops.py`).
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
 from ...autograd import Value
 from ...autograd.base.mode import mode
+from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.storage import array_of, assign, assign_grad
 from ...autograd.value import leaf
 from ..guards.purity import pure_trace
 from ..interpreter import captured_inputs
 from ..nodes import Grad, Graph, Node
 from ..trace import trace
-from .arguments import Tree, common_length, like, users_line
+from .arguments import FlatTree, common_length, like_traced, users_line
 from .batching import row_like
 from .loops import apply_loop, split
 
+Leaves = list[Operand]
 
-def scan(f: Callable[[Any, Any], Any], init: Any, xs: Any, length: int | None = None) -> tuple[Any, Any]:
+
+def scan(
+    f: Callable[[Tree, Tree], Tree], init: Tree, xs: Tree, length: int | None = None
+) -> tuple[Tree, Tree]:
     """Run `carry, y = f(carry, x)` for each row `x` of `xs`. Returns the last carry, and the `y`s stacked.
 
     >>> total, running = scan(lambda total, x: (total + x, total + x), 0.0, [1.0, 2.0, 3.0])
@@ -33,14 +41,14 @@ def scan(f: Callable[[Any, Any], Any], init: Any, xs: Any, length: int | None = 
     """
     if not callable(f):
         raise TypeError(f"scan needs a function f(carry, x) that returns (carry, y), not {f!r}.")
-    steps = _Steps(f, Tree(init, "carry"), Tree(xs, "xs"))
+    steps = _Scan(f, FlatTree(init, "carry"), FlatTree(xs, "xs"))
     length = _length(steps.xs, length)
     run = steps.traced if mode.trace is not None or not length else steps.in_python
     carry, ys = run(steps.init.leaves, steps.xs.leaves, length)
-    return steps.init.holding(carry), steps.ys.holding(ys)
+    return steps.init.with_leaves(carry), steps.ys.with_leaves(ys)
 
 
-def _length(xs: Tree, length: Any) -> int:
+def _length(xs: FlatTree, length: int | None) -> int:
     if length is not None and not (isinstance(length, Integral) and int(length) >= 0):
         raise ValueError(f"scan's length must be a whole number of 0 or more, not {length!r}.")
     for name, x in zip(xs.names, xs.leaves):
@@ -52,52 +60,55 @@ def _length(xs: Tree, length: Any) -> int:
     lengths = {name: len(x) for name, x in zip(xs.names, xs.leaves)}
     if length is None and not lengths:
         raise ValueError("scan needs rows in xs, or the number of steps as length=.")
-    return common_length("scan", lengths if length is None else lengths | {"length=": int(length)})
+    if length is not None:
+        lengths["length="] = int(length)
+    return common_length("scan", lengths)
 
 
-class _Steps:
-    def __init__(self, f: Callable[[Any, Any], Any], init: Tree, xs: Tree) -> None:
+class _Scan:
+    """One call of `scan`, on flat lists of leaves. `carry` and `ys` are what the latest step returned."""
+
+    def __init__(self, f: Callable[[Tree, Tree], Tree], init: FlatTree, xs: FlatTree) -> None:
         self.f, self.init, self.xs = f, init, xs
-        self.ys: Any = None
+        self.ys: Tree = None
 
-    def one(self, carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-        answer = self.f(self.init.holding(carry), self.xs.holding(row))
+    def step(self, carry: Leaves, row: Leaves) -> tuple[Leaves, Leaves]:
+        answer = self.f(self.init.with_leaves(carry), self.xs.with_leaves(row))
         if not (isinstance(answer, tuple | list) and len(answer) == 2):
             raise TypeError(
                 f"The function that scan runs at {users_line()} must return a pair (carry, y). "
                 "With nothing to collect, return (carry, None)."
             )
-        new, ys = Tree(answer[0], "carry"), Tree(answer[1], "y")
+        new, ys = FlatTree(answer[0], "carry"), FlatTree(answer[1], "y")
         _check_same(self.init, new, "goes in as {} but comes out as {}. Start it in the form that it keeps")
         if self.ys is not None:
             _check_same(self.ys, ys, "is {} at one step but {} at another, so it cannot be stacked")
         self.carry, self.ys = new.leaves, ys
         return self.carry, ys.leaves
 
-    def in_python(self, carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
+    def in_python(self, carry: Leaves, xs: Leaves, length: int) -> tuple[Leaves, Leaves]:
         rows, carry = [], [x if isinstance(x, Value) else x.copy() for x in carry]  # `f` may write to them.
         for i in range(length):
-            carry, ys = self.one(carry, [x[i] for x in xs])
+            carry, ys = self.step(carry, [x[i] for x in xs])
             rows.append([y.copy() if _may_change(y) else y for y in ys])
         return carry, [np.stack(column) for column in zip(*rows)]
 
-    def traced(self, carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
+    def traced(self, carry: Leaves, xs: Leaves, length: int) -> tuple[Leaves, Leaves]:
         body = self._body(carry, xs)
         if not length:
-            return carry, [like(np.zeros((0, *y.shape), y.dtype), y) for y in self.ys.leaves]
-        if not _repeats(body, carry, self.carry):
-            return self._first_apart(carry, xs, length)
-        suited = list(map(_suited, carry, self.carry))
-        if any(new is not old for new, old in zip(suited, carry)):
-            return self.traced(suited, xs, length)
+            return carry, [like_traced(np.zeros((0, *y.shape), y.dtype), y) for y in self.ys.leaves]
+        if not _can_repeat(body, carry, self.carry):
+            return self._with_first_step_peeled(carry, xs, length)
+        promoted = list(map(_promoted, carry, self.carry))
+        if any(new is not old for new, old in zip(promoted, carry)):
+            return self.traced(promoted, xs, length)
         carry, ys = _as_loop(body, carry, xs, length)
-        return list(map(like, carry, self.carry)), list(map(like, ys, self.ys.leaves))
+        return list(map(like_traced, carry, self.carry)), list(map(like_traced, ys, self.ys.leaves))
 
-    def _body(self, carry: list[Any], xs: list[Any]) -> Graph:
-        def flat(*arguments: Any) -> list[Any]:
-            new, ys = self.one(
-                *split([x if isinstance(x, Value) else x.copy() for x in arguments], len(carry))
-            )
+    def _body(self, carry: Leaves, xs: Leaves) -> Graph:
+        def flat(*arguments: Operand) -> Leaves:
+            copies = [x if isinstance(x, Value) else x.copy() for x in arguments]  # `f` may write to them.
+            new, ys = self.step(*split(copies, len(carry)))
             return [*new, *ys]
 
         names = [f"scan's {name}" for name in (*self.init.names, *self.xs.names)]
@@ -106,20 +117,20 @@ class _Steps:
         examples, name = [*starts, *map(row_like, xs)], f"The function that scan runs at {users_line()}"
         return pure_trace(lambda: trace(flat, examples, names=names), [self.f], name)[0]
 
-    def _first_apart(self, carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
+    def _with_first_step_peeled(self, carry: Leaves, xs: Leaves, length: int) -> tuple[Leaves, Leaves]:
         """The first step differs from the rest, as when it finds no gradients and leaves some."""
         carry, first = self.in_python(carry, xs, 1)
         carry, rest = self.traced(carry, [x[1:] for x in xs], length - 1)
         return carry, [np.concatenate(pair) for pair in zip(first, rest)]
 
 
-def _may_change(y: Any) -> bool:
+def _may_change(y: Operand) -> bool:
     """Whether a later step could write to a result, as to an array or a parameter."""
     return y.op is None if isinstance(y, Value) else bool(y.ndim)
 
 
-def _check_same(old: Tree, new: Tree, fault: str) -> None:
-    if old.form != new.form:
+def _check_same(old: FlatTree, new: FlatTree, problem: str) -> None:
+    if old.layout != new.layout:
         name, before, after = old.name, str(old), str(new)
     else:
         changed = [i for i, (a, b) in enumerate(zip(old.leaves, new.leaves)) if a.shape != b.shape]
@@ -127,11 +138,11 @@ def _check_same(old: Tree, new: Tree, fault: str) -> None:
             return
         i = changed[0]
         name, before, after = old.names[i], f"shape {old.leaves[i].shape}", f"shape {new.leaves[i].shape}"
-    raise ValueError(f"In the scan at {users_line()}, {name} {fault.format(before, after)}.")
+    raise ValueError(f"In the scan at {users_line()}, {name} {problem.format(before, after)}.")
 
 
-def _repeats(body: Graph, carry: list[Any], new: list[Any]) -> bool:
-    """Whether a step leaves the gradients in the form that it found, and a carry like the start."""
+def _can_repeat(body: Graph, carry: Leaves, new: Leaves) -> bool:
+    """Whether a step leaves the same kinds of gradients and carry as it found, so that it can be repeated."""
     for state, node in body.assigned.items():
         found = body.captured.get(state)
         if found and (node is None or (node.shape, node.dtype) != (found.shape, found.dtype)):
@@ -141,14 +152,14 @@ def _repeats(body: Graph, carry: list[Any], new: list[Any]) -> bool:
     return all(np.can_cast(old.dtype, x.dtype, "same_kind") for old, x in zip(carry, new))
 
 
-def _suited(start: Any, new: Any) -> Any:
-    """A start, such as np.zeros, as a Value and in the dtype that the carry has from then on."""
+def _promoted(start: Operand, new: Operand) -> Operand:
+    """A start, such as np.zeros, as a Value and in the dtype that the carry has after a step."""
     if start.dtype != new.dtype:
         start = start.astype(new.dtype)
     return leaf(start.copy(), False) if isinstance(new, Value) and not isinstance(start, Value) else start
 
 
-def _as_loop(body: Graph, carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]:
+def _as_loop(body: Graph, carry: Leaves, xs: Leaves, length: int) -> tuple[Leaves, Leaves]:
     """Record the loop. The Values and gradients that the body sets are carried along with the rest."""
     state = {key: node for key, node in body.assigned.items() if node}
     found = dict(zip(body.captured, captured_inputs(body)))

@@ -1,4 +1,4 @@
-"""`vmap`: a function written for one row, run on many at once."""
+"""`vmap`: trace a function on one row of its arguments, then run that graph on all the rows at once."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,15 +9,16 @@ import numpy as np
 
 from ...autograd import TraceError, Value
 from ...autograd.base.mode import mode
+from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.storage import array_of
 from ..interpreter import captured_inputs
 from ..nodes import are_alike
 from ..trace import trace
-from .arguments import Tree, argument_names, common_length, like, users_line
+from .arguments import FlatTree, argument_names, common_length, like_traced, users_line
 from .batching import nan_safe_if_needed, row_like, run_batched
 
 
-def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] = 0) -> Callable[..., Any]:
+def vmap(f: Callable[..., Tree], in_axes: int | Sequence[int | None] = 0) -> Callable[..., Tree]:
     """The function that runs `f` on each row of its arguments, and stacks the results, with no Python loop.
 
     >>> vmap(np.dot, in_axes=(0, None))([[1, 2], [3, 4]], [10, 1])
@@ -31,13 +32,13 @@ def vmap(f: Callable[..., Any], in_axes: int | Sequence[int | None] = 0) -> Call
         raise TypeError(f"vmap needs a function, not {f!r}.")
 
     @functools.wraps(f, updated=())
-    def mapped_function(*args: Any, **kwargs: Any) -> Any:
-        return _Call(f, args, kwargs, _axes(in_axes, len(args))).result()
+    def mapped_function(*args: Tree, **kwargs: Tree) -> Tree:
+        return _MappedCall(f, args, kwargs, _axes(in_axes, len(args))).result()
 
     return mapped_function
 
 
-def _axes(in_axes: Any, count: int) -> list[Any]:
+def _axes(in_axes: object, count: int) -> list[Any]:
     axes = list(in_axes) if isinstance(in_axes, tuple | list) else [in_axes] * count
     if len(axes) != count or not all(isinstance(axis, Integral | None) for axis in axes):
         raise ValueError(
@@ -46,39 +47,42 @@ def _axes(in_axes: Any, count: int) -> list[Any]:
     return axes
 
 
-class _Call:
-    def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any, axes: list[Any]) -> None:
+class _MappedCall:
+    """One call of a mapped function. `mapped` has the arrays to run along, by name, with that axis first."""
+
+    def __init__(self, f: Callable[..., Tree], args: Tree, kwargs: Tree, axes: list[int | None]) -> None:
         self.f, self.args, self.kwargs = f, args, kwargs
         names = argument_names(f, len(args))
-        self.trees = {i: Tree(args[i], names[i]) for i, axis in enumerate(axes) if axis is not None}
-        self.mapped = {
-            name: _rows_first(x, axes[i], name)
-            for i, tree in self.trees.items()
-            for name, x in zip(tree.names, tree.leaves)
-        }
+        self.trees: dict[int, FlatTree] = {}
+        self.mapped: dict[str, Operand] = {}
+        for i, axis in enumerate(axes):
+            if axis is not None:
+                tree = self.trees[i] = FlatTree(args[i], names[i])
+                self.mapped |= {name: _rows_first(x, axis, name) for name, x in zip(tree.names, tree.leaves)}
         if not self.mapped:
             raise ValueError("vmap has nothing to run along. Pass an array by position, with an axis for it.")
         self.rows = common_length("vmap", {name: len(x) for name, x in self.mapped.items()})
 
-    def on_one_row(self, *row: Any) -> list[Any]:
+    def on_one_row(self, *row: Operand) -> list[Operand]:
         args, rest = list(self.args), (x if isinstance(x, Value) else x.copy() for x in row)
         for i, tree in self.trees.items():
-            args[i] = tree.holding([next(rest) for _ in tree.leaves])
-        self.results = Tree(self.f(*args, **self.kwargs), "The mapped function's result")
+            args[i] = tree.with_leaves([next(rest) for _ in tree.leaves])
+        self.results = FlatTree(self.f(*args, **self.kwargs), "The mapped function's result")
         return self.results.leaves
 
-    def result(self) -> Any:
+    def result(self) -> Tree:
         try:
             return nan_safe_if_needed(self._on_all_rows)
         except (ValueError, IndexError):
-            if mode.trace is None:  # The function has the words for the row that is at fault.
+            if mode.trace is None:  # A real call on the faulty row gives a better message.
                 for row in zip(*self.mapped.values()):
                     self.on_one_row(*row)
             raise
 
-    def _on_all_rows(self, nan_safe: bool) -> Any:
+    def _on_all_rows(self, nan_safe: bool) -> Tree:
         examples = [row_like(x) for x in self.mapped.values()]
         names = [f"vmap's mapped argument {name}" for name in self.mapped]
+        # Two traces differ if the function is not pure.
         first, graph = (trace(self.on_one_row, examples, nan_safe, names) for _ in range(2))
         if graph.assigned:
             raise TraceError(
@@ -96,10 +100,10 @@ class _Call:
         if not any(isinstance(y, Value) for y in self.results.leaves):
             inputs = [array_of(x) for x in inputs]
         outputs = run_batched(graph, inputs, [True] * len(self.mapped), self.rows)
-        return self.results.holding(list(map(like, outputs, self.results.leaves)))
+        return self.results.with_leaves(list(map(like_traced, outputs, self.results.leaves)))
 
 
-def _rows_first(x: Any, axis: int, name: str) -> Any:
+def _rows_first(x: Operand, axis: int, name: str) -> Operand:
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(
             f"vmap, at {users_line()}, cannot run along axis {axis} of {name}, which has shape {x.shape}. "
