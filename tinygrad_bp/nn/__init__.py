@@ -1,4 +1,7 @@
-"""Modules, layers, losses and initialisers."""
+"""Modules, layers, losses and initialisers, with PyTorch's names.
+
+Read `module.py` first. `layers.py` starts by saying how to add a layer, and `losses.py` how to add a loss.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -29,8 +32,8 @@ from .losses import (
 )
 from .module import Module
 from .normalisation import BatchNorm1d, BatchNorm2d, LayerNorm
+from .pytorch_hints import NN_NAMES
 from .rectifiers import GELU, LeakyReLU, SiLU
-from .spellings import IN_NN
 
 __all__ = [
     "GELU",
@@ -66,4 +69,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    __getattr__ = module_explains(__name__, IN_NN)
+    __getattr__ = module_explains(__name__, NN_NAMES)

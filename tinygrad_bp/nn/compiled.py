@@ -1,10 +1,10 @@
-"""`jit`, for functions and for Modules."""
+"""`bp.jit`. The work is done in `compiler/`; this module adds what lets a compiled Module stay a Module."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar, overload
 
 from ..compiler.function import Compiled
-from .module import Module
+from .module import Member, Module
 
 M = TypeVar("M", bound=Module)
 
@@ -17,7 +17,7 @@ def jit(f: Any) -> Any:
     """Compile a Module, or a function of arrays and of lists, tuples and dicts of them.
 
     ```
-    slope = jit(grad(lambda x: np.tanh(x).sum()))
+    gradient = jit(grad(lambda x: np.tanh(x).sum()))
     ```
 
     `f` is traced, and again only for new shapes or dtypes, or when a variable that it reads has changed.
@@ -39,7 +39,7 @@ def uncompiled(item: Any) -> Any:
 
 
 class CompiledModule(Module):
-    """Another handle on a module, with the very same attributes, whose calls are compiled."""
+    """What `jit(module)` gives. Its calls are compiled, and it uses the module's own `__dict__`."""
 
     __slots__ = ("__wrapped__", "_compiled")
     __wrapped__: Any
@@ -62,13 +62,13 @@ class CompiledModule(Module):
         self.__wrapped__.eval()
         return self
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
+    def _members(self) -> Iterator[Member]:
         return self.__wrapped__._members()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return self.__wrapped__[index]
 
     def __len__(self) -> int:

@@ -1,16 +1,16 @@
 """The layer that turns tokens or categories into vectors."""
 
-from typing import Any
-
 import numpy as np
 
 from ..autograd import Value, ops
 from ..autograd.base.mode import runtime_check
+from ..autograd.base.types import ArrayLike, Operand
 from ..autograd.internals.inputs import as_operand
 from ..autograd.internals.storage import array_of
 from .layers import whole_sizes
 from .module import Module
 from .randomness import generator
+from .types import Seed
 
 
 class Embedding(Module):
@@ -23,7 +23,7 @@ class Embedding(Module):
     """
 
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, rng: Any = None
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, rng: Seed = None
     ) -> None:
         self.num_embeddings, self.embedding_dim = whole_sizes("Embedding", num_embeddings, embedding_dim)
         if padding_idx is not None and padding_idx not in range(-self.num_embeddings, self.num_embeddings):
@@ -34,14 +34,14 @@ class Embedding(Module):
             weight[self.padding_idx] = 0
         self.weight = Value(weight)
 
-    def forward(self, ids: Any) -> Value:
-        ids = self._checked(array_of(as_operand(ids, "The input")))
-        rows = self.weight[ids]
+    def forward(self, ids: ArrayLike) -> Value:
+        indices = self._as_indices(array_of(as_operand(ids, "The input")))
+        rows = self.weight[indices]
         if self.padding_idx is None:
             return rows
-        return ops.where((ids == self.padding_idx)[..., None], rows.detach(), rows)
+        return ops.where((indices == self.padding_idx)[..., None], rows.detach(), rows)
 
-    def _checked(self, ids: Any) -> Any:
+    def _as_indices(self, ids: Operand) -> Operand:
         known = (ids >= 0) & (ids < self.num_embeddings)
         if ids.dtype.kind == "f":
             known = known & (ids == np.floor(ids))

@@ -1,40 +1,54 @@
-"""The layers, and the ways to put them together."""
+"""The basic layers, and the containers that put layers together.
+
+To add a layer, subclass `Module` as `Linear` does:
+
+1. In `__init__`, check the arguments and keep each parameter as a Value. Draw from `generator(rng)`.
+2. In `forward`, convert the input with `as_input`, and compute with operators and `np.*` functions.
+   Gradients, compiling and exporting follow from those.
+3. List it in `nn/__init__.py` and `docs/api.md`. Pickles and model files then name its module, its class and
+   its attributes, so those must not change after a release.
+"""
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
 from ..autograd import Op, Value, array_ops, ops
 from ..autograd.base.convert import as_floats
 from ..autograd.base.pytorch_hints import explains_keywords
+from ..autograd.base.types import ArrayLike, Operand
 from ..autograd.internals.inputs import as_operand
 from ..autograd.internals.storage import array_of
 from ..autograd.numpy_api.dispatch import axes
 from ..autograd.value import apply, leaf
-from .init import Initialiser, fan_in, glorot, he, nguyen_widrow
-from .module import Module
+from .init import Initialiser, WeightAndBias, fan_in, glorot, he, nguyen_widrow
+from .module import Member, Module
 from .randomness import Stream, generator
+from .types import Seed
+
+Layer: TypeAlias = Callable[[Operand], Operand]  # a Module, or a plain function such as np.tanh
 
 
 def whole_sizes(layer: str, *sizes: Any) -> tuple[int, ...]:
+    """Check a layer's sizes, and return them as Python integers."""
     if not all(isinstance(n, Integral) and int(n) > 0 for n in sizes):
         raise ValueError(f"{layer} needs whole sizes above 0, not {' and '.join(map(repr, sizes))}.")
     return tuple(map(int, sizes))
 
 
-def as_input(x: Any, own: Value | None = None) -> Value:
-    """A layer's input as a Value. Plain numbers take the dtype of the layer's `own`, as in any op with it."""
+def as_input(x: ArrayLike, like: Value | None = None) -> Value:
+    """A layer's input as a Value. Plain numbers become a constant, with the dtype of `like` if given."""
     x = as_operand(x, "The input")
-    return x if isinstance(x, Value) else leaf(as_floats(x, None if own is None else own.dtype), False)
+    return x if isinstance(x, Value) else leaf(as_floats(x, None if like is None else like.dtype), False)
 
 
-def _as_column(layer: Module, width: int, x: Any) -> Any:
-    """An input whose last axis is not `width` long: a vector stands for a column, and all else is refused."""
+def _as_column(layer: Module, width: int, x: Operand) -> Operand:
+    """For an input whose last axis is not `width` long: make a vector a column if that fits, or raise."""
     if width == 1 and x.ndim < 2:
         return x.reshape((*x.shape, 1))
     if x.ndim > 2 and math.prod(x.shape[1:]) == width:
@@ -45,9 +59,9 @@ def _as_column(layer: Module, width: int, x: Any) -> Any:
         remedy = f"give the layer one input for each column, {x.shape[1]} in all."
     else:
         remedy = "give the layer one input for each column."
+    columns = "1 column" if width == 1 else f"{width} columns"
     raise ValueError(
-        f"{layer!r} needs {width} column{'s' * (width > 1)}, but the input has shape {x.shape}. "
-        f"Rows are samples: {remedy}"
+        f"{layer!r} needs {columns}, but the input has shape {x.shape}. Rows are samples: {remedy}"
     )
 
 
@@ -64,7 +78,7 @@ class Linear(Module):
         bias: bool = True,
         *,
         init: Initialiser = fan_in,
-        rng: Any = None,
+        rng: Seed = None,
     ) -> None:
         self.in_features, self.out_features = whole_sizes("Linear", in_features, out_features)
         if not callable(init):
@@ -80,14 +94,16 @@ class Linear(Module):
         self.weight = Value(weights)
         self.bias = Value(biases) if bias else None
 
-    def forward(self, x: Any) -> Value:
-        x = as_operand(x, "The input")
-        if x.shape[-1:] != (self.in_features,):
-            x = _as_column(self, self.in_features, x)
-        return apply(array_ops.linear, x, self.weight, 0.0 if self.bias is None else self.bias)
+    def forward(self, x: ArrayLike) -> Value:
+        rows = as_operand(x, "The input")  # Quicker than `as_input`, and `apply` takes plain arrays too.
+        shape = rows.shape
+        if not shape or shape[-1] != self.in_features:
+            rows = _as_column(self, self.in_features, rows)
+        return apply(array_ops.linear, rows, self.weight, 0.0 if self.bias is None else self.bias)
 
     def __repr__(self) -> str:
-        return f"Linear({self.in_features}, {self.out_features}{', bias=False' * (self.bias is None)})"
+        bias = ", bias=False" if self.bias is None else ""
+        return f"Linear({self.in_features}, {self.out_features}{bias})"
 
 
 class Rescale(Module):
@@ -97,7 +113,7 @@ class Rescale(Module):
     array([[2., 3.]])
     """
 
-    def __init__(self, offset: Any, scale: Any) -> None:
+    def __init__(self, offset: ArrayLike, scale: ArrayLike) -> None:
         offset = np.atleast_1d(as_floats(array_of(offset), what="Rescale's offset"))
         scale = np.atleast_1d(as_floats(array_of(scale), what="Rescale's scale"))
         if offset.ndim != 1 or offset.shape != scale.shape or not offset.size:
@@ -109,11 +125,11 @@ class Rescale(Module):
             raise ValueError("Rescale needs finite numbers. Give a constant column the scale 1.")
         self.offset, self.scale = Value(offset, requires_grad=False), Value(scale, requires_grad=False)
 
-    def forward(self, x: Any) -> Value:
-        x = as_operand(x, "The input")
-        if x.shape[-1:] != self.offset.shape:
-            x = _as_column(self, self.offset.size, x)
-        return apply(ops.subtract, x, self.offset) * self.scale
+    def forward(self, x: ArrayLike) -> Value:
+        rows = as_operand(x, "The input")
+        if rows.shape[-1:] != self.offset.shape:
+            rows = _as_column(self, self.offset.size, rows)
+        return apply(ops.subtract, rows, self.offset) * self.scale
 
     def __repr__(self) -> str:
         return f"Rescale({self.offset.size})"
@@ -124,7 +140,7 @@ class Activation(Module):
 
     op: Op
 
-    def forward(self, x: Any) -> Value:
+    def forward(self, x: ArrayLike) -> Value:
         return apply(self.op, x)
 
 
@@ -153,9 +169,9 @@ class Softmax(Module):
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
 
-    def forward(self, x: Any) -> Value:
-        x = as_operand(x, "The input")
-        return apply(array_ops.softmax, x, axis=axes(self.axis, x.ndim))
+    def forward(self, x: ArrayLike) -> Value:
+        scores = as_operand(x, "The input")
+        return apply(array_ops.softmax, scores, axis=axes(self.axis, scores.ndim))
 
     def __repr__(self) -> str:
         return "Softmax()" if self.axis == -1 else f"Softmax(axis={self.axis})"
@@ -171,10 +187,10 @@ class Flatten(Module):
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = operator.index(start_dim), operator.index(end_dim)
 
-    def forward(self, x: Any) -> Value:
+    def forward(self, x: ArrayLike) -> Value:
         x = as_input(x)
         first, last = (i + x.ndim if i < 0 else i for i in (self.start_dim, self.end_dim))
-        if not 0 <= first <= last < x.ndim:
+        if first < 0 or first > last or last >= x.ndim:
             raise ValueError(
                 f"{self!r} joins the axes from {self.start_dim} to {self.end_dim}, but the input has shape "
                 f"{x.shape}. Keep an axis for the batch: x[None] makes a batch of one sample."
@@ -192,30 +208,31 @@ class Dropout(Module):
     In evaluation mode it does nothing. Eager and compiled code draw the same masks.
     """
 
-    def __init__(self, p: float = 0.5, *, rng: Any = None) -> None:
+    def __init__(self, p: float = 0.5, *, rng: Seed = None) -> None:
         if not (isinstance(p, Real) and 0 <= float(p) <= 1):
             raise ValueError(f"Dropout needs a probability p from 0 to 1, not {p!r}.")
         self.p: float = float(p)
         self.stream: Stream = Stream(rng)
 
-    def forward(self, x: Any) -> Value:
+    def forward(self, x: ArrayLike) -> Value:
         x = as_input(x)
         if not self.training or self.p == 0:
             return x
         kept = self.stream.uniform(x.shape) >= self.p
-        return x * (kept.astype(x.dtype) * (1 / (1 - self.p) if self.p < 1 else 0))
+        scale = 1 / (1 - self.p) if self.p < 1 else 0
+        return x * (kept.astype(x.dtype) * scale)
 
     def __repr__(self) -> str:
         return f"Dropout({self.p:g})"
 
 
-def _callables(owner: str, parts: tuple[Any, ...]) -> list[Any]:
-    for part in parts:
-        if isinstance(part, type):
-            raise TypeError(f"{owner} got the class {part.__name__}. Write {part.__name__}().")
-        if not callable(part):
-            raise TypeError(f"{owner} takes modules one by one, not {part!r}. Unpack a list with *.")
-    return list(parts)
+def _checked_layers(container: str, layers: tuple[Layer, ...]) -> list[Any]:
+    for layer in layers:
+        if isinstance(layer, type):
+            raise TypeError(f"{container} got the class {layer.__name__}. Write {layer.__name__}().")
+        if not callable(layer):
+            raise TypeError(f"{container} takes modules one by one, not {layer!r}. Unpack a list with *.")
+    return list(layers)
 
 
 class Ensemble(Module):
@@ -225,12 +242,12 @@ class Ensemble(Module):
     (1, 1)
     """
 
-    def __init__(self, *members: Callable[[Any], Any]) -> None:
+    def __init__(self, *members: Layer) -> None:
         if not members:
             raise ValueError("Ensemble needs at least one member.")
-        self.members = _callables("Ensemble", members)
+        self.members = _checked_layers("Ensemble", members)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Value:
         total, *others = (member(x) for member in self.members)
         for output in others:
             if output.shape != total.shape:
@@ -244,21 +261,26 @@ class Ensemble(Module):
 class Sequential(Module):
     """Layers applied one after another: `Sequential(Linear(1, 5), Tanh(), Linear(5, 1))`."""
 
-    def __init__(self, *layers: Callable[[Any], Any]) -> None:
-        self.layers = _callables("Sequential", layers)
+    def __init__(self, *layers: Layer) -> None:
+        self.layers = _checked_layers("Sequential", layers)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Value:
         for layer in self.layers:
             x = layer(x)
         return x
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
+    def _members(self) -> Iterator[Member]:
+        # PyTorch's names: "0.weight", not "layers.0.weight".
         return ((name.removeprefix("layers."), item) for name, item in super()._members())
 
-    def _shown(self) -> Iterator[tuple[str, Any]]:
-        # A layer may be a plain function, such as np.tanh.
-        return iter(({str(i): layer for i, layer in enumerate(self.layers)} | dict(super()._shown())).items())
+    def _repr_items(self) -> Mapping[str, object]:
+        numbered = {str(i): layer for i, layer in enumerate(self.layers)}  # plain functions too
+        return {**numbered, **super()._repr_items()}
 
+    @overload
+    def __getitem__(self, index: int) -> Any: ...  # `Any`, so that `model[0].weight` type-checks
+    @overload
+    def __getitem__(self, index: slice) -> "Sequential": ...
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
@@ -269,11 +291,12 @@ class Sequential(Module):
         return len(self.layers)
 
 
-def _nguyen_widrow_for_sigmoid(inputs: int, outputs: int, rng: "np.random.Generator") -> tuple[Any, Any]:
+def _nguyen_widrow_for_sigmoid(inputs: int, outputs: int, rng: "np.random.Generator") -> WeightAndBias:
     weight, bias = nguyen_widrow(inputs, outputs, rng)
     return 2 * weight, 2 * bias  # A sigmoid is a tanh stretched to twice the width.
 
 
+# For each of MLP's activations, its layer and the initialiser of the Linear before it.
 ACTIVATIONS: dict[str, tuple[type[Activation], Initialiser]] = {
     "tanh": (Tanh, nguyen_widrow),
     "sigmoid": (Sigmoid, _nguyen_widrow_for_sigmoid),
@@ -297,7 +320,7 @@ class MLP(Sequential):
         activation: str = "tanh",
         *,
         init: Initialiser | None = None,
-        rng: Any = None,
+        rng: Seed = None,
     ) -> None:
         if np.ndim(sizes) != 1 or len(sizes) < 2:
             raise ValueError(
@@ -305,9 +328,9 @@ class MLP(Sequential):
             )
         if activation not in ACTIVATIONS:
             raise ValueError(f"MLP has no activation {activation!r}. Choose from {', '.join(ACTIVATIONS)}.")
-        squash, hidden_init = ACTIVATIONS[activation]
+        layer_class, hidden_init = ACTIVATIONS[activation]
         rng = generator(rng)
         layers: list[Module] = []
         for inputs, outputs in pairwise(sizes[:-1]):
-            layers += [Linear(inputs, outputs, init=init or hidden_init, rng=rng), squash()]
+            layers += [Linear(inputs, outputs, init=init or hidden_init, rng=rng), layer_class()]
         super().__init__(*layers, Linear(sizes[-2], sizes[-1], init=init or glorot, rng=rng))

@@ -1,15 +1,25 @@
-"""Telling logits from probabilities in a recorded graph, for `fit` and `diagnose`.
+"""Catches a common mistake: a model ends in a softmax or sigmoid, and its loss applies another.
 
-Both are known by their numbers and their slopes, so it does not matter which ops spell them.
+`fit` refuses that (`refuse_probabilities`) and `diagnose` reports it. Both ask two things of a graph:
+
+1. Which nodes does the loss take as logits? `classifications` answers. Our cross-entropies are known by their
+   ops. One written by hand is known by its gradient, which at the logits is always a multiple of
+   softmax(logits) - one_hot(label).
+2. Does such a node hold probabilities already? `probabilities_behind` answers. A softmax is known by results
+   that add up to 1 whatever the weights, and a sigmoid by results that are the sigmoid of an earlier node.
+
+These tests look at numbers and not at ops, because there are many ways to write each function.
+Nothing here affects what a model computes.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..autograd import Value, array_ops, ops
+from ..autograd.base.types import Operand
 from ..autograd.internals.nan_safe import gradients_of
 from ..autograd.internals.storage import array_of
 from ..autograd.internals.traversal import ancestors, inputs_needing_grad, parents
@@ -17,16 +27,48 @@ from ..autograd.value import leaf, seed_for
 from .losses import binary_cross_entropy_with_logits, binary_op, class_op, cross_entropy
 
 TAKE_LOGITS = (cross_entropy, binary_cross_entropy_with_logits)
-CLOSE = 2e-5  # Room for float32, and for the 1e-7 that people add before a logarithm.
-NEAR_THE_LOSS = 40  # Among this many last nodes, even a lone number is examined.
+TOLERANCE = 2e-5  # allows for float32, and for the 1e-7 that people add before a logarithm
+SATURATED = 0.02  # a probability this close to 0 or 1
+RECENT = 40  # nodes; a search that would be slow on a whole graph looks back this far
 REMEDY = "Give the loss the scores from before the softmax or sigmoid, and apply that only to predict."
 
 
+def refuse_probabilities(
+    loss: Callable[[Value], Value], prediction: object, predict: Callable[[], Operand]
+) -> None:
+    """Raise if `loss` takes probabilities as logits. `predict` runs the model again, to record its graph."""
+    if not (isinstance(prediction, np.ndarray) and prediction.dtype.kind == "f"):
+        return  # A loss of the user's own may take anything, such as a pair.
+    output = leaf(prediction, requires_grad=True)
+    root = loss(output)
+    if not root.requires_grad:
+        return
+    nodes, gradients = ancestors(root), gradients_of(root, seed_for(root))
+    # The full search is slow, so first try just the few nodes that could be probabilities.
+    if not classifications(nodes, {x: g for x, g in gradients.items() if in_unit_range(_result(x))}):
+        return
+    for found in classifications(nodes, gradients):
+        if not in_unit_range(_result(found.node)):
+            continue
+        source = probabilities_behind(predict() if unmoved(found.node) is output else found.node)
+        if source is not None:
+            where = "{}:{}".format(*source.source)
+            if source.scope and not source.scope[0].parameters():
+                where = f"the layer {source.scope[0]!r}"
+            raise ValueError(
+                f"The loss takes logits, but it is given probabilities, from {where}. It applies a "
+                f"softmax or sigmoid of its own, so the model could never be sure of a class. {REMEDY}"
+            )
+
+
+# 1. Which nodes does the loss take as logits?
+
+
 class Classification(NamedTuple):
-    """Numbers that a loss takes as logits. A yes-or-no score z is written as the two logits (0, z)."""
+    """A node that a loss takes as logits, and the targets that it compares them with."""
 
     node: Value
-    logits: np.ndarray  # (rows, classes)
+    logits: np.ndarray  # (samples, classes); a yes-or-no score z is written as the two logits (0, z)
     targets: np.ndarray  # likewise, as probabilities
 
     @property
@@ -41,170 +83,188 @@ class Classification(NamedTuple):
     @property
     def is_mostly_right(self) -> bool:
         """Whether its accuracy is nearer to perfect than to that of guessing."""
-        right = np.mean(self.logits.argmax(1) == self.targets.argmax(1))
-        return bool(right > (1 + 1 / self.logits.shape[1]) / 2)
+        accuracy = np.mean(self.logits.argmax(1) == self.targets.argmax(1))
+        return bool(accuracy > (1 + 1 / self.logits.shape[1]) / 2)
 
 
-def numbers(node: Value) -> Any:
-    return node.saved[0] if node.inputs else array_of(node)
-
-
-def trained_leaves(node: Value) -> set[Value]:
-    return {x for x in ancestors(node) if x.requires_grad and not x.inputs}
-
-
-def unmoved(node: Any) -> Any:
-    """The Value whose elements a node holds, before they were reshaped, picked or copied."""
-    while parents(node) and (node.op.kind == "move" or node.op in (ops.identity, ops.astype)):
-        node = parents(node)[0]
-    return node
-
-
-def classifications(nodes: list[Value], gradients: dict[Value, Any]) -> list[Classification]:
+def classifications(nodes: list[Value], gradients: dict[Value, np.ndarray]) -> list[Classification]:
     """What the graph of a loss, whose `nodes` are given oldest first, takes as logits."""
-    declared = [node for node in nodes if node.op in (class_op, binary_op) and 0 in inputs_needing_grad(node)]
-    declared = [node for node in declared if node.inputs[0].size]
-    if declared:
-        return list(map(_declared, declared))
-    found: list[Classification] = []
-    for group in _alike(nodes, gradients) if nodes[-1].size == 1 else ():
-        z, g = np.array([numbers(x) for x in group], float), np.array([gradients[x] for x in group], float)
-        if match := next(filter(None, (_by_slope(group[0], *form) for form in _forms(z, g))), None):
-            # Behind a weight of 1 the slope is the same, but those numbers are not the logits.
-            weights = trained_leaves(match.node)
-            if not any(weights < trained_leaves(later.node) for later in found):
-                found.append(match)
+    ours = [x for x in nodes if x.op in (class_op, binary_op) and 0 in inputs_needing_grad(x)]
+    found = [_from_our_loss(x) for x in ours if x.inputs[0].size]
+    if found or nodes[-1].size != 1:
+        return found
+    for group in _candidates(nodes, gradients):
+        z = np.array([_result(x) for x in group], float)
+        g = np.array([gradients[x] for x in group], float)
+        for logits, grads in _layouts(z, g):
+            targets = _targets_from_gradient(logits, grads)
+            if targets is not None:
+                # The node before a layer whose weight is 1 has the same gradient, but is not the logits.
+                weights = trained_leaves(group[0])
+                if not any(weights < trained_leaves(later.node) for later in found):
+                    found.append(Classification(group[0], logits, targets))
+                break
     return found
 
 
-def _declared(loss: Any) -> Classification:
+def _from_our_loss(loss: Value) -> Classification:
     z, t = np.asarray(loss.saved[1]), np.asarray(loss.saved[2], float)
     if loss.op is binary_op:
-        z, t = np.stack([np.zeros_like(z), z], -1), np.stack([1 - t, t], -1)
+        z, t = _two_columns(np.zeros_like(z), z), _two_columns(1 - t, t)
     z, t = z.reshape(-1, z.shape[-1]), t.reshape(-1, z.shape[-1])
     return Classification(loss.inputs[0], z, t / (t.sum(1).mean() or 1))  # Class weights are folded into t.
 
 
-def _alike(nodes: list[Value], gradients: dict[Value, Any]) -> list[list[Value]]:
-    """Nodes in groups that a loop over rows or classes made, newest first."""
+def _candidates(nodes: list[Value], gradients: dict[Value, np.ndarray]) -> Iterator[list[Value]]:
+    """Groups of nodes that may be logits, newest first.
+
+    A Python loop over samples or classes spreads the logits over many nodes. Those come from one call site,
+    and have the same op, shape and depth in the graph.
+    """
     depths: dict[Value, int] = {}
-    for node in nodes:
-        depth = 0
-        for x in node.inputs:
-            if isinstance(x, Value) and depths[x] >= depth:
-                depth = depths[x] + 1
-        depths[node] = depth
-    widths, last = Counter(depths.values()), set(nodes[-NEAR_THE_LOSS:])
     groups = defaultdict(list)
-    for node, depth in depths.items():
-        # The links of a long chain of scalars would each make a group, only to be dropped.
-        if (widths[depth] > 1 or node.shape or node in last) and node in gradients:
-            groups[depth, node.op, id(node.origin[0]), node.origin[1], node.shape].append(node)
-    return [g for g in reversed(groups.values()) if len(g) * g[0].size > 1 or (g[0].size and g[0] in last)]
+    for node in nodes:
+        depths[node] = 1 + max([depths[x] for x in parents(node)], default=0)
+        if node in gradients:
+            code, offset, _ = node.origin
+            groups[id(code), offset, node.op, node.shape, depths[node]].append(node)
+    recent = set(nodes[-RECENT:])
+    for group in reversed(groups.values()):
+        size = len(group) * group[0].size
+        if size > 1 or (size == 1 and group[0] in recent):
+            yield group
 
 
-def _forms(z: np.ndarray, g: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each way to read numbers and their gradients as rows of logits. A row's gradients add up to 0."""
-    size = abs(g).max()
-    if not 0 < size < np.inf:
+def _layouts(z: np.ndarray, g: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each way to arrange a group's numbers `z` and their gradients `g` as (samples, classes).
+
+    Over one sample's classes, the gradients of a cross-entropy add up to 0.
+    """
+    scale = abs(g).max()
+    if scale == 0 or not np.isfinite(scale):
         return
-    if z.ndim == 1:  # Scalars come row after row.
-        ends = np.flatnonzero(abs(np.cumsum(g)) < CLOSE * size)
+    if z.ndim == 1:  # Scalars come sample by sample, so the first sample ends where the sum is first 0.
+        ends = np.flatnonzero(abs(np.cumsum(g)) < TOLERANCE * scale)
         if ends.size and z.size % (ends[0] + 1) == 0:
             z, g = z.reshape(-1, ends[0] + 1), g.reshape(-1, ends[0] + 1)
-    for axis in range(z.ndim - 1, 0, -1):
-        if (classes := z.shape[axis]) > 1 and abs(g.sum(axis)).max() < 50 * CLOSE * size:
+    for axis in reversed(range(1, z.ndim)):
+        classes = z.shape[axis]
+        if classes > 1 and abs(g.sum(axis)).max() < 50 * TOLERANCE * scale:
             yield np.moveaxis(z, axis, -1).reshape(-1, classes), np.moveaxis(g, axis, -1).reshape(-1, classes)
-    yield np.stack([np.zeros(z.size), z.ravel()], 1), np.stack([-g.ravel(), g.ravel()], 1)
+    yield _two_columns(np.zeros_like(z), z), _two_columns(-g, g)  # Each number may be a yes-or-no score.
 
 
-def _by_slope(node: Value, z: np.ndarray, g: np.ndarray) -> Classification | None:
-    """The gradient of any cross-entropy at its logits is one factor times softmax(z) - target."""
+def _two_columns(no: np.ndarray, yes: np.ndarray) -> np.ndarray:
+    return np.stack([no.ravel(), yes.ravel()], axis=1)
+
+
+def _targets_from_gradient(z: np.ndarray, g: np.ndarray) -> np.ndarray | None:
+    """The one-hot targets for which `g == factor * (softmax(z) - targets)`, if there are any."""
+    samples, classes = z.shape
+    labels = np.where(g.any(1), g.argmin(1), z.argmax(1))  # Only the label's gradient is negative.
+    targets = labels[:, None] == np.arange(classes)
     p = array_ops.softmax(z, axis=(1,))
-    labels = np.where(g.any(1), g.argmin(1), z.argmax(1))
-    targets = labels[:, None] == np.arange(z.shape[1])
-    right = p[targets]
-    # With two classes, a sure row has the slope 0 or ±1, as have many things that are not logits.
-    telling = (right < 0.98) & ((right > 0.02) | (z.shape[1] > 2))
-    if not telling.any():
+    p_label = p[targets]
+    # A saturated sample proves nothing: many functions have the gradient 0, or with two classes ±1.
+    informative = p_label < 1 - SATURATED
+    if classes == 2:
+        informative &= p_label > SATURATED
+    if not informative.any():
         return None
-    factor = np.max(g[targets][telling] / (right[telling] - 1))
-    fits = abs(g - factor * (p - targets)).max(1) < CLOSE * factor
-    # In a row that is surely wrong, a guard against log(0) bends the slope.
-    if not (fits[right > 0.02].all() and (telling := telling & fits).any()):
+    factor = np.max(g[targets][informative] / (p_label[informative] - 1))
+    fits = abs(g - factor * (p - targets)).max(1) < TOLERANCE * factor
+    informative &= fits
+    # A sample that is confidently wrong need not fit: a guard against log(0) changes its gradient.
+    if not (fits[p_label > SATURATED].all() and informative.any()):
         return None
-    # Equal rows fit some factor whatever the loss, so there it must be that of a sum or a mean.
-    is_plain = min(abs(factor - 1), abs(factor * len(z) - 1)) < CLOSE
-    return Classification(node, z, targets * 1.0) if is_plain or np.ptp(right[telling]) > 0.02 else None
+    # Samples that are all alike fit some factor under any loss, so then it must be that of a sum or a mean.
+    is_sum_or_mean = min(abs(factor - 1), abs(factor * samples - 1)) < TOLERANCE
+    samples_differ = np.ptp(p_label[informative]) > 0.02
+    return targets.astype(float) if is_sum_or_mean or samples_differ else None
 
 
-def probabilities_behind(node: Any) -> Value | None:
+# 2. Does a node hold probabilities?
+
+
+def probabilities_behind(node: object) -> Value | None:
     """The softmax or sigmoid whose results a node holds, if it does."""
-    if not (isinstance(node, Value) and in_unit_range(numbers(node))):
+    if not (isinstance(node, Value) and in_unit_range(_result(node))):
         return None
     source = unmoved(node)
-    for x in dict.fromkeys([source, node]):
-        every_axis = [(axis,) for axis in range(x.ndim)] + [tuple(range(x.ndim))] * (x.ndim > 1)
-        if x.inputs and (_is_sigmoid(x) or any(adds_up_to_one(x, numbers(x), 1, a) for a in every_axis)):
-            return source
-    return source if _is_share(source) else None
+    if _is_softmax_or_sigmoid(source) or _is_scalar_softmax(source):
+        return source
+    # Scalar nodes add up to 1 only once they have been stacked.
+    return source if node is not source and _is_softmax_or_sigmoid(node) else None
 
 
-def refuse_probabilities(loss: Callable[[Value], Value], prediction: Any, predict: Callable[[], Any]) -> None:
-    """Raise if `loss` takes probabilities as logits. `predict` gives a graph like that of `prediction`."""
-    if not (isinstance(prediction, np.ndarray) and prediction.dtype.kind == "f"):
-        return  # A loss of the user's own may take anything, such as a pair.
-    stand_in = leaf(prediction, True)
-    root = loss(stand_in)
-    if not root.requires_grad:
-        return
-    nodes, gradients = ancestors(root), gradients_of(root, seed_for(root))
-    # Most losses are cleared by a quick look at the few nodes that could be probabilities.
-    suspects = {node: g for node, g in gradients.items() if in_unit_range(numbers(node))}
-    for scores in classifications(nodes, suspects) and classifications(nodes, gradients):
-        if in_unit_range(numbers(scores.node)):
-            source = probabilities_behind(predict() if unmoved(scores.node) is stand_in else scores.node)
-            if source is not None:
-                where = "{}:{}".format(*source.source)
-                if source.scope and not source.scope[0].parameters():
-                    where = f"the layer {source.scope[0]!r}"
-                raise ValueError(
-                    f"The loss takes logits, but it is given probabilities, from {where}. It applies a "
-                    f"softmax or sigmoid of its own, so the model could never be sure of a class. {REMEDY}"
-                )
+def in_unit_range(x: Operand) -> bool:
+    return bool(np.size(x) and np.min(x) >= 0 and np.max(x) <= 1 + TOLERANCE)
 
 
-def in_unit_range(x: Any) -> bool:
-    return bool(np.size(x) and np.min(x) >= 0 and np.max(x) <= 1 + CLOSE)
+def adds_up_to_one(node: Value, terms: Operand, derivatives: Operand, axis: tuple[int, ...]) -> bool:
+    """Whether `terms` add up to 1 along `axis` whatever the weights: their sum is 1, and has no gradient.
 
-
-def adds_up_to_one(node: Value, terms: Any, slopes: Any, axis: tuple[int, ...]) -> bool:
-    """Whether `terms`, made of a node's elements with the given slopes, add up to 1 whatever the weights."""
-    if not (node.requires_grad and np.size(terms) and abs(terms.sum(axis) - 1).max() < 5 * CLOSE):
+    The terms are an elementwise function of the node, with these `derivatives` up to a constant factor.
+    """
+    if not (node.requires_grad and np.size(terms) and abs(terms.sum(axis) - 1).max() < 5 * TOLERANCE):
         return False
 
-    def pull(weights: Any) -> float:
-        found = gradients_of(node, (weights * slopes * np.ones(node.shape)).astype(node.dtype))
-        return max(abs(g).max(initial=0) for x, g in found.items() if not x.inputs)
+    def largest_gradient(coefficients: np.ndarray) -> float:
+        gradients = gradients_of(node, (coefficients * derivatives).astype(node.dtype))
+        return max(abs(g).max(initial=0) for x, g in gradients.items() if not x.inputs)
 
-    uneven = np.cos(np.arange(node.size)).reshape(node.shape)
-    return pull(1) <= 1e-3 * pull(uneven) + np.finfo(node.dtype).eps
+    # Rounding leaves some gradient, so compare it with that of an unevenly weighted sum.
+    even, uneven = np.ones(node.shape), np.cos(np.arange(node.size)).reshape(node.shape)
+    return largest_gradient(even) <= 1e-3 * largest_gradient(uneven) + np.finfo(node.dtype).eps
+
+
+def _is_softmax_or_sigmoid(node: Value) -> bool:
+    if not node.inputs:
+        return False
+    axes: list[tuple[int, ...]] = [(axis,) for axis in range(node.ndim)]
+    if node.ndim > 1:
+        axes.append(tuple(range(node.ndim)))
+    return _is_sigmoid(node) or any(adds_up_to_one(node, _result(node), 1, axis) for axis in axes)
 
 
 def _is_sigmoid(node: Value) -> bool:
-    p, nodes = np.ravel(numbers(node)), ancestors(node)
-    for z in reversed([x for x in nodes[:-1] if x.size == node.size][-NEAR_THE_LOSS:]):
-        x = np.ravel(numbers(z))
-        if min(abs(ops.sigmoid(sign * x) - p).max() for sign in (1, -1)) < CLOSE:
-            return trained_leaves(z) == trained_leaves(node)  # or else a later weight may yet stretch it
+    p = np.ravel(_result(node))
+    same_size = [x for x in ancestors(node)[:-1] if x.size == node.size]
+    for earlier in reversed(same_size[-RECENT:]):
+        z = np.ravel(_result(earlier))
+        if min(abs(ops.sigmoid(sign * z) - p).max() for sign in (1, -1)) < TOLERANCE:
+            # A weight after the sigmoid may be 1 now, but training can take the result out of (0, 1).
+            return trained_leaves(earlier) == trained_leaves(node)
     return False
 
 
-def _is_share(node: Any) -> bool:
-    """Whether a lone number is an exponential over a sum that includes it: one part of a scalar softmax."""
+def _is_scalar_softmax(node: Value) -> bool:
+    """Whether it is one number, exp(z) / (... + exp(z) + ...)."""
     if node.op is not ops.divide or node.size > 1 or len(parents(node)) < 2:
         return False
-    part, terms = node.inputs[0], [node.inputs[1]]
+    numerator, denominator = node.inputs
+    terms = [denominator]
     for term in terms:
-        terms += parents(term) if term.op is ops.add else []
-    return part.op is ops.exp and any(term is part for term in terms[1:])
+        if term.op is ops.add:
+            terms += parents(term)
+    return numerator.op is ops.exp and any(term is numerator for term in terms[1:])
+
+
+# Reading the graph
+
+
+def unmoved(node: Value) -> Value:
+    """The Value whose elements a node holds, from before any ops that only reshape, index, copy or cast."""
+    while node.op and parents(node) and (node.op.kind == "move" or node.op in (ops.identity, ops.astype)):
+        node = parents(node)[0]
+    return node
+
+
+def trained_leaves(node: Value) -> set[Value]:
+    """The parameters that a node depends on."""
+    return {x for x in ancestors(node) if x.requires_grad and not x.inputs}
+
+
+def _result(node: Value) -> Operand:
+    """A node's numbers, as they were in the forward pass."""
+    return node.saved[0] if node.inputs else array_of(node)

@@ -1,21 +1,30 @@
-"""`Module`: a function with parameters."""
+"""`Module`, the base class of layers and networks: a function that holds its own parameters.
 
-from collections.abc import Iterator, Mapping
+Nothing is registered. Each method that needs the parameters or the submodules searches the attributes.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from reprlib import recursive_repr
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard, TypeVar, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..autograd import Value
 from ..autograd.base.convert import as_floats, float_dtype, same_but_for_ones
 from ..autograd.base.mode import mode
 from ..autograd.base.pytorch_hints import explains
+from ..autograd.base.types import ArrayLike, Operand
 from ..autograd.internals.storage import array_of, assign, copy_for_user
-from .spellings import IN_A_MODULE
+from .pytorch_hints import MODULE_METHODS
+from .types import HasForward, UnknownForward
+
+T = TypeVar("T")
+Member: TypeAlias = "tuple[str, Module | Value]"  # something that a Module holds, with its name
 
 
-@explains(IN_A_MODULE)
+@explains(MODULE_METHODS)
 class Module:
     """The base of layers and networks. Subclass it, keep Values and Modules in attributes, write `forward`.
 
@@ -34,29 +43,33 @@ class Module:
     training = True
 
     if TYPE_CHECKING:
-        forward: Any  # each subclass has its own signature
+        forward: UnknownForward | Any  # `Any` lets a subclass give it any signature.
     else:
 
         def forward(self, *inputs: Any) -> Any:
             """Compute the output. Call the module itself, not this."""
             raise NotImplementedError(f"{type(self).__name__} needs a forward(self, x) method.")
 
-        def __setattr__(self, name: str, item: Any) -> None:
+        def __setattr__(self, name: str, item: object) -> None:
             old = vars(self).get(name)
-            untracked = isinstance(item, Value) and item.op and not mode.grad_enabled
-            numbers = untracked or isinstance(item, np.ndarray | list | float | int)
-            if numbers and _is_state(old) and old.requires_grad:
+            if _is_state(old) and old.requires_grad and _is_plain_numbers(item):
                 raise TypeError(
                     f"{name} is a parameter, and plain numbers in its place would never be trained. "
                     f"Set {name}.data instead."
                 )
             super().__setattr__(name, item)
 
+    @overload
+    def __call__(self: HasForward[UnknownForward], *inputs: Any, **options: Any) -> Value: ...
+    @overload
+    def __call__(self: HasForward[Callable[..., T]], *inputs: Any, **options: Any) -> T: ...
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         outer = mode.scope
-        mode.scope = self, outer  # Drawings box nodes by the module that made them.
+        mode.scope = self, outer  # Each new Value records this, so that drawings can group nodes by module.
         try:
-            return self.forward(*inputs, **options)
+            if options:  # Passing on an empty dict would cost a copy of it.
+                return self.forward(*inputs, **options)
+            return self.forward(*inputs)
         finally:
             mode.scope = outer
 
@@ -72,35 +85,37 @@ class Module:
         Modes(self).set(False)
         return self
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
+    def _members(self) -> Iterator[Member]:
         """The Values and Modules held directly, in attributes or in containers there."""
         seen: set[int] = set()
         for name, item in vars(self).items():
             yield from _search(name, item, seen)
 
-    def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-        above = (*above, id(self))
+    def _walk(self, prefix: str = "", path: tuple[int, ...] = ()) -> Iterator[Member]:
+        """The members at every depth. `path` has the ids of the modules above, so that a cycle ends."""
+        path = (*path, id(self))
         for name, item in self._members():
-            if id(item) not in above:
+            if id(item) not in path:
                 yield prefix + name, item
                 if isinstance(item, Module):
-                    yield from item._walk(f"{prefix}{name}.", above)
+                    yield from item._walk(f"{prefix}{name}.", path)
 
     def named_modules(self) -> list[tuple[str, "Module"]]:
         """This module, named "", and every module inside it, each once."""
-        return _once([("", self), *(pair for pair in self._walk() if isinstance(pair[1], Module))])
+        inside = [(name, item) for name, item in self._walk() if isinstance(item, Module)]
+        return _unique([("", self), *inside])
 
     def held_values(self) -> list[tuple[str, Value]]:
         """`named_values`, and also the computed Values held, such as a remembered activation."""
-        return [pair for pair in self._walk() if isinstance(pair[1], Value)]
+        return [(name, item) for name, item in self._walk() if isinstance(item, Value)]
 
     def named_values(self) -> list[tuple[str, Value]]:
-        """The Values that make up the model, trained or not, under each name that they have."""
-        return [pair for pair in self._walk() if _is_state(pair[1])]
+        """The parameters and the buffers, under each name that they have."""
+        return [(name, item) for name, item in self._walk() if _is_state(item)]
 
     def named_parameters(self) -> list[tuple[str, Value]]:
         """The Values to train, each once, with names such as "0.weight"."""
-        return _once([(name, value) for name, value in self.named_values() if value.requires_grad])
+        return _unique([(name, value) for name, value in self.named_values() if value.requires_grad])
 
     def parameters(self) -> list[Value]:
         """The Values to train, each once."""
@@ -115,7 +130,7 @@ class Module:
         """A snapshot of all the numbers, with PyTorch's names and layout."""
         return {name: _copy_of(value) for name, value in self.named_values()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
         """Set all the numbers from a `state_dict`. If anything does not fit, nothing changes."""
         values = dict(self.named_values())
         if set(state) != set(values):
@@ -134,7 +149,7 @@ class Module:
         for name, value in values.items():
             value.data = arrays[name]
 
-    def astype(self, dtype: Any) -> Self:
+    def astype(self, dtype: DTypeLike) -> Self:
         """Convert all the numbers to float32 or float64, in place, and return the module."""
         dtype = float_dtype(dtype)
         for _, value in self.named_values():
@@ -142,13 +157,13 @@ class Module:
             value.grad = None
         return self
 
-    def _shown(self) -> Iterator[tuple[str, Any]]:
-        return (pair for pair in self._members() if isinstance(pair[1], Module) or _is_state(pair[1]))
+    def _repr_items(self) -> Mapping[str, object]:
+        return {name: item for name, item in self._members() if isinstance(item, Module) or _is_state(item)}
 
     @recursive_repr()
     def __repr__(self) -> str:
         lines = []
-        for name, item in self._shown():
+        for name, item in self._repr_items().items():
             text = f"Value of shape {item.shape}" if isinstance(item, Value) else repr(item)
             lines += f"({name}): {getattr(item, '__name__', text)}".splitlines()
         body = "".join(f"\n  {line}" for line in lines)
@@ -156,9 +171,12 @@ class Module:
 
 
 class Modes:
-    """The modes of a Module and all inside it. A subclass may have a `train` of its own, for other ends."""
+    """The `training` flags of a Module and all inside it. A plain function has none.
 
-    def __init__(self, model: Any) -> None:
+    They are set directly, because a subclass may have a `train` method that does something else.
+    """
+
+    def __init__(self, model: object) -> None:
         modules = model.named_modules() if isinstance(model, Module) else []
         self.attributes = [vars(module) for _, module in modules]
 
@@ -168,7 +186,7 @@ class Modes:
 
     @contextmanager
     def set_to(self, training: bool) -> Iterator[None]:
-        """One mode for a block, after which each module has the one that it had."""
+        """Set every flag for a block, and then restore each one."""
         before = [attributes.get("training", True) for attributes in self.attributes]
         self.set(training)
         try:
@@ -178,30 +196,42 @@ class Modes:
                 attributes["training"] = flag
 
 
-def evaluating(model: Any) -> AbstractContextManager[None]:
+def evaluating(model: object) -> AbstractContextManager[None]:
+    """Put a model in evaluation mode for a block."""
     return Modes(model).set_to(False)
 
 
-def _copy_of(value: Value) -> Any:
-    numbers = copy_for_user(array_of(value))
-    return np.asarray(numbers) if type(numbers) in (np.float64, np.float32) else numbers
+def _copy_of(value: Value) -> Operand:
+    """A copy of its data, in which a single number is an array too."""
+    data = copy_for_user(array_of(value))
+    return np.asarray(data) if isinstance(data, np.floating) else data
 
 
-def _is_state(item: Any) -> bool:
-    return isinstance(item, Value) and item.op is None  # A computed Value is not part of the model.
+def _is_state(item: object) -> TypeGuard[Value]:
+    """Whether it is a parameter or a buffer. A computed Value is neither."""
+    return isinstance(item, Value) and item.op is None
 
 
-def _search(name: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _is_plain_numbers(item: object) -> bool:
+    if isinstance(item, Value):
+        return item.op is not None and not mode.grad_enabled  # as in `with no_grad(): self.w = self.w - step`
+    return isinstance(item, np.ndarray | list | float | int)
+
+
+def _search(name: str, item: object, seen: set[int]) -> Iterator[Member]:
+    """The Values and Modules in nested lists, tuples and dicts. `seen` has the containers' ids."""
     if isinstance(item, Module | Value):
         yield name, item
     elif isinstance(item, list | tuple | dict) and id(item) not in seen:
         seen.add(id(item))
-        for key, inner in item.items() if isinstance(item, dict) else enumerate(item):
+        contents = item.items() if isinstance(item, dict) else enumerate(item)
+        for key, inner in contents:
             yield from _search(f"{name}.{key}", inner, seen)
 
 
-def _once(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    first: dict[int, tuple[str, Any]] = {}
-    for pair in pairs:
-        first.setdefault(id(pair[1]), pair)
+def _unique(named: list[tuple[str, T]]) -> list[tuple[str, T]]:
+    """Each object once, under its first name."""
+    first: dict[int, tuple[str, T]] = {}
+    for name, item in named:
+        first.setdefault(id(item), (name, item))
     return list(first.values())

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from ..autograd import Value
+from ..autograd.base.types import ArrayLike, Operand
 from ..autograd.internals.storage import array_of
 from .layers import as_input, whole_sizes
 from .module import Module
@@ -16,11 +16,11 @@ class BatchNorm(Module):
     """Normalises each channel, which is axis 1, over all the other axes.
 
     In training mode it uses the batch's own mean and variance, and keeps running averages of them for
-    evaluation mode. `momentum` is the newest batch's share of those; with None, all batches count alike.
+    evaluation mode. `momentum` is the newest batch's weight in those; with None, all batches count alike.
     """
 
-    dimensions: tuple[int, ...]
-    layout: str
+    dimensions: tuple[int, ...]  # the numbers of axes that an input may have
+    layout: str  # the input's shape in words, for errors
 
     def __init__(
         self,
@@ -31,7 +31,8 @@ class BatchNorm(Module):
         track_running_stats: bool = True,
     ) -> None:
         name = type(self).__name__
-        (self.num_features,), self.eps = whole_sizes(name, num_features), _checked_eps(name, eps)
+        (self.num_features,) = whole_sizes(name, num_features)
+        self.eps = _checked_eps(name, eps)
         if not (momentum is None or (isinstance(momentum, Real) and 0 <= float(momentum) <= 1)):
             raise ValueError(f"{name} needs a momentum from 0 to 1, or None, not {momentum!r}.")
         self.momentum, self.track_running_stats = momentum, track_running_stats
@@ -42,51 +43,52 @@ class BatchNorm(Module):
             self.running_var = Value(np.ones(num_features), requires_grad=False)
             self.num_batches_tracked = Value(0.0, requires_grad=False)
 
-    def forward(self, x: Any) -> Value:
-        x = self._checked(as_input(x, self.running_mean if self.track_running_stats else self.weight))
-        others = (0, *range(2, x.ndim))
+    def forward(self, x: ArrayLike) -> Value:
+        x = as_input(x, like=self.running_mean if self.track_running_stats else self.weight)
+        self._check_input(x)
+        other_axes = (0, *range(2, x.ndim))
 
         def by_channel(numbers: Value) -> Value:
             return numbers.reshape(-1, *[1] * (x.ndim - 2)) if x.ndim > 2 else numbers
 
         if self.training or not self.track_running_stats:
-            mean = x.mean(others)
+            mean = x.mean(other_axes)
             centred = x - by_channel(mean)
-            variance = (centred * centred).mean(others)
+            variance = (centred * centred).mean(other_axes)
             if self.track_running_stats:
-                self._track(array_of(mean), array_of(variance), x.size // self.num_features)
+                self._update_averages(array_of(mean), array_of(variance), x.size // self.num_features)
         else:
             centred, variance = x - by_channel(self.running_mean), self.running_var
-        normal = centred * by_channel(1 / np.sqrt(variance + self.eps))
+        y = centred * by_channel(1 / (variance + self.eps).sqrt())
         if self.weight is None or self.bias is None:
-            return normal
-        return normal * by_channel(self.weight) + by_channel(self.bias)
+            return y
+        return y * by_channel(self.weight) + by_channel(self.bias)
 
-    def _track(self, mean: Any, variance: Any, count: int) -> None:
+    def _update_averages(self, mean: Operand, variance: Operand, count: int) -> None:
         self.num_batches_tracked.data = batches = array_of(self.num_batches_tracked) + 1
-        share = 1 / batches if self.momentum is None else self.momentum
-        # A batch lies closer to its own mean than to the true one, which count / (count - 1) makes up for.
-        for average, new in ((self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))):
-            average.data = (1 - share) * array_of(average) + share * new
+        momentum = 1 / batches if self.momentum is None else self.momentum
+        unbiased_variance = variance * (count / (count - 1))
+        for average, new in ((self.running_mean, mean), (self.running_var, unbiased_variance)):
+            average.data = (1 - momentum) * array_of(average) + momentum * new
 
-    def _checked(self, x: Value) -> Value:
+    def _check_input(self, x: Value) -> None:
         if x.ndim not in self.dimensions or x.shape[1] != self.num_features:
-            remedy = "Give the layer the number of channels that the one before it puts out."
             if x.ndim not in self.dimensions:
                 remedy = (
                     "Keep an axis for the batch; BatchNorm2d is for images, and BatchNorm1d for the rest."
                 )
             elif x.shape[-1] == self.num_features:
                 remedy = "If the channels come last, pass np.moveaxis(x, -1, 1)."
+            else:
+                remedy = "Give the layer the number of channels that the one before it puts out."
             layout = self.layout.format(self.num_features)
             raise ValueError(f"{self!r} needs the shape {layout}, but the input has {x.shape}. {remedy}")
         if x.size <= self.num_features and (self.training or not self.track_running_stats):
+            remedy = "call model.eval() first" if self.track_running_stats else "track running statistics"
             raise ValueError(
                 f"{self!r} needs more than one row to find a variance, but the input has shape {x.shape}. "
-                "To train, use batches of 2 rows or more. To predict, "
-                + ("call model.eval() first." if self.track_running_stats else "track running statistics.")
+                f"To train, use batches of 2 rows or more. To predict, {remedy}."
             )
-        return x
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.num_features})"
@@ -122,30 +124,36 @@ class LayerNorm(Module):
         elementwise_affine: bool = True,
         bias: bool = True,
     ) -> None:
-        sizes = normalized_shape if isinstance(normalized_shape, list | tuple) else [normalized_shape]
-        self.normalized_shape = shape = whole_sizes("LayerNorm", *sizes or [sizes])
+        if isinstance(normalized_shape, list | tuple) and normalized_shape:
+            shape = whole_sizes("LayerNorm", *normalized_shape)
+        else:
+            shape = whole_sizes("LayerNorm", normalized_shape)
+        self.normalized_shape = shape
         self.eps = _checked_eps("LayerNorm", eps)
         self.weight = Value(np.ones(shape)) if elementwise_affine else None
         self.bias = Value(np.zeros(shape)) if elementwise_affine and bias else None
 
-    def forward(self, x: Any) -> Value:
-        x, last = as_input(x, self.weight), tuple(range(-len(self.normalized_shape), 0))
-        if x.shape[last[0] :] != self.normalized_shape:
+    def forward(self, x: ArrayLike) -> Value:
+        x, count = as_input(x, like=self.weight), len(self.normalized_shape)
+        if x.shape[-count:] != self.normalized_shape:
             raise ValueError(
                 f"{self!r} needs a shape that ends in {self.normalized_shape}, but the input has {x.shape}. "
                 "Give the layer the sizes of the last axes, or move the features there with np.moveaxis."
             )
-        centred = x - x.mean(last, keepdims=True)
-        y = centred * (1 / np.sqrt((centred * centred).mean(last, keepdims=True) + self.eps))
-        y = y if self.weight is None else y * self.weight
+        last_axes = tuple(range(-count, 0))
+        centred = x - x.mean(last_axes, keepdims=True)
+        variance = (centred * centred).mean(last_axes, keepdims=True)
+        y = centred * (1 / (variance + self.eps).sqrt())
+        if self.weight is not None:
+            y = y * self.weight
         return y if self.bias is None else y + self.bias
 
     def __repr__(self) -> str:
-        first, *rest = self.normalized_shape
-        return f"LayerNorm({self.normalized_shape if rest else first})"
+        shape = self.normalized_shape
+        return f"LayerNorm({shape[0] if len(shape) == 1 else shape})"
 
 
-def _checked_eps(layer: str, eps: Any) -> float:
+def _checked_eps(layer: str, eps: float) -> float:
     if not (isinstance(eps, Real) and 0 <= float(eps) < np.inf):
         raise ValueError(f"{layer} needs a small eps of 0 or more, such as 1e-5, not {eps!r}.")
     return float(eps)

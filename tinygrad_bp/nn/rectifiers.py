@@ -1,12 +1,12 @@
-"""ReLU's kin, which also pass some gradient on where their input is negative."""
+"""Variants of ReLU that also pass some gradient on where their input is negative."""
 
 import math
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from ..autograd import Op, Value
+from ..autograd.base.types import ArrayLike
 from ..autograd.value import apply
 from ..functions.special import ndtr
 from .layers import as_input
@@ -28,7 +28,7 @@ class LeakyReLU(Module):
             raise ValueError(f"LeakyReLU needs a number as its negative_slope, not {negative_slope!r}.")
         self.negative_slope: float = float(negative_slope)
 
-    def forward(self, x: Any) -> Value:
+    def forward(self, x: ArrayLike) -> Value:
         return apply(leaky_relu, as_input(x), leak=self.negative_slope)
 
     def __repr__(self) -> str:
@@ -46,7 +46,7 @@ class GELU(Module):
             raise ValueError(f'GELU\'s approximate must be "none" or "tanh", not {approximate!r}.')
         self.approximate = approximate
 
-    def forward(self, x: Any) -> Value:
+    def forward(self, x: ArrayLike) -> Value:
         x = as_input(x)
         if self.approximate == "none":
             return x * ndtr(x)
@@ -59,6 +59,6 @@ class GELU(Module):
 class SiLU(Module):
     """`x * sigmoid(x)`: a smooth ReLU, also called swish."""
 
-    def forward(self, x: Any) -> Value:
+    def forward(self, x: ArrayLike) -> Value:
         x = as_input(x)
         return x * x.sigmoid()

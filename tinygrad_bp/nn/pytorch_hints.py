@@ -1,6 +1,6 @@
-"""How we spell what PyTorch's `nn` and its Modules have under other names."""
+"""What to write in place of the PyTorch names that `nn` and `Module` lack. An AttributeError quotes it."""
 
-IN_NN = {
+NN_NAMES = {
     "Parameter": "bp.Value(array)",
     "ModuleList": "a plain list",
     "ModuleDict": "a plain dict",
@@ -22,7 +22,7 @@ IN_NN = {
     "MultiheadAttention": "bp.softmax(q @ k.mT / np.sqrt(width)) @ v, with a Linear for each of q, k and v",
     "utils": "max_grad_norm= in the optimiser, to clip gradients",
 }
-IN_A_MODULE = {
+MODULE_METHODS = {
     "register_buffer": "self.name = bp.Value(array, requires_grad=False)",
     "register_parameter": "self.name = bp.Value(array)",
     "modules": "model.named_modules()",
