@@ -8,7 +8,7 @@ import tinygrad_bp as bp
 STEP = 1e-6
 
 
-def slope_along(f, arrays, directions):
+def derivative_along(f, arrays, directions):
     ahead, behind = (f(*(x + side * STEP * v for x, v in zip(arrays, directions))) for side in (1, -1))
     if isinstance(ahead, tuple):
         return [(a - b) / (2 * STEP) for a, b in zip(ahead, behind)]
@@ -38,9 +38,9 @@ def assert_two_derivatives(f, arrays):
     gradient = bp.grad(score, everything)
     first = gradient(*arrays)
     assert [g.shape for g in first] == [x.shape for x in arrays]
-    assert_allclose(dot(first, directions), slope_along(score, arrays, directions), rtol=1e-5, atol=1e-6)
+    assert_allclose(dot(first, directions), derivative_along(score, arrays, directions), rtol=1e-5, atol=1e-6)
 
     second = bp.grad(lambda *xs: dot(gradient(*xs), directions), everything)(*arrays)
-    for got, expected in zip(second, slope_along(gradient, arrays, directions), strict=True):
+    for got, expected in zip(second, derivative_along(gradient, arrays, directions), strict=True):
         assert_allclose(got, expected, rtol=1e-4, atol=1e-6 * (1 + abs(expected).max(initial=0)))
     return first

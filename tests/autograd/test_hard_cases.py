@@ -55,8 +55,8 @@ KNOWN = {
     "clip at its bounds": (lambda x: np.clip(x, 2, 5), [[2, 3, 5, 6]], [[1, 1, 1, 0]]),
     "no false kink in softplus": (bp.softplus, [0], [0.5]),
     "no false kink in logaddexp": (np.logaddexp, [0, 0], [0.5, 0.5]),
-    "infinite slope after relu": (lambda x: np.sqrt(bp.relu(x)), [[-1, 4]], [[0, 0.25]]),
-    "infinite slope after clip": (lambda x: np.sqrt(x.clip(min=0)), [[-1, 4]], [[0, 0.25]]),
+    "infinite gradient after relu": (lambda x: np.sqrt(bp.relu(x)), [[-1, 4]], [[0, 0.25]]),
+    "infinite gradient after clip": (lambda x: np.sqrt(x.clip(min=0)), [[-1, 4]], [[0, 0.25]]),
     "one zero in a product": (np.prod, [[2, 0, 3]], [[0, 6, 0]]),
     "two zeros in a product": (np.prod, [[0, 0, 3]], [[0, 0, 0]]),
     "a zero in a running product": (np.cumprod, [[2, 0, 3]], [[1, 8, 0]]),
@@ -147,9 +147,9 @@ def test_data_changed_inside_grad_does_not_change_the_gradient():
         scale.data[:] = y.data[:] = 0
         return total
 
-    slope = bp.grad(f)(np.zeros(2))
-    assert_array_equal(slope.data, [3, 4])
-    slope.sum().backward()
+    gradient = bp.grad(f)(np.zeros(2))
+    assert_array_equal(gradient.data, [3, 4])
+    gradient.sum().backward()
     assert_array_equal(scale.grad, [1, 1])
 
 

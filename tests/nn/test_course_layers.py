@@ -41,7 +41,7 @@ class TestEveryLayer:
     def test_gradients_match_finite_differences(self, case):
         layer, x = case
         x = x if x.dtype.kind == "i" else Value(x)
-        wanted = [*layer.parameters(), *[x] * isinstance(x, Value)]
+        wanted = [*layer.parameters(), x] if isinstance(x, Value) else layer.parameters()
         np.sin(layer(x)).sum().backward()
         for value in wanted:
             for index in np.ndindex(value.shape):

@@ -87,7 +87,7 @@ def test_rescale_needs_a_finite_pair_for_each_column(offset, scale):
         nn.Rescale(offset, scale)
 
 
-def test_an_ensemble_gives_the_mean_and_shares_out_the_gradient():
+def test_an_ensemble_gives_the_mean_and_divides_the_gradient():
     a, b = nn.Linear(3, 1), nn.MLP([3, 2, 1])
     ensemble = nn.Ensemble(a, b)
     y = ensemble(X)

@@ -24,8 +24,8 @@ DEFINITIONS = {
 
 def differences(f, x, step=1e-6):
     nudges = step * np.eye(x.size).reshape(-1, *x.shape)
-    slopes = np.array([(f(x + nudge) - f(x - nudge)) / (2 * step) for nudge in nudges])
-    return slopes.reshape(x.shape + slopes.shape[1:])
+    derivatives = np.array([(f(x + nudge) - f(x - nudge)) / (2 * step) for nudge in nudges])
+    return derivatives.reshape(x.shape + derivatives.shape[1:])
 
 
 def value_and_gradient(loss, prediction, *args, **options):
@@ -189,7 +189,7 @@ def test_a_class_weight_counts_like_that_weight_on_each_of_its_rows():
     assert nn.cross_entropy(Value(np.float32(PREDICTION)), labels, weight=weight).dtype == np.float32
 
 
-def test_smoothing_spreads_a_share_of_each_label_over_all_classes():
+def test_smoothing_spreads_a_fraction_of_each_label_over_all_classes():
     labels = np.array([0, 2, 2, 1])
     expected = DEFINITIONS[nn.cross_entropy](PREDICTION, 0.7 * np.eye(3)[labels] + 0.1)
     assert nn.cross_entropy(PREDICTION, labels, label_smoothing=0.3).item() == pytest.approx(expected)

@@ -93,8 +93,8 @@ def test_results_are_values_only_if_a_gradient_may_be_wanted_from_them(derivativ
 def test_a_loss_may_hold_a_networks_derivative():
     model = nn.Sequential(nn.Linear(1, 3), nn.Tanh(), nn.Linear(3, 1))
     t = np.linspace(0, 1, 4)[:, None]
-    slope = bp.grad(lambda t: model(t).sum())
-    assert bp.gradcheck(lambda: ((slope(t) + model(t)) ** 2).mean())
+    gradient = bp.grad(lambda t: model(t).sum())
+    assert bp.gradcheck(lambda: ((gradient(t) + model(t)) ** 2).mean())
 
 
 @pytest.mark.parametrize(
