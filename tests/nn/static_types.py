@@ -65,3 +65,12 @@ def arithmetic_gives_values(x: Value, w: Value) -> None:
     assert_type(x[0], Value)
     assert_type(x.sum(), Value)
     assert_type(x.tanh(), Value)
+
+
+def functions_give_values_for_values(x: Value) -> None:
+    assert_type(bp.sigmoid(x), Value)
+    assert_type(bp.relu(x), Value)
+    assert_type(bp.softplus(x), Value)
+    assert_type(bp.softmax(x), Value)
+    assert_type(bp.log_softmax(x), Value)
+    assert_type(bp.logsumexp(x), Value)

@@ -12,7 +12,7 @@ These tests look at numbers and not at ops, because there are many ways to write
 Nothing here affects what a model computes.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -121,14 +121,14 @@ def _candidates(nodes: list[Value], gradients: dict[Value, np.ndarray]) -> Itera
     A Python loop over samples or classes spreads the logits over many nodes. Those come from one call site,
     and have the same op, shape and depth in the graph.
     """
-    depths: dict[Value, int] = {}
+    depths = _depths(nodes)
+    nodes_at_depth, recent = Counter(depths.values()), set(nodes[-RECENT:])
     groups = defaultdict(list)
-    for node in nodes:
-        depths[node] = 1 + max([depths[x] for x in parents(node)], default=0)
-        if node in gradients:
+    for node, depth in depths.items():
+        # Skip the links of a long chain of scalars now, rather than make a group of each.
+        if (nodes_at_depth[depth] > 1 or node.shape or node in recent) and node in gradients:
             code, offset, _ = node.origin
-            groups[id(code), offset, node.op, node.shape, depths[node]].append(node)
-    recent = set(nodes[-RECENT:])
+            groups[id(code), offset, node.op, node.shape, depth].append(node)
     for group in reversed(groups.values()):
         size = len(group) * group[0].size
         if size > 1 or (size == 1 and group[0] in recent):
@@ -263,6 +263,18 @@ def unmoved(node: Value) -> Value:
 def trained_leaves(node: Value) -> set[Value]:
     """The parameters that a node depends on."""
     return {x for x in ancestors(node) if x.requires_grad and not x.inputs}
+
+
+def _depths(nodes: list[Value]) -> dict[Value, int]:
+    """The length of the longest path from a leaf to each of the nodes, which are given oldest first."""
+    depths: dict[Value, int] = {}
+    for node in nodes:
+        depth = 0
+        for x in node.inputs:
+            if isinstance(x, Value) and depths[x] >= depth:
+                depth = depths[x] + 1
+        depths[node] = depth
+    return depths
 
 
 def _result(node: Value) -> Operand:
