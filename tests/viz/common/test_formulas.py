@@ -82,8 +82,8 @@ def test_printed_formulas_give_what_the_op_and_its_rules_do(op):
             formula = text.formula(node, list(arrays))
             assert_agrees(evaluated(formula, axis, **arrays), y, formula)
         g = np.random.default_rng(1).normal(size=y.shape)
-        for slot, share in enumerate(contributions(node, g.astype(y.dtype)[()])):
-            if share is None or not (printed := text.contribution(node, slot, "y", list(arrays))):
+        for slot, sent in enumerate(contributions(node, g.astype(y.dtype)[()])):
+            if sent is None or not (printed := text.contribution(node, slot, "y", list(arrays))):
                 continue
             formula, note = printed[0], "".join(printed[1:])
             lined_up = {"grad": g, "y": y}
@@ -91,9 +91,9 @@ def test_printed_formulas_give_what_the_op_and_its_rules_do(op):
                 lined_up = {name: np.expand_dims(x, axis) for name, x in lined_up.items()}
             found = evaluated(formula, axis, **arrays, **lined_up)
             if note.startswith("summed"):
-                found = unbroadcast(found, share.shape)
-            assert np.size(found) <= np.size(share), f"{formula} does not say that it is summed"
-            assert_agrees(found.reshape(share.shape) if found.size == share.size else found, share, formula)
+                found = unbroadcast(found, sent.shape)
+            assert np.size(found) <= np.size(sent), f"{formula} does not say that it is summed"
+            assert_agrees(found.reshape(sent.shape) if found.size == sent.size else found, sent, formula)
             checked += 1
     if op not in nodes_by_op():
         pytest.importorskip("scipy")  # The cases of its special functions need it.

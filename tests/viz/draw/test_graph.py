@@ -206,12 +206,12 @@ def test_formulas_on_a_products_edges_evaluate_to_the_gradients(product, shape_a
     for key, x in (("n0", a), ("n1", b)):
         formula, *summed = re.findall("> ([^<]+) <", re.search(rf"\t{key} -> .*", source)[0])
         names = {"a": a.data, "b": b.data, "grad": grad, "outer": np.outer}
-        share = eval(formula.replace("ᵀ", ".mT").replace("×", "*"), names)
-        np.testing.assert_allclose(share.sum(0) if summed else share, x.grad, strict=True)
+        contribution = eval(formula.replace("ᵀ", ".mT").replace("×", "*"), names)
+        np.testing.assert_allclose(contribution.sum(0) if summed else contribution, x.grad, strict=True)
 
 
 @needs_graphviz
-def test_edges_say_when_a_share_is_summed():
+def test_edges_say_when_a_contribution_is_summed():
     y = nn.Linear(2, 3)(np.ones((5, 2))) * Value(np.ones((5, 1)), name="gain")
     labels = [lines for _, lines in groups(svg(y.sum()), "edge")]
     assert ["gradᵀ @ data"] in labels and ["grad × gain"] in labels

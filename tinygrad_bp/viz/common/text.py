@@ -1,15 +1,16 @@
-"""Numbers, arrays and formulas as short text."""
+"""Numbers, arrays, ops and their derivatives as short text, for drawings and reports."""
 
 import codecs
 import math
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ...autograd import Value, array_ops
+from ...autograd.base.types import Operand
+from .nodes import op_of
 
 LISTED = 4  # An array with a longer side is given by its range, a longer list of inputs is cut short.
 LONGEST_NAME = 36
@@ -28,7 +29,8 @@ class Text(str):
     __repr__ = __str__
 
 
-def _in_ascii(error: Any) -> tuple[str, int]:
+def _in_ascii(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
     symbol = error.object[error.start]
     return IN_ASCII.get(symbol) or ascii(symbol)[1:-1], error.start + 1
 
@@ -47,26 +49,26 @@ def shortened(name: str) -> str:
     return name if len(name) <= LONGEST_NAME else f"{name[:10]}…{name[-12:]}"
 
 
-def number(x: Any) -> str:
+def number(x: Operand) -> str:
     """Four significant digits, so that a small number never reads as zero."""
     x = float(x) + 0.0  # -0.0 becomes 0.0
     return "NaN" if x != x else re.sub(r"e\+?(-?)0?", r"e\1", f"{x:.4g}")
 
 
 def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
+    return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
 
 
-def magnitude(x: Any) -> float:
+def magnitude(x: Operand) -> float:
     """The largest absolute element."""
     return abs(float(x)) if isinstance(x, float) else float(np.abs(x).max(initial=0))
 
 
-def is_small_matrix(x: Any) -> bool:
+def is_small_matrix(x: Operand) -> bool:
     return np.ndim(x) == 2 and np.size(x) > 1 and max(np.shape(x)) <= LISTED
 
 
-def brief(x: Any) -> str:
+def brief(x: Operand) -> str:
     """A number, a short list, a small matrix, or the range of a large array."""
     x = np.asarray(x)
     if x.size == 1:
@@ -75,20 +77,25 @@ def brief(x: Any) -> str:
         return "[" + ", ".join(f"[{', '.join(map(number, row))}]" for row in x) + "]"
     if not x.size or (x.size <= LISTED and x.size == max(x.shape)):
         return f"[{', '.join(map(number, x.flat))}]"
+    parts = []
     finite = x[np.isfinite(x)]
-    ends = dict.fromkeys((number(finite.min()), number(finite.max())) if finite.size else ())
-    span = f"all {next(iter(ends))}" if len(ends) == 1 and finite.size == x.size else " … ".join(ends)
+    if finite.size:
+        low, high = number(finite.min()), number(finite.max())
+        if low != high:
+            parts.append(f"{low} … {high}")
+        else:
+            parts.append(f"all {low}" if finite.size == x.size else low)
     counts = {"NaN": np.isnan(x).sum(), "inf": np.isposinf(x).sum(), "-inf": np.isneginf(x).sum()}
-    odd = [f"all {word}" if n == x.size else f"{word} ×{n:,}" for word, n in counts.items() if n]
-    return ", ".join(filter(None, (span, *odd)))
+    parts += [f"all {word}" if n == x.size else f"{word} ×{n:,}" for word, n in counts.items() if n]
+    return ", ".join(parts)
 
 
-def summary(x: Any) -> str:
+def summary(x: Operand) -> str:
     """`brief`, with the shape where that does not show."""
     return brief(x) if np.size(x) == 1 or brief(x).startswith("[") else f"{brief(x)} in shape {np.shape(x)}"
 
 
-def term(x: Any) -> str:
+def term(x: Operand) -> str:
     """An operand, safe to put in a formula."""
     shown = brief(x)
     return shown if shown[0] == "[" or re.fullmatch(r"\w[\w.-]*", shown) else f"({shown})"
@@ -96,40 +103,38 @@ def term(x: Any) -> str:
 
 def formula(node: Value, operands: Sequence[str]) -> str:
     """The op that made `node`, applied to the given texts."""
-    assert node.op is not None
-    if node.op.formula and not node.op.variadic:
-        return _fill(node.op.formula, node, "", operands)
-    options = node.options or {}
-    if node.op.name == "index":
+    op, options = op_of(node), node.options
+    if op.formula and not op.variadic:
+        return _fill(op.formula, node, "", operands)
+    if op.name == "index":
         return f"{operands[0]}[{', '.join(map(_subscript, options['index']))}]"
     listed = [*operands[: LISTED - 1], "…"] if len(operands) > LISTED else list(operands)
     if axes := _some_axes(node):
         listed.append(f"axis={axes}")
-    if node.op.name == "einsum":
+    if op.name == "einsum":
         listed.insert(0, repr(options["subscripts"]))
     settings = {key: x for key, x in options.items() if isinstance(x, int | float) and x}
     listed += [f"{key}={number(x)}" for key, x in settings.items() if not isinstance(x, bool)]
-    return f"{node.op.name}({', '.join(listed)})"
+    return f"{op.name}({', '.join(listed)})"
 
 
 def slope(node: Value, slot: int, result: str, operands: Sequence[str]) -> str | None:
-    """The local slope by one input, if the op declares one for display."""
+    """The local derivative with respect to one input, if the op declares one for display."""
     template = _template(node, slot)
-    return None if "{g}" in template else _fill(template, node, result, operands).removeprefix("1·") or None
+    if "{g}" in template:  # It is the whole contribution, not a factor of it.
+        return None
+    return _fill(template, node, result, operands).removeprefix("1·") or None
 
 
 def contribution(node: Value, slot: int, result: str, operands: Sequence[str]) -> list[str]:
     """What one input is sent: a formula in `grad`, and the sum that undoes a broadcast, if there is one."""
-    assert node.op is not None
     template, own = _template(node, slot), np.shape(node.saved[slot + 1])
     is_product = node.op in (array_ops.matmul, array_ops.linear)
-    spread = node.shape if is_product or node.op.kind == "elementwise" else own
+    broadcast = node.shape if is_product or op_of(node).kind == "elementwise" else own
     if is_product and slot < 2:
         other = np.shape(node.saved[2 - slot])
-        own, spread = (
-            own[:-2],
-            np.broadcast_shapes(own[:-2], other[:-2]),
-        )  # Only stacks of matrices broadcast.
+        own = own[:-2]  # Only stacks of matrices broadcast.
+        broadcast = np.broadcast_shapes(own, other[:-2])
         if len(other) == 1:  # A vector has no transpose.
             left, right = template.replace("ᵀ", "").split(" @ ")
             template = f"outer({left}, {right})" if node.ndim else f"{left} × {right}"
@@ -138,47 +143,53 @@ def contribution(node: Value, slot: int, result: str, operands: Sequence[str]) -
         formula = f"grad × ({rule})" if has_terms else f"grad × {rule}"
     else:
         formula = _fill(template, node, result, operands)
-    if formula and (axes := _some_axes(node)):
+    if not formula:
+        return []
+    if axes := _some_axes(node):
         return [formula, f"along axis {axes}"]
-    if not formula or math.prod(own) >= math.prod(spread):
-        return [formula] * bool(formula)
-    by_rows = spread == node.shape and len(spread) == 2 and own in (spread[1:], (1, spread[1]))
+    if math.prod(own) >= math.prod(broadcast):
+        return [formula]
+    by_rows = broadcast == node.shape and len(broadcast) == 2 and own in (broadcast[1:], (1, broadcast[1]))
     return [formula, "summed over rows" if by_rows else "summed over the broadcast"]
 
 
-def _some_axes(node: Any) -> str:
+def _some_axes(node: Value) -> str:
     """The axes that an op works along, unless that is all of them."""
-    axes = node.options.get("axis", ()) if node.op.kind == "axis" else ()
+    axes = node.options.get("axis", ()) if op_of(node).kind == "axis" else ()
     return ",".join(map(str, axes)) if len(axes) < np.ndim(node.saved[1]) else ""
 
 
-def _contraction(node: Any, slot: int) -> str:
-    """The share of one of the two factors of `dot` and its kin, which differ in their subscripts alone."""
+def _contraction(node: Value, slot: int) -> str:
+    """The gradient of one of the two factors of `dot` or another op that is written with subscripts."""
     factors, result = node.options["subscripts"].split("->")
-    own, other = factors.split(",")[:: -1 if slot else 1]
+    subscripts = factors.split(",")
+    own, other = subscripts[slot], subscripts[1 - slot]
     name = "{a}" if slot else "{b}"
     if own == other and not result:
         return name
     return f"einsum('{result},{other}->{own}', {{g}}, {name})"
 
 
-def _template(node: Any, slot: int) -> str:
-    if node.op.built_in and "subscripts" in node.options and not node.op.variadic:
+def _template(node: Value, slot: int) -> str:
+    """How the op prints its derivative with respect to one input; empty if it does not."""
+    op = op_of(node)
+    if op.built_in and "subscripts" in node.options and not op.variadic:
         return _contraction(node, slot)
-    return (node.op.slopes[slot] if slot < len(node.op.slopes) else None) or ""
+    if slot >= len(op.slopes):
+        return ""
+    return op.slopes[slot] or ""
 
 
 def _fill(template: str, node: Value, result: str, operands: Sequence[str]) -> str:
-    assert node.op is not None
-    texts = {key: str(option) for key, option in (node.options or {}).items() if np.isscalar(option)}
-    if node.op.kind == "axis" and "axis" in node.options:
+    texts = {key: str(option) for key, option in node.options.items() if np.isscalar(option)}
+    if op_of(node).kind == "axis" and "axis" in node.options:
         terms = array_ops.count(np.asarray(node.saved[1]), node.options["axis"])
         texts["n"] = str(terms - node.options.get("ddof", 0))
-    texts |= {"g": "grad", "y": result, **dict(zip(node.op.input_names, operands))}
+    texts |= {"g": "grad", "y": result, **dict(zip(op_of(node).input_names, operands))}
     return re.sub(r"\{(\w+)\}", lambda field: texts.get(field[1], field[1]), template)
 
 
-def _subscript(part: Any) -> str:
+def _subscript(part: Operand) -> str:
     if isinstance(part, slice):
         ends = ["" if end is None else str(end) for end in (part.start, part.stop, part.step)]
         return ":".join(ends).removesuffix(":")

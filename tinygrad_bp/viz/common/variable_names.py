@@ -1,7 +1,8 @@
-"""The names of the variables that Values were assigned to. Nothing is noted for this while recording.
+"""Naming Values after the user's variables, so that `h = np.tanh(u)` is drawn as "h".
 
-The bytecode after a Value's origin tells where it was stored, even once its function has returned.
-One that was returned or put in a list is looked for among the variables of the calling code.
+It costs nothing while the graph is recorded. A Value knows the instruction that made it, and the bytecode
+that follows tells where it was stored, even once the function has returned, or if it has no source file.
+A Value that was returned or put in a list is looked for among the variables of the calling code.
 """
 
 import dis
@@ -9,17 +10,17 @@ import functools
 import inspect
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice, zip_longest
 from types import CodeType
-from typing import Any
 
 from ...autograd import Value
 from ...autograd.base.call_sites import NUMPY, PACKAGE
+from ...autograd.base.types import Tree
 
 LONGEST_LIST = 1000  # Longer ones hold data, and are not searched.
 STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
-IDLE = ("NOP", "EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN")
+NO_OPS = ("NOP", "EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN")
 READS_TOP = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SPECIAL")
 
 
@@ -46,22 +47,28 @@ def _same_call(a: Value, b: Value) -> bool:
     return a.origin[0] is b.origin[0] and a.origin[1] == b.origin[1]
 
 
-def _is_telling(name: Any) -> bool:
+def _is_public_name(name: object) -> bool:
     return isinstance(name, str) and name.isidentifier() and not name.startswith("_")
 
 
-def _name_at(instructions: Any, code: CodeType, offset: int, is_leaf: bool) -> str | None:
+def _name_at(
+    instructions: Callable[[CodeType], list[dis.Instruction]], code: CodeType, offset: int, is_leaf: bool
+) -> str | None:
     listed = instructions(code)
     at = bisect_right(listed, offset, key=lambda instruction: instruction.offset) - 1
-    at += listed[at].opname == "PRECALL"  # Python 3.11 makes some calls one instruction early.
+    if listed[at].opname == "PRECALL":  # Python 3.11 makes some calls one instruction early.
+        at += 1
     if is_leaf and not _calls_value(listed[:at], listed[at]):
         return None  # `layer = nn.Linear(2, 2)` makes leaves, but `layer` is none of them.
     name = _stored_as(listed, at + 1)
-    return name if _is_telling(name) else None
+    return name if _is_public_name(name) else None
 
 
-def _calls_value(before: list[dis.Instruction], call: Any) -> bool:
-    def start(instruction: Any) -> tuple[int, int]:
+def _calls_value(before: list[dis.Instruction], call: dis.Instruction) -> bool:
+    """Whether the call's source text starts with `Value` or `bp.Value`."""
+
+    def start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+        assert instruction.positions is not None
         return instruction.positions.lineno, instruction.positions.col_offset
 
     return any(load.argval == "Value" and start(load) == start(call) for load in reversed(before))
@@ -74,7 +81,7 @@ def _stored_as(listed: list[dis.Instruction], start: int) -> str | None:
     unpacked = False
     for step, after in zip(listed[start:], listed[start + 1 :]):
         kind, n = step.opname, step.arg or 0
-        if step.offset < resume or kind in IDLE or (unpacked and kind == "UNPACK_SEQUENCE"):
+        if step.offset < resume or kind in NO_OPS or (unpacked and kind == "UNPACK_SEQUENCE"):
             continue
         if kind == "JUMP_FORWARD":
             resume = step.argval
@@ -96,7 +103,8 @@ def _stored_as(listed: list[dis.Instruction], start: int) -> str | None:
             if not (above or only_pushes):
                 return None
             above += dis.stack_effect(step.opcode, step.arg)
-            if above < (kind != "STORE_ATTR"):  # The instruction's result has taken its place.
+            lowest = 0 if kind == "STORE_ATTR" else 1  # Other instructions leave a result on top.
+            if above < lowest:  # It has been used up.
                 return None
     return None
 
@@ -107,9 +115,9 @@ def _held_by_caller() -> Iterator[tuple[int, str]]:
     while frame.f_back and frame.f_code.co_filename.startswith((PACKAGE, NUMPY, functools.__file__)):
         frame = frame.f_back
     call = inspect.getargvalues(frame)
-    arguments = {*call.args, call.varargs, call.keywords}  # These are a helper's words, such as `y`.
+    arguments = {*call.args, call.varargs, call.keywords}  # A helper's own names, such as `y`, say little.
     scopes = dict(frame.f_globals), {name: x for name, x in call.locals.items() if name not in arguments}
-    variables = [pair for scope in scopes for pair in reversed(scope.items()) if _is_telling(pair[0])]
+    variables = [pair for scope in scopes for pair in reversed(scope.items()) if _is_public_name(pair[0])]
     direct = [(x, name) for name, x in variables if issubclass(type(x), Value)]
     listed = [pair for name, x in variables for pair in islice(_items(name, x, 2), LONGEST_LIST)]
     # A weight belongs to its list, not to the loop variable that last held it. A loss is not its log's.
@@ -117,7 +125,7 @@ def _held_by_caller() -> Iterator[tuple[int, str]]:
     return ((id(x), name) for x, name in ranked)
 
 
-def _items(name: str, holder: Any, levels: int) -> Iterator[tuple[Value, str]]:
+def _items(name: str, holder: Tree, levels: int) -> Iterator[tuple[Value, str]]:
     if levels and type(holder) in (list, tuple, dict) and len(holder) <= LONGEST_LIST:
         for key, x in list(holder.items() if type(holder) is dict else enumerate(holder)):
             if type(key) not in (int, str):

@@ -1,20 +1,56 @@
-"""`diagnose`: which checks are made, and in what order."""
+"""`diagnose`, and the list of the checks that it runs.
 
-from collections.abc import Iterator
+To add a check, write a function that yields a `Finding` for each problem, and add a line to `CHECKS`:
+
+    def negative_loss(net: Diagnosis) -> Iterator[Finding]:
+        if net.root.size != 1:
+            raise SkipCheck("pass a loss")
+        if net.value(net.root) < 0:
+            yield Finding.at(net, net.root, "negative", "The loss is negative", "Its cause.", "Its remedy.")
+
+`net` has the graph's nodes, values and gradients (`common/graph_info.py`), its layers and its loss
+(`common/network_info.py`), the `model` and the `optimizer`. Put the function in the module for its subject:
+
+- `computation`: code that runs, but does not compute what was meant
+- `initialization`: bad starting weights, and data in raw units
+- `layers`: saturated and dead units, and vanishing and exploding gradients
+- `training_step`: stale or missing gradients, and the learning rate
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ...autograd import Value
 from ...nn import Module
-from ...optim.optimizer import GradientOptimizer, Optimizer
-from ..common.network_info import NetworkInfo
-from . import computation as mistakes
-from . import initialization as starts
-from . import layers as health
-from . import training_step as updates
-from .findings import Finding, Report
-from .non_finite import faults
+from ...optim.optimizer import Optimizer
+from . import computation, initialization, layers, training_step
+from .findings import Diagnosis, Finding, Report, SkipCheck
+from .non_finite import non_finite_findings
+
+
+class Check(NamedTuple):
+    looks_for: str  # as the report lists it
+    find: Callable[[Diagnosis], Iterable[Finding]]
+    needs_finite_numbers: bool = True  # if so, it is left out once a NaN or an infinity is found
+
+
+# These run in order, after the search for NaN and infinity.
+CHECKS = [
+    Check("probabilities given to a loss that wants logits", computation.probabilities_as_logits),
+    Check("a column broadcast against a vector", computation.column_meets_vector),
+    Check("a softmax or normalisation along the rows", computation.wrong_axis),
+    Check("a prediction made in training mode", computation.prediction_in_training_mode),
+    Check("hidden units that are equal or at zero", initialization.equal_units),
+    Check("saturated or dead layers, and vanishing or exploding gradients", layers.layers_that_cannot_learn),
+    Check("inputs far from unit scale", initialization.unscaled_inputs),
+    Check("a loss far above chance", initialization.loss_above_chance),
+    Check("gradients left over from earlier passes", training_step.leftover_gradients),
+    Check("a learning rate too high or too low", training_step.bad_learning_rate),
+    Check("parameters that get no gradient", training_step.unused_parameters, needs_finite_numbers=False),
+]
 
 
 @np.errstate(all="ignore")
@@ -38,77 +74,30 @@ def diagnose(y: Value, model: Module | None = None, optimizer: Optimizer | None 
         )
     if isinstance(model, Optimizer):
         raise TypeError("diagnose takes the model second. Pass the optimiser as optimizer=.")
-    net, report = NetworkInfo(y, "diagnose", model), Report()
-    report.check("NaN and infinity, in both passes", faults(net))
-    if not report:
-        report.extend(updates.spoilt_gradients(net))
-        _check_the_computation(net, report)
-        _check_the_network(net, report)
-        _check_the_step(net, optimizer, report)
-    report.check("parameters that get no gradient", _unreached(net), "pass model=" * (model is None))
+    net = Diagnosis(y, model, optimizer)
+    report = net.report
+    non_finite = non_finite_findings(net)
+    report.extend(non_finite or training_step.non_finite_grad(net))
+    report.checked.append("NaN and infinity, in both passes")
+    for check in CHECKS:
+        if non_finite and check.needs_finite_numbers:
+            continue
+        try:
+            for finding in check.find(net):
+                report.append(finding)
+        except SkipCheck as reason:
+            report.skipped[check.looks_for] = str(reason)
+        else:
+            report.checked.append(check.looks_for)
+    _merge_scale_into_saturation(report)
     return report
 
 
-def _check_the_computation(net: NetworkInfo, report: Report) -> None:
-    report.check("probabilities given to a loss that wants logits", mistakes.probabilities_as_logits(net))
-    report.check("a column broadcast against a vector", mistakes.column_meets_vector(net))
-    report.check("a softmax or normalisation along the rows", mistakes.normalised_along_rows(net))
-    report.extend(mistakes.softmax_of_one(net))
-    report.check("a prediction made in training mode", mistakes.prediction_in_training_mode(net))
-
-
-def _check_the_network(net: NetworkInfo, report: Report) -> None:
-    report.check("hidden units that are equal or at zero", starts.equal_units(net), _without_gradients(net))
-    unless = _without_gradients(net) or _fits_already(net)
-    layers, inputs = (
-        [] if unless else list(check(net)) for check in (health.ailments, starts.unscaled_inputs)
-    )
-    if inputs and layers and layers[0].kind == "saturated":  # One fault, so one finding.
-        cause = f"{layers[0].cause} {inputs[0].summary}."
-        layers[0], inputs = replace(layers[0], cause=cause, remedy=inputs[0].remedy), []
-    report.check("saturated or dead layers, and vanishing or exploding gradients", layers, unless)
-    report.check("inputs far from unit scale", inputs, unless)
-    # Most other faults make the error large too.
-    errors = [] if report or unless else starts.error_above_chance(net)
-    report.check("a loss far above chance", [*starts.loss_above_chance(net), *errors], unless)
-
-
-def _check_the_step(net: NetworkInfo, optimizer: Optimizer | None, report: Report) -> None:
-    too_early = "call backward() first" * (net.root.grad is None)
-    report.check(
-        "gradients left over from earlier passes", updates.leftover_gradients(net, optimizer), too_early
-    )
-    what = "a learning rate too high or too low"
-    if optimizer is None:
-        report.check(what, [], "pass optimizer=")
-    elif not isinstance(optimizer, GradientOptimizer):
-        report.check(what, [], f"{type(optimizer).__name__} has none")
-    elif net.root.size != 1 or not net.gradients:
-        report.check(what, [], "pass a loss with gradients")
-    elif not any(p in net.gradients for p in optimizer.params):
-        words = (
-            f"None of the optimiser's parameters gets a gradient from {net.name(net.root)}",
-            "It holds other Values, as it does when the model was built again after it.",
-            "Build the optimiser from this model.parameters().",
-        )
-        report.append(Finding.at(net, net.root, "no gradient", *words))
-    else:
-        report.check(what, updates.rate_too_high(net, optimizer))
-        report.extend(updates.rate_too_low(net, optimizer))
-
-
-def _without_gradients(net: NetworkInfo) -> str:
-    return "" if net.gradients else "the result has no gradients"
-
-
-def _fits_already(net: NetworkInfo) -> str:
-    return "the model already fits its data" * net.has_learned
-
-
-def _unreached(net: NetworkInfo) -> Iterator[Finding]:
-    for name, parameter in net.model.named_parameters() if net.model is not None else ():
-        if parameter not in net.gradients:
-            cause, remedy = net.why_no_gradient(parameter)
-            yield Finding.at(
-                net, parameter, "no gradient", f"{name} gets no gradient", f"It {cause}.", remedy
-            )
+def _merge_scale_into_saturation(report: Report) -> None:
+    """Unscaled inputs that saturate a layer are one problem, so they make one finding."""
+    flat = [finding for finding in report if finding.kind in ("saturated", "dead")]
+    scale = next((finding for finding in report if finding.kind == "scale"), None)
+    if scale and flat and flat[0].kind == "saturated":
+        cause = f"{flat[0].cause} {scale.summary}."
+        report[report.index(flat[0])] = replace(flat[0], cause=cause, remedy=scale.remedy)
+        report.remove(scale)

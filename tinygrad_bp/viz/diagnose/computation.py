@@ -1,7 +1,6 @@
-"""Mistakes in what a graph computes: it runs, but it is not what was meant."""
+"""Checks of `diagnose` for code that runs, but does not compute what was meant."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -9,14 +8,14 @@ from ...autograd import Value, array_ops, ops
 from ...autograd.internals.traversal import parents
 from ...nn import Dropout, Module
 from ...nn.logits import REMEDY, adds_up_to_one, in_unit_range, probabilities_behind, unmoved
-from ..common.graph_info import module_calls
-from ..common.network_info import NetworkInfo, is_computed
-from .findings import Finding
+from ..common.network_info import NetworkInfo
+from ..common.nodes import is_computed, module_calls, op_of
+from .findings import Diagnosis, Finding
 
-TOTALS = ("sum", "mean", "norm")
+REDUCTIONS = ("sum", "mean", "norm")
 
 
-def probabilities_as_logits(net: NetworkInfo) -> Iterator[Finding]:
+def probabilities_as_logits(net: Diagnosis) -> Iterator[Finding]:
     for scores in net.classifications:
         if (source := probabilities_behind(scores.node)) is not None:
             best = np.e / (np.e + scores.logits.shape[1] - 1)
@@ -32,12 +31,12 @@ def probabilities_as_logits(net: NetworkInfo) -> Iterator[Finding]:
             return
 
 
-def column_meets_vector(net: NetworkInfo) -> Iterator[Finding]:
-    crossings = {node: sides for node in net.arrays if (sides := _column_and_vector(node))}
+def column_meets_vector(net: Diagnosis) -> Iterator[Finding]:
+    broadcasts = {node: sides for node in net.arrays if (sides := _column_and_vector(node))}
     # A graph that pairs some numbers with themselves is about pairs.
-    about_pairs = {node.shape for node, sides in crossings.items() if _pairs_on_purpose(node, *sides)}
-    for node, (column, vector) in crossings.items():
-        if node.shape not in about_pairs and _is_only_totalled(net, node, set(crossings)):
+    about_pairs = {node.shape for node, sides in broadcasts.items() if _pairs_on_purpose(node, *sides)}
+    for node, (column, vector) in broadcasts.items():
+        if node.shape not in about_pairs and _is_only_reduced(net, node, set(broadcasts)):
             n = len(node)
             yield Finding.at(
                 net,
@@ -52,53 +51,58 @@ def column_meets_vector(net: NetworkInfo) -> Iterator[Finding]:
             return
 
 
-def _column_and_vector(node: Any) -> tuple[int, int] | None:
+def _column_and_vector(node: Value) -> tuple[int, int] | None:
     """The slots of a column and a vector of one length that an op broadcasts against each other."""
-    if node.op.kind != "elementwise" or node.ndim != 2 or (n := len(node)) < 2:
+    if op_of(node).kind != "elementwise" or node.ndim != 2 or len(node) < 2:
         return None
-    shapes = [np.shape(x) for x in node.saved[1:]]
+    n, shapes = len(node), [np.shape(x) for x in node.saved[1:]]
     if (n, 1) in shapes and (n,) in shapes and (n, n) not in shapes:
         return shapes.index((n, 1)), shapes.index((n,))
     return None
 
 
-def _pairs_on_purpose(node: Any, column: int, vector: int) -> bool:
-    made, other = node.inputs[column], node.inputs[vector]
-    if isinstance(made, Value):
-        if made.op is array_ops.index and any(part is None for part in made.options["index"]):
-            return True  # x[:, None] is how pairs are asked for.
-        if isinstance(other, Value) and other.requires_grad and unmoved(made).ndim == 1:
-            return True
-        if isinstance(other, Value) and unmoved(made) is unmoved(other):
-            return True
-    return False
+def _pairs_on_purpose(node: Value, column_slot: int, vector_slot: int) -> bool:
+    column, vector = node.inputs[column_slot], node.inputs[vector_slot]
+    if not isinstance(column, Value):
+        return False
+    if column.op is array_ops.index and any(part is None for part in column.options["index"]):
+        return True  # x[:, None] is how pairs are asked for.
+    if not isinstance(vector, Value):
+        return False
+    return (vector.requires_grad and unmoved(column).ndim == 1) or unmoved(column) is unmoved(vector)
 
 
-def _is_only_totalled(net: NetworkInfo, square: Value, crossings: set[Value]) -> bool:
+def _is_only_reduced(net: NetworkInfo, square: Value, broadcasts: set[Value]) -> bool:
     """Whether nothing ever uses a square as a matrix: it is worked on by the element, and then added up."""
-    squares = set(crossings)
+    squares = set(broadcasts)
     for node in net.nodes:
         if node.inputs and node.shape == square.shape and node.op and node.op.kind == "elementwise":
             whole = [x for x in node.inputs if np.shape(x) == square.shape]
             from_squares = [isinstance(x, Value) and x in squares for x in whole]
-            # A mask comes from comparing, which leaves no trace of what was compared.
-            if whole and all(from_squares[node.op is ops.where :]):
+            if node.op is ops.where:  # Its mask comes from a comparison, which is not recorded.
+                from_squares = from_squares[1:]
+            if whole and all(from_squares):
                 squares.add(node)
     reached = {square}
     for node in net.nodes:
         if node.op and any(x in reached for x in parents(node)):
-            if node not in squares and node.op.name not in TOTALS:
+            if node not in squares and node.op.name not in REDUCTIONS:
                 return False
             if node.size > 1:
                 reached.add(node)
     return True
 
 
-def normalised_along_rows(net: NetworkInfo) -> Iterator[Finding]:
+def wrong_axis(net: Diagnosis) -> Iterator[Finding]:
+    yield from _normalised_along_rows(net)
+    yield from _softmax_of_one(net)
+
+
+def _normalised_along_rows(net: NetworkInfo) -> Iterator[Finding]:
     for node in net.arrays:
         if node in net.gradients and node.size and node not in net.hidden:
             classes = _class_axis(net, node)
-            if classes is None or _weighs_something(net, node):
+            if classes is None or _is_averaging_weights(net, node):
                 continue
             others = [(axis,) for axis in range(node.ndim) if axis != classes] + [tuple(range(node.ndim))]
             wrong = next((axis for axis in others if _is_normalised(net, node, axis)), None)
@@ -118,10 +122,10 @@ def normalised_along_rows(net: NetworkInfo) -> Iterator[Finding]:
             return
 
 
-def softmax_of_one(net: NetworkInfo) -> Iterator[Finding]:
+def _softmax_of_one(net: NetworkInfo) -> Iterator[Finding]:
     for node in net.arrays:
         # Attention over one token is such a softmax too, but it weighs something.
-        if _is_a_sure_class(node) and net.source_layer(node) and not _weighs_something(net, node):
+        if _is_certain_class(node) and net.source_layer(node) and not _is_averaging_weights(net, node):
             yield Finding.at(
                 net,
                 node,
@@ -134,8 +138,8 @@ def softmax_of_one(net: NetworkInfo) -> Iterator[Finding]:
             return
 
 
-def _is_a_sure_class(node: Any) -> bool:
-    """Whether a node is a column of shares that are all 1, or of their logarithms."""
+def _is_certain_class(node: Value) -> bool:
+    """Whether a node is a column of probabilities that are all 1, or of their logarithms."""
     if node.shape[-1] != 1 or not node.size:
         return False
     if node.op is array_ops.log_softmax:
@@ -165,11 +169,10 @@ def _is_normalised(net: NetworkInfo, node: Value, axis: tuple[int, ...]) -> bool
     return is_scores and adds_up_to_one(node, x * x, x, axis)
 
 
-def _weighs_something(net: NetworkInfo, node: Value) -> bool:
+def _is_averaging_weights(net: NetworkInfo, node: Value) -> bool:
     """Whether a node's numbers are the weights of an average, as in attention and pooling."""
     for user, slot in net.uses.get(node, ()):
-        assert user.op is not None
-        if user.op.kind == "product" or (user.op.kind == "move" and _weighs_something(net, user)):
+        if op_of(user).kind == "product" or (op_of(user).kind == "move" and _is_averaging_weights(net, user)):
             return True
         if user.op is ops.multiply:
             other = user.inputs[1 - slot]
@@ -179,7 +182,7 @@ def _weighs_something(net: NetworkInfo, node: Value) -> bool:
     return False
 
 
-def prediction_in_training_mode(net: NetworkInfo) -> Iterator[Finding]:
+def prediction_in_training_mode(net: Diagnosis) -> Iterator[Finding]:
     root = net.root
     if root.grad is not None or not (root.ndim or root.detached_by):
         return  # It is a loss to train on.
@@ -190,7 +193,7 @@ def prediction_in_training_mode(net: NetworkInfo) -> Iterator[Finding]:
         made = [(node.scope[0], node) for node in net.nodes if node.scope and node.inputs]
         used = [(module, node) for module, node in made if module.training or isinstance(module, Dropout)]
     for module, node in used:
-        if _heeds_the_mode(module):
+        if _depends_on_mode(module):
             yield Finding.at(
                 net,
                 node,
@@ -203,8 +206,9 @@ def prediction_in_training_mode(net: NetworkInfo) -> Iterator[Finding]:
             return
 
 
-def _heeds_the_mode(module: Module) -> bool:
+def _depends_on_mode(module: Module) -> bool:
     if isinstance(module, Dropout):
         return module.p > 0
+    # Does any `forward` of its classes read `self.training`?
     codes = [getattr(vars(kind).get("forward"), "__code__", None) for kind in type(module).__mro__]
     return any(code and "training" in code.co_names for code in codes)

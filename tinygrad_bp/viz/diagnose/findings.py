@@ -1,4 +1,4 @@
-"""What `diagnose` reports."""
+"""What a check of `diagnose` is given (a `Diagnosis`), and what it gives back (each `Finding`)."""
 
 import linecache
 from collections.abc import Iterable
@@ -6,10 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...autograd import Value
+from ...autograd.base.types import Operand
+from ...nn import Module
+from ...optim.optimizer import Optimizer
 from ..common import text
 from ..common.graph_info import GraphInfo
+from ..common.network_info import NetworkInfo
 
-LISTED = 10
+MAX_LISTED = 10  # findings in a printed report
 
 
 @dataclass(frozen=True)
@@ -32,23 +36,24 @@ class Finding:
     """The pass in which the problem arises: "forward" or "backward"."""
     index: tuple[int, ...] | None = None
     """The first element that is NaN or infinite."""
-    operands: tuple[Any, ...] = field(default=(), compare=False)
+    operands: tuple[Operand, ...] = field(default=(), compare=False)
     """What the op was given: that element's operands, or whole arrays if it mixes elements."""
 
     @classmethod
-    def at(cls, info: GraphInfo, node: Value, *words: str, **details: Any) -> "Finding":
-        kind, summary, cause, remedy = words
+    def at(
+        cls, info: GraphInfo, node: Value, kind: str, summary: str, cause: str, remedy: str, **details: Any
+    ) -> "Finding":
+        """A finding about `node`, which gives it its name, op and source line."""
         op = node.op.name if node.op else None
         file, line = node.source
         return cls(kind, summary, cause, remedy, node, info.name(node), op, file, line, **details)
 
     def __str__(self) -> str:
-        code = linecache.getline(self.file, self.line).strip()
-        return text.printable(
-            f"{self.summary}\n  at     {self.file}:{self.line}\n"
-            + f"         {code}\n" * bool(code)
-            + f"  cause  {self.cause}\n  fix    {self.remedy}"
-        )
+        lines = [self.summary, f"  at     {self.file}:{self.line}"]
+        if code := linecache.getline(self.file, self.line).strip():
+            lines.append(f"         {code}")
+        lines += [f"  cause  {self.cause}", f"  fix    {self.remedy}"]
+        return text.printable("\n".join(lines))
 
 
 class Report(list[Finding]):
@@ -59,21 +64,39 @@ class Report(list[Finding]):
         self.checked: list[str] = []
         self.skipped: dict[str, str] = {}  # what was not checked, and why or what it takes
 
-    def check(self, what: str, findings: Iterable[Finding], unless: str = "") -> None:
-        """Add what one check finds, or else the reason why it does not apply."""
-        if unless:
-            self.skipped[what] = unless
-        else:
-            self.checked.append(what)
-            self.extend(findings)
-
     def __repr__(self) -> str:
         if not self:
             lines = ["No problems found. Checked for:", *(f"  {what}" for what in self.checked)]
-            lines += ["Not checked:"] * bool(self.skipped)
-            return "\n".join(lines + [f"  {what} ({why})" for what, why in self.skipped.items()])
-        more = [f"… and {len(self) - LISTED:,} more findings."] * (len(self) > LISTED)
-        return text.printable("\n\n".join([*map(str, self[:LISTED]), *more]))
+            if self.skipped:
+                lines += ["Not checked:", *(f"  {what} ({why})" for what, why in self.skipped.items())]
+            return "\n".join(lines)
+        paragraphs = [str(finding) for finding in self[:MAX_LISTED]]
+        if len(self) > MAX_LISTED:
+            paragraphs.append(f"… and {len(self) - MAX_LISTED:,} more findings.")
+        return text.printable("\n\n".join(paragraphs))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))  # IPython would otherwise show it as a plain list.
+
+
+class Diagnosis(NetworkInfo):
+    """One call of `diagnose`: the graph read as a network, the optimiser, and the report so far."""
+
+    def __init__(self, root: Value, model: Module | None, optimizer: Optimizer | None) -> None:
+        super().__init__(root, "diagnose", model)
+        self.optimizer = optimizer
+        self.report = Report()
+
+    def skip_without_gradients(self) -> None:
+        if not self.gradients:
+            raise SkipCheck("the result has no gradients")
+
+    def skip_if_trained(self) -> None:
+        """For rules of thumb about how training starts. A network that fits may break them all."""
+        self.skip_without_gradients()
+        if self.has_learned:
+            raise SkipCheck("the model already fits its data")
+
+
+class SkipCheck(Exception):
+    """Raised by a check that does not apply. The report gives the message as the reason."""

@@ -1,60 +1,44 @@
-"""Trouble that finite numbers can hide: flat activations, and gradients that shrink or grow by the layer."""
+"""Checks of `diagnose` for saturated and dead layers, and for vanishing and exploding gradients."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from ...autograd import Value, ops
+from ...autograd.base.types import Operand
 from ...autograd.internals.traversal import parents
 from ..common import text
 from ..common.network_info import NetworkInfo
-from .findings import Finding
+from ..common.nodes import op_of
+from .findings import Diagnosis, Finding
 
-ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu)
 FLAT = 0.01  # of an activation's steepest slope
-DEEPEST = 200  # More layers than this are steps of a recurrence.
+MAX_DEPTH = 200  # More layers than this are steps of a recurrence.
 VANISHING, EXPLODING = 1e-4, 1e3  # the first layer's gradient over the last one's
 
 
-def ailments(net: NetworkInfo) -> list[Finding]:
-    """What is wrong with a network's layers."""
-    activations = by_depth(net, [node for node in net.nodes if node.op in ACTIVATIONS])
-    products = by_depth(net, net.products)
-    layers = products if len(products) > 2 else [[node.inputs[0] for node in layer] for layer in activations]
-    return [*_flat_layers(net, activations), *_drift(net, layers)]
-
-
-def by_depth(net: NetworkInfo, chosen: list[Value]) -> list[list[Value]]:
-    """Nodes as layers, by how many of them lie before each. A scalar network has one node per neuron."""
-    members = {node for node in chosen if node in net.gradients and node.inputs}
-    depths: dict[Value, int] = {}
-    layers = defaultdict(list)
-    for node in net.nodes if members else ():
-        depth = 0
-        for x in node.inputs:
-            if isinstance(x, Value) and depths[x] > depth:
-                depth = depths[x]
-        if node in members:
-            layers[depth].append(node)
-            depth += 1
-        depths[node] = depth
-    return list(layers.values())
+def layers_that_cannot_learn(net: Diagnosis) -> Iterator[Finding]:
+    net.skip_if_trained()
+    yield from _flat_layers(net, net.activation_layers)
+    layers = net.by_depth(net.products)
+    if len(layers) <= 2:  # The weights may be scalars, so go by what the activations are given.
+        layers = [[node.inputs[0] for node in layer] for layer in net.activation_layers]
+    yield from _vanishing_or_exploding(net, layers)
 
 
 def _flat_layers(net: NetworkInfo, layers: list[list[Value]]) -> Iterator[Finding]:
-    groups: dict[tuple[Any, ...], list[Value]] = defaultdict(list)
+    groups: dict[tuple[object, ...], list[Value]] = defaultdict(list)
     for depth, layer in enumerate(layers):
         for node in layer:
-            if len(layers) <= DEEPEST and node.size > 1:
+            if len(layers) <= MAX_DEPTH and node.size > 1:
                 groups[node.op, depth, node.origin[:2], id(node.scope and node.scope[0])].append(node)
             else:  # One number says little, as does one link of a long chain: judge them together.
                 groups[node.op, depth if len(layer) > 3 else len(layers) - 1].append(node)
-    for (op, depth, *_), nodes in groups.items():
-        is_output = depth == len(layers) - 1 and not _feeds_weights(net, nodes[0])
-        finding = (_dead if op is ops.relu else _saturated)(net, nodes, is_output)
-        if finding:
+    for (op, layer_index, *_), nodes in groups.items():
+        is_output = layer_index == len(layers) - 1 and not _feeds_weights(net, nodes[0])
+        judge = _dead if op is ops.relu else _saturated
+        if finding := judge(net, nodes, is_output):
             yield finding
 
 
@@ -62,28 +46,29 @@ def _feeds_weights(net: NetworkInfo, node: Value) -> bool:
     return any(x is node for product in net.products for x in product.inputs)
 
 
-def _weights_before(node: Any) -> Any:
+def _weights_before(node: Value) -> Value | None:
     """The product whose result, with a bias perhaps, an activation is applied to."""
     x = node.inputs[0]
-    candidates: list[Any] = parents(x) if x.op is ops.add else [x]
+    candidates = parents(x) if x.op is ops.add else [x]
     return next((p for p in candidates if p.inputs and p.op.kind == "product"), None)
 
 
-def _joined(arrays: list[Any]) -> np.ndarray:
+def _joined(arrays: list[Operand]) -> np.ndarray:
     return np.concatenate(arrays, axis=None)
 
 
-def _saturated(net: NetworkInfo, nodes: list[Any], is_output: bool) -> Finding | None:
-    node, (rule,) = nodes[0], nodes[0].op.rules
+def _saturated(net: NetworkInfo, nodes: list[Value], is_output: bool) -> Finding | None:
+    node, op = nodes[0], op_of(nodes[0])
+    (rule,) = op.rules
     y, x = (_joined([n.saved[i] for n in nodes]) for i in (0, 1))
-    flat = rule(1, y, x) < FLAT * rule(1, node.op.forward(0.0), 0.0)
+    flat = rule(1, y, x) < FLAT * rule(1, op.forward(0.0), 0.0)
     if not flat.size or flat.mean() < (0.8 if flat.size >= 32 else 1):
         return None
     # A confident output is flat too, but its gradient does not try to pull it back.
     pulled_back = flat & (np.sign(_joined([net.gradients[n] for n in nodes])) == np.sign(x))
     if is_output and node.op is ops.sigmoid and pulled_back.mean() < 0.2:
         return None
-    # Many units on one input share out its range, so each is flat for most samples by design.
+    # Many units on one input divide its range between them, so each is flat for most samples by design.
     product = _weights_before(node)
     one_input = product is not None and np.shape(product.saved[1])[-1:] == (1,)
     if one_input and (~flat).mean() * node.shape[-1] >= 2:
@@ -99,7 +84,7 @@ def _saturated(net: NetworkInfo, nodes: list[Any], is_output: bool) -> Finding |
     )
 
 
-def _dead(net: NetworkInfo, nodes: list[Any], is_output: bool) -> Finding | None:
+def _dead(net: NetworkInfo, nodes: list[Value], is_output: bool) -> Finding | None:
     node = nodes[0]
     if is_output and _weights_before(node) is None and not node.scope:
         return None  # a hinge or a penalty, which is meant to reach zero
@@ -125,7 +110,7 @@ def _dead(net: NetworkInfo, nodes: list[Any], is_output: bool) -> Finding | None
     )
 
 
-def _drift(net: NetworkInfo, layers: list[list[Value]]) -> Iterator[Finding]:
+def _vanishing_or_exploding(net: NetworkInfo, layers: list[list[Value]]) -> Iterator[Finding]:
     sizes = np.array([max([text.magnitude(net.gradients[n]) for n in layer]) for layer in layers])
     reached = np.flatnonzero((sizes > 0) & np.isfinite(sizes))
     if len(reached) < 3:

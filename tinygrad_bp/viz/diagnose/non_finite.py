@@ -1,26 +1,27 @@
-"""The origins of NaN and infinity, put into words."""
+"""Findings about NaN and infinity: the cause and the remedy for each origin that `origins.py` finds."""
 
 import re
-from typing import Any
 
 import numpy as np
 
 from ...autograd import Value
+from ...autograd.base.types import Operand
 from ..common import text
-from ..common.graph_info import GraphInfo, place
+from ..common.graph_info import GraphInfo
+from ..common.nodes import has_inputs, location, op_of
 from .findings import Finding
 from .origins import SKIP_MINUS_INF, Origin, is_elementwise, origins
 
-POSITIVE = "Keep the input above zero, as with np.maximum(x, 1e-12), or find out why it is not."
-SMALLER = "Scale the data to about ±1, start from smaller weights, or lower the learning rate."
+KEEP_POSITIVE = "Keep the input above zero, as with np.maximum(x, 1e-12), or find out why it is not."
+SCALE_DOWN = "Scale the data to about ±1, start from smaller weights, or lower the learning rate."
 
 
-def faults(info: GraphInfo) -> list[Finding]:
+def non_finite_findings(info: GraphInfo) -> list[Finding]:
     """One finding for each line of code at which a NaN or an infinity began."""
-    first: dict[Any, Origin] = {}
+    first: dict[object, Origin] = {}
     for origin in origins(info):
         node = origin.node
-        which = origin.slot if node.inputs else info.paths.get(id(node))
+        which = origin.slot if node.inputs else info.module_paths.get(id(node))
         first.setdefault((node.op, node.origin[:2], origin.phase, which), origin)
     return [_finding(info, origin) for origin in first.values()]
 
@@ -34,17 +35,19 @@ def _finding(info: GraphInfo, origin: Origin) -> Finding:
     index = tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
     bad = np.asarray(numbers)[index]
     if given and bad == -np.inf and nan_at is not None and nan_at.op and nan_at.op.name in SKIP_MINUS_INF:
-        # Masking with -inf is meant. Masking a whole row is the fault.
+        # Masking with -inf is meant. Masking a whole row is the mistake.
         return _finding(info, Origin(nan_at, phase, np.isnan(nan_at.saved[0])))
     operands = node.saved[1:] if node.inputs else ()
     if operands and is_elementwise(node) and mask.shape == node.shape:
         operands = tuple(np.broadcast_to(x, mask.shape)[index].item() for x in operands)
     call = text.formula(node, [text.term(x) for x in operands[: text.LISTED + 1]]) if operands else ""
-    call = re.sub(r"^(\w+)\(\((.*)\)\)$", r"\1(\2)", call) if len(operands) == 1 else call
+    if len(operands) == 1:  # log((-1)) reads better as log(-1).
+        call = re.sub(r"^(\w+)\(\((.*)\)\)$", r"\1(\2)", call)
 
     if given:
-        name = info.name(node) if slot is None else info.operand(node, slot)
-        where = name if slot is None else f"the {name if index else 'constant'} given to {info.name(node)}"
+        where = info.name(node)
+        if slot is not None:
+            where = f"the {info.operand(node, slot) if index else 'constant'} given to {where}"
         cause, remedy = _why_given(info, node)
         if bad == -np.inf and nan_at is not None and getattr(nan_at.op, "name", "") == "*":
             remedy = "A mask of -inf times 0 is NaN. Mask that factor too: np.where(mask, log_p, 0) * p."
@@ -52,7 +55,7 @@ def _finding(info: GraphInfo, origin: Origin) -> Finding:
         where = f"{info.name(node)}: {call} = {text.number(bad)}"
         cause, remedy = _why_rounded_to_zero(node, operands) or _why_forward(node, operands, bad)
     else:
-        sent = info.gradients[node] if slot is None else info.chain_steps(node)[slot].share
+        sent = info.gradients[node] if slot is None else info.chain_steps(node)[slot].contribution
         bad = np.asarray(sent)[~np.isfinite(sent)][0]
         g = text.brief(np.asarray(info.gradients[node])[index])
         where = info.name(node)
@@ -64,7 +67,7 @@ def _finding(info: GraphInfo, origin: Origin) -> Finding:
     if mask.size > 1:
         summary += f", at element {list(index)} ({mask.sum():,} of {mask.size:,} affected)"
     if nan_at is not None:
-        cause += f" It became NaN in {info.formula(nan_at)}, at {place(nan_at)}."
+        cause += f" It became NaN in {info.formula(nan_at)}, at {location(nan_at)}."
     kind = "nan" if bad != bad else "inf"
     return Finding.at(info, node, kind, summary, cause, remedy, phase=phase, index=index, operands=operands)
 
@@ -75,7 +78,7 @@ def _why_given(info: GraphInfo, node: Value) -> tuple[str, str]:
         return f"The steps before {reason} were not recorded.", f"Compute it without {reason}, and ask again."
     if info.role(node) == "parameter":
         return (
-            "The parameter was already so before this pass: an earlier update or its start spoilt it.",
+            "The parameter was already so before this pass: an earlier update or its start broke it.",
             "Start afresh with a lower learning rate, and diagnose the first loss that goes wrong.",
         )
     return (
@@ -84,22 +87,23 @@ def _why_given(info: GraphInfo, node: Value) -> tuple[str, str]:
     )
 
 
-def _why_rounded_to_zero(node: Any, operands: tuple[Any, ...]) -> tuple[str, str] | None:
+def _why_rounded_to_zero(node: Value, operands: tuple[Operand, ...]) -> tuple[str, str] | None:
     """For a logarithm of zero or a division by it, where that zero should have been a tiny number."""
-    if node.op.name not in ("log", "/") or operands[-1] != 0:
+    if op_of(node).name not in ("log", "/") or operands[-1] != 0:
         return None
     source = node.inputs[-1]
-    while getattr(source, "inputs", ()) and source.op.name in ("sum", "mean", "*", "index", "@"):
-        source = next((x for x in source.inputs if getattr(x, "inputs", ())), None)
-    if not getattr(source, "inputs", ()):
+    while has_inputs(source) and op_of(source).name in ("sum", "mean", "*", "index", "@"):
+        source = next(filter(has_inputs, source.inputs), None)
+    if not has_inputs(source):
         return None
-    if source.op.name in ("exp", "softmax", "sigmoid") and not np.all(source.saved[0]):
+    source_op = op_of(source).name
+    if source_op in ("exp", "softmax", "sigmoid") and not np.all(source.saved[0]):
         return (
-            f"Underflow: {source.op.name} gave a number too small for {node.dtype}, which became 0.",
+            f"Underflow: {source_op} gave a number too small for {node.dtype}, which became 0.",
             "Stay in logarithms: use bp.logsumexp, bp.log_softmax, or a loss that takes logits.",
         )
-    inner: Any = source.inputs[-1] if source.op.name == "-" else None
-    if getattr(inner, "inputs", ()) and inner.op.name in ("sigmoid", "softmax", "clip", "tanh"):
+    inner = source.inputs[-1] if source_op == "-" else None
+    if has_inputs(inner) and op_of(inner).name in ("sigmoid", "softmax", "clip", "tanh"):
         return (
             f"A number near 1 was rounded to exactly 1 in {node.dtype}, so subtracting it left 0.",
             "Use nn.binary_cross_entropy_with_logits, or write log(1 - sigmoid(x)) as -bp.softplus(x).",
@@ -107,15 +111,15 @@ def _why_rounded_to_zero(node: Any, operands: tuple[Any, ...]) -> tuple[str, str
     return None
 
 
-def _why_forward(node: Any, operands: tuple[Any, ...], result: Any) -> tuple[str, str]:
-    op, a, b = node.op.name, operands[0], operands[-1]
+def _why_forward(node: Value, operands: tuple[Operand, ...], result: Operand) -> tuple[str, str]:
+    op, a, b = op_of(node).name, operands[0], operands[-1]
     if op in ("log", "log1p", "log2", "log10"):
         return (
             "The logarithm of a negative number is not real." if result != result else "log(0) is -inf.",
-            f"{POSITIVE} For probabilities, give the scores to nn.cross_entropy or use log_softmax.",
+            f"{KEEP_POSITIVE} For probabilities, give the scores to nn.cross_entropy or use log_softmax.",
         )
     if op == "sqrt" or (op == "**" and result != result):
-        return "A root or fractional power of a negative number is not real.", POSITIVE
+        return "A root or fractional power of a negative number is not real.", KEEP_POSITIVE
     if (op == "/" and b == 0) or (op == "**" and a == 0):
         return (
             "0 / 0 has no value." if result != result else "It is a division by zero.",
@@ -130,28 +134,28 @@ def _why_forward(node: Any, operands: tuple[Any, ...], result: Any) -> tuple[str
             f"{op} divides by the count less ddof, which is 0 here.",
             "Give it more numbers, or use ddof=0.",
         )
-    if result != result and node.op.kind == "elementwise":
+    if result != result and op_of(node).kind == "elementwise":
         return f"{op} is not defined for these operands.", "Keep them in its domain, as with np.clip."
     overflow = f"Overflow: {node.dtype} holds nothing beyond {text.number(np.finfo(node.dtype).max)}."
     if op == "exp":
         return overflow, "Use softmax, logsumexp, sigmoid or softplus, or subtract the maximum before exp."
-    if np.isinf(result) and node.op.kind == "elementwise" and max(map(text.magnitude, operands)) <= 1:
+    if np.isinf(result) and op_of(node).kind == "elementwise" and max(map(text.magnitude, operands)) <= 1:
         return f"{op} is infinite at this point.", "Keep the operands away from it, as with np.clip."
-    return overflow, SMALLER
+    return overflow, SCALE_DOWN
 
 
 def _why_backward(info: GraphInfo, origin: Origin) -> tuple[str, str]:
-    node: Any = origin.node
+    node = origin.node
     if origin.slot is None and node is info.root:
         return "The gradient that it was given is not finite.", "Diagnose the final loss, or check the seed."
     if origin.slot is not None and text.magnitude(info.gradients[node]) < np.finfo(node.dtype).max ** 0.5:
         rule = text.slope(node, origin.slot, info.name(node), info.operands(node))
         cause = f"Its value is finite here, but its slope{f', {rule},' if rule else ''} is not."
-        if node.op.name == "**" and origin.slot == 1:
+        if op_of(node).name == "**" and origin.slot == 1:
             return cause, "A power has a slope by its exponent only for a positive base. Use abs(base)."
-        if node.op.name in ("sqrt", "**"):
+        if op_of(node).name in ("sqrt", "**"):
             return cause, "Keep the input away from zero, as in np.sqrt(x + 1e-12)."
-        if not node.op.module.startswith("tinygrad_bp."):
-            return cause, f"Check the derivative rule of {node.op.name} at these operands."
+        if not op_of(node).built_in:
+            return cause, f"Check the derivative rule of {op_of(node).name} at these operands."
         return cause, "Keep the operands a small margin, such as 1e-7, away from this point."
-    return f"The gradient grew on its way back until it overflowed {node.dtype}.", SMALLER
+    return f"The gradient grew on its way back until it overflowed {node.dtype}.", SCALE_DOWN

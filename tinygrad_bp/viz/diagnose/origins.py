@@ -1,24 +1,29 @@
 """Following NaN and infinity back to where they began, element by element.
 
-Only harm is followed: a non-finite element of the result, or of a leaf's gradient. So a value that a
-mask discards is never met. A "mask" below marks elements of an array; for a scalar it is just True.
+The search starts from the non-finite elements of the result, or of a leaf's gradient, so it never meets a NaN
+that `np.where` discards. A mask marks the elements of an array that are being followed; a scalar's is True.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...autograd import Value, array_ops, ops
 from ...autograd.array_ops import SparseGrad
 from ...autograd.backward import unbroadcast
+from ...autograd.base.types import Operand
 from ...autograd.internals.nan_safe import contributions
 from ..common.graph_info import GraphInfo
+from ..common.nodes import op_of
 
 # To these ops, a score of -inf means "leave me out".
 SKIP_MINUS_INF = {"softmax", "log_softmax", "logsumexp", "cross_entropy", "max", "maximum"}
 SELECTING = (ops.where, ops.maximum, ops.minimum)
+
+
+Mask: TypeAlias = Operand  # a boolean array, a bool, or a SparseGrad for a few picked elements
 
 
 class Origin(NamedTuple):
@@ -26,29 +31,29 @@ class Origin(NamedTuple):
 
     node: Value
     phase: str  # "forward" or "backward"
-    mask: Any  # the elements: of the node, or of its input if that is a plain constant
-    slot: int | None = None  # that constant input, or in the backward pass the input whose share is bad
+    mask: Mask  # the elements: of the node, or of its input if that is a plain constant
+    slot: int | None = None  # that constant input, or in the backward pass the input with the bad gradient
     nan_at: Value | None = None  # where an infinity later turned into NaN
 
 
 @np.errstate(all="ignore")
 def origins(info: GraphInfo) -> list[Origin]:
-    """The origins of all harm, earliest first. Gradients are looked at once the result is finite."""
-    harm = ~np.isfinite(info.value(info.root))
-    suspects = {info.root: harm} if harm.any() else {}
+    """The origins of the NaNs and infinities, earliest first. Gradients count if the result is finite."""
+    marked = ~np.isfinite(info.value(info.root))
+    suspects = {info.root: marked} if marked.any() else {}
     backward = [] if suspects else list(_backward(info, suspects))
     return list(_forward(info, suspects))[::-1] + backward
 
 
-def _bad(x: Any) -> Any:
+def _not_finite(x: Operand) -> Mask:
     return not math.isfinite(x) if isinstance(x, float | int) else ~np.isfinite(x)
 
 
-def _any(mask: Any) -> Any:
+def _any(mask: Mask) -> Mask:
     return mask.any() if type(mask) is np.ndarray else mask
 
 
-def _mark(masks: dict[Value, Any], node: Value, mask: Any) -> None:
+def _mark(masks: dict[Value, Mask], node: Value, mask: Mask) -> None:
     if type(mask) is SparseGrad:  # Marked in place, so that n picks from an array cost n, not n².
         if node not in masks:
             masks[node] = np.zeros(node.shape, bool)
@@ -58,25 +63,23 @@ def _mark(masks: dict[Value, Any], node: Value, mask: Any) -> None:
         masks[node] = masks[node] | mask if node in masks else mask
 
 
-def _forward(info: GraphInfo, masks: dict[Value, Any]) -> Iterator[Origin]:
+def _forward(info: GraphInfo, masks: dict[Value, Mask]) -> Iterator[Origin]:
     nan_at: dict[Value, Value | None] = {}
     for node in reversed(info.nodes):
         mask = masks.pop(node, None)
         if mask is None:
             continue
-        turned = nan_at.get(node)
+        became_nan_at = nan_at.get(node)
         if not node.inputs:
-            yield Origin(node, "forward", mask, None, turned)
+            yield Origin(node, "forward", mask, None, became_nan_at)
             continue
-        culprits, fresh = _culprits(node, mask)
-        if _any(fresh):
-            yield Origin(node, "forward", fresh, None, turned)
-        for slot, elements in culprits:
+        bad_inputs, began_here = _non_finite_inputs(node, mask)
+        if _any(began_here):
+            yield Origin(node, "forward", began_here, None, became_nan_at)
+        for slot, elements in bad_inputs:
             x, y, parent = node.saved[slot + 1], node.saved[0], node.inputs[slot]
-            turns = (
-                type(elements) is not SparseGrad and not _any(elements & (x != x)) and _any(mask & (y != y))
-            )
-            later = node if turns else turned
+            is_inf = type(elements) is not SparseGrad and not _any(elements & (x != x))
+            later = node if is_inf and _any(mask & (y != y)) else became_nan_at
             if isinstance(parent, Value):
                 _mark(masks, parent, elements)
                 if later is not None:
@@ -85,16 +88,16 @@ def _forward(info: GraphInfo, masks: dict[Value, Any]) -> Iterator[Origin]:
                 yield Origin(node, "forward", elements, slot, later)
 
 
-def _culprits(node: Any, mask: Any) -> tuple[list[tuple[int, Any]], Any]:
+def _non_finite_inputs(node: Value, mask: Mask) -> tuple[list[tuple[int, Mask]], Mask]:
     """The non-finite input elements behind the marked ones, and the marked ones that have none."""
-    op, operands = node.op, node.saved[1:]
-    found: list[tuple[int, Any]]
+    op, operands = op_of(node), node.saved[1:]
+    found: list[tuple[int, Mask]]
     if isinstance(node.saved[0], float) and op.kind == "elementwise" and op not in SELECTING:
         found = [(slot, True) for slot, x in enumerate(operands) if not math.isfinite(x)]
         return found, not found
     if op.kind == "move":
         found = [
-            (slot, read if type(read) is SparseGrad else read & _bad(operands[slot]))
+            (slot, read if type(read) is SparseGrad else read & _not_finite(operands[slot]))
             for slot, read in enumerate(_read_by(node, mask))
             if type(read) is SparseGrad or _any(read)
         ]
@@ -104,11 +107,11 @@ def _culprits(node: Any, mask: Any) -> tuple[list[tuple[int, Any]], Any]:
             taken = [mask & False, mask & (operands[0] != 0), mask & (operands[0] == 0)]
         elif op in SELECTING:
             taken = [mask & ((x == node.saved[0]) | (x != x)) for x in operands]
-        hit = [used & _bad(x) for used, x in zip(taken, operands)]
-        found = [(slot, _shrunk(h, operands[slot])) for slot, h in enumerate(hit) if _any(h)]
+        hit = [used & _not_finite(x) for used, x in zip(taken, operands)]
+        found = [(slot, _unbroadcast_mask(h, operands[slot])) for slot, h in enumerate(hit) if _any(h)]
         return found, mask & ~np.any(hit, axis=0)
     else:
-        found = [(slot, read & _bad(operands[slot])) for slot, read in enumerate(_read_by(node, mask))]
+        found = [(slot, read & _not_finite(operands[slot])) for slot, read in enumerate(_read_by(node, mask))]
         if op.name in SKIP_MINUS_INF:
             worse = [(slot, elements & (operands[slot] != -np.inf)) for slot, elements in found]
             found = worse if any(_any(elements) for _, elements in worse) else found
@@ -116,22 +119,22 @@ def _culprits(node: Any, mask: Any) -> tuple[list[tuple[int, Any]], Any]:
     return found, mask & (not found)
 
 
-def is_elementwise(node: Any) -> bool:
+def is_elementwise(node: Value) -> bool:
     """Whether an op is of that kind and the shapes bear it out: a user's op has the kind by default."""
     result = np.shape(node.saved[0])
-    return node.op.kind == "elementwise" and all(
+    return op_of(node).kind == "elementwise" and all(
         np.ndim(x) <= len(result) and all(n in (1, m) for n, m in zip(np.shape(x)[::-1], result[::-1]))
         for x in node.saved[1:]
     )
 
 
-def _shrunk(mask: Any, x: Any) -> Any:
+def _unbroadcast_mask(mask: Mask, x: Operand) -> Mask:
     return mask > 0 if np.shape(mask) == np.shape(x) else unbroadcast(mask, np.shape(x)) > 0
 
 
-def _read_by(node: Any, mask: Any) -> list[Any]:
+def _read_by(node: Value, mask: Mask) -> list[Mask]:
     """For each input, the elements that the marked elements of the result were computed from."""
-    op, (y, *operands), options = node.op, node.saved, node.options or {}
+    op, (y, *operands), options = op_of(node), node.saved, node.options
     if op.kind == "axis" and np.ndim(operands[0]):
         x, axis = operands[0], options["axis"]
         rows = np.any(mask, axis, keepdims=True) if np.ndim(y) == x.ndim else np.expand_dims(mask, axis)
@@ -143,57 +146,63 @@ def _read_by(node: Any, mask: Any) -> list[Any]:
     if op.kind == "product":
         operands = [np.ones(np.shape(x)) for x in operands]
     sent = [rule and rule(g, y, *operands, **options) for rule in op.rules]
-    return [
-        np.False_ if share is None else share if type(share) is SparseGrad else _shrunk(share, x)
-        for share, x in zip(sent[0] if op.variadic else sent, operands)
-    ]
+    masks: list[Mask] = []
+    for grad, x in zip(sent[0] if op.variadic else sent, operands):
+        if grad is None:
+            masks.append(np.False_)
+        else:
+            masks.append(grad if type(grad) is SparseGrad else _unbroadcast_mask(grad, x))
+    return masks
 
 
-def _backward(info: GraphInfo, suspects: dict[Value, Any]) -> Iterator[Origin]:
+def _backward(info: GraphInfo, suspects: dict[Value, Mask]) -> Iterator[Origin]:
     """Trace bad gradients from the leaves up. Those due to a non-finite value add it to `suspects`."""
     gradients = info.gradients
-    masks = {x: bad for x, g in gradients.items() if not x.inputs and _any(bad := _bad(g))}
+    masks = {x: bad for x, g in gradients.items() if not x.inputs and _any(bad := _not_finite(g))}
+    if not masks:
+        return
     explained = set()
-    node: Any
-    for node in info.nodes if masks else ():
+    for node in info.nodes:
         slots = [slot for slot, x in enumerate(node.inputs) if isinstance(x, Value) and x in masks]
         if not slots or node not in gradients:
             continue
-        g, op = gradients[node], node.op
-
-        if isinstance(g, float) and op not in SELECTING and op.kind == "elementwise" and _bad(g):
+        g, op = gradients[node], op_of(node)
+        if isinstance(g, float) and op not in SELECTING and op.kind == "elementwise" and _not_finite(g):
             masks[node] = True
             explained.update([node.inputs[slot] for slot in slots])
             continue
-        if op is array_ops.index:  # Spelling out each pick's share would make n picks cost n².
-            if _any(passed := op.forward(np.asarray(masks[node.inputs[0]]), **node.options) & _bad(g)):
+        if op is array_ops.index:  # Spelling out each pick's gradient would make n picks cost n².
+            if _any(passed := op.forward(np.asarray(masks[node.inputs[0]]), **node.options) & _not_finite(g)):
                 masks[node] = passed
                 explained.add(node.inputs[0])
             continue
-        shares = contributions(node, g)
+        sent = contributions(node, g)
         for slot in slots:
-            if shares[slot] is None or not _any(harm := masks[node.inputs[slot]] & _bad(shares[slot])):
+            if sent[slot] is None:
+                continue
+            marked = masks[node.inputs[slot]] & _not_finite(sent[slot])
+            if not _any(marked):
                 continue
             explained.add(node.inputs[slot])
-            senders = _senders(node, slot, harm, g)
-            if _any(passed := senders & _bad(g)):
+            senders = _senders(node, slot, marked, g)
+            if _any(passed := senders & _not_finite(g)):
                 _mark(masks, node, passed)
-            elif _any(spoilt := senders & _bad(node.saved[0])):
-                _mark(suspects, node, spoilt)
-            elif any(isinstance(node.inputs[i], Value) for i, _ in _culprits(node, senders)[0]):
+            elif _any(bad_values := senders & _not_finite(node.saved[0])):
+                _mark(suspects, node, bad_values)
+            elif any(isinstance(node.inputs[i], Value) for i, _ in _non_finite_inputs(node, senders)[0]):
                 _mark(suspects, node, senders)
             else:
                 yield Origin(node, "backward", senders, slot)
     for node, mask in masks.items():
-        if node not in explained:  # The seed itself, or finite shares whose sum overflowed.
+        if node not in explained:  # The seed itself, or finite contributions whose sum overflowed.
             yield Origin(node, "backward", mask)
 
 
-def _senders(node: Any, slot: int, harm: Any, g: Any) -> Any:
+def _senders(node: Value, slot: int, marked: Mask, g: Operand) -> Mask:
     """The elements of `node` whose gradient went to the marked elements of one input."""
-    op, options = node.op, node.options or {}
+    op, options = op_of(node), node.options
     if not op.variadic and is_elementwise(node):
-        return harm & _bad(op.rules[slot](g, *node.saved, **options)) & (g != 0)
+        return marked & _not_finite(op.rules[slot](g, *node.saved, **options)) & (g != 0)
     if op.kind == "move" and len(node.inputs) == 1:
-        return op.forward(np.asarray(harm, float), **options) > 0
+        return op.forward(np.asarray(marked, float), **options) > 0
     return g != 0

@@ -1,4 +1,4 @@
-"""`draw`."""
+"""`draw`: a picture of a recorded graph. This module chooses how much of the graph to show."""
 
 import functools
 import os
@@ -11,9 +11,9 @@ from ...autograd import Value
 from ...saving.atomic import write
 from ..common.graph_info import GraphInfo
 from ..diagnose.checks import diagnose
-from ..diagnose.findings import LISTED
-from ..diagnose.non_finite import faults
-from .folding import choices, to_depth
+from ..diagnose.findings import MAX_LISTED
+from ..diagnose.non_finite import non_finite_findings
+from .folding import fold_to_depth, ways_to_fold
 from .outline import Outline
 from .row_layout import RowLayout
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import graphviz
 
 PICTURE_NODES, PAGE_NODES = 200, 1000
-MOST_CROSSINGS = 20_000  # Graphviz takes seconds over these, and many minutes over ten times as many.
+MAX_CROSSINGS = 20_000  # Graphviz takes seconds over these, and many minutes over ten times as many.
 
 
 @np.errstate(all="ignore")
@@ -51,8 +51,9 @@ def draw(
     `depth` folds modules into single boxes: 0 the model, 1 its layers, None nothing, and "auto" as little
     as makes the picture fit a slide. `gradients=False` shows the forward pass alone, and `chain_rule=False`
     leaves the edges bare. A graph of more than `max_nodes`, 200 for a picture and 1,000 for the page, is
-    summarised: the nodes nearest to `y`, and the way to any fault.
+    summarised: the nodes nearest to `y`, and the path to any finding.
     """
+    # These import graphviz, which only those who draw should wait for.
     from .graph_picture import GraphPicture
     from .page import page
     from .render import checked_path
@@ -68,35 +69,35 @@ def draw(
     file = checked_path(path, "svg", "png", "pdf", "dot", "html")
     format = file.suffix.lower()[1:] if file else None
     is_page = interactive or format == "html"
-    most = max_nodes or (PAGE_NODES if is_page else PICTURE_NODES)
+    node_limit = max_nodes or (PAGE_NODES if is_page else PICTURE_NODES)
 
     info = GraphInfo(y, "draw")
-    found = faults(info)
-    findings = diagnose(y)[:LISTED] if is_page else found[: max(1, most // 20)]
+    non_finite = non_finite_findings(info)
+    findings = diagnose(y)[:MAX_LISTED] if is_page else non_finite[: max(1, node_limit // 20)]
     if depth == "auto":
-        outline = _least_folded(info, most, for_a_slide=not is_page)
+        outline = _least_folded(info, node_limit, for_a_slide=not is_page)
     else:
-        outline = Outline(info, to_depth(info, depth))
+        outline = Outline(info, fold_to_depth(info, depth))
     must_keep = [finding.node for finding in findings if finding.node in info.uses or finding.node is y]
-    if outline.exceeds(most):
-        outline.summarise(must_keep, most, at_a_glance=not is_page)
-    while max_nodes is None and RowLayout(outline, False).crossings > MOST_CROSSINGS:
-        most = len(outline.boxes) * 3 // 4
-        outline.summarise(must_keep, most, at_a_glance=not is_page)
+    if outline.exceeds(node_limit):
+        outline.summarise(must_keep, node_limit, at_a_glance=not is_page)
+    while max_nodes is None and RowLayout(outline, wrap=False).crossings > MAX_CROSSINGS:
+        node_limit = len(outline.boxes) * 3 // 4
+        outline.summarise(must_keep, node_limit, at_a_glance=not is_page)
     wrap = rankdir == "LR" and not is_page and not outline.summarised
-    picture = GraphPicture(outline, found, gradients, chain_rule, rankdir, wrap)
+    picture = GraphPicture(outline, non_finite, gradients, chain_rule, rankdir, wrap)
     drawing = picture.drawing
     if is_page:
         drawing.page = functools.cache(lambda: page(picture, findings))
     if file and format:
-        write(file, drawing.page().encode() if format == "html" else drawing.picture(format))
+        write(file, drawing.page().encode() if drawing.page and format == "html" else drawing.picture(format))
     return drawing
 
 
 def _least_folded(info: GraphInfo, max_nodes: int, for_a_slide: bool) -> Outline:
     """The way to fold the graph that shows most and fits; failing that, the one nearest to fitting."""
     tried = []
-    for folds in choices(info):
+    for folds in ways_to_fold(info):
         outline = Outline(info, folds)
         if outline.exceeds(max_nodes):
             overflow = float(max_nodes + outline.total)

@@ -1,19 +1,22 @@
-"""A graph as DOT: a card for each Value, a frame for each module call, the chain rule on the edges."""
+"""An Outline as DOT: a card for each box, a frame for each module call, the chain rule on edges."""
 
 import math
 import os
 import re
 import textwrap
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...autograd import Value
+from ...autograd.base.mode import Scope
+from ...autograd.base.types import Operand
 from ..common import text
 from ..common.graph_info import ChainStep
+from ..common.nodes import Edge
 from ..diagnose.findings import Finding
-from .outline import Edge, Outline
+from .outline import Outline
 from .render import BLUE, FONT, GREY, INK, RED, Drawing, cell, numbers, span, table
 from .row_layout import RowLayout
 
@@ -35,7 +38,9 @@ LOOKS = {
 }
 
 LINE_LENGTH = 46
-CROSSINGS = 1500  # With more, Graphviz takes minutes to curve the edges, so they are drawn straight.
+MAX_CURVED_CROSSINGS = (
+    1500  # With more, Graphviz takes minutes to curve the edges, so they are drawn straight.
+)
 
 
 class Arrow(NamedTuple):
@@ -52,7 +57,7 @@ class GraphPicture:
     def __init__(
         self,
         outline: Outline,
-        faults: list[Finding],
+        non_finite: list[Finding],
         gradients: bool,
         chain_rule: bool,
         rankdir: str,
@@ -61,21 +66,17 @@ class GraphPicture:
         self.outline, self.info = outline, outline.info
         self.wants_gradients, self.chain_rule = gradients, chain_rule
         self._sideways = rankdir in ("LR", "RL")
-        self.gradients = self.info.gradients if gradients and self.info.seeded else {}
-        self.faults = {outline.box(fault.node): fault for fault in reversed(faults)}
+        self.gradients = self.info.gradients if gradients and self.info.has_seed else {}
+        self.non_finite = {outline.box(finding.node): finding for finding in reversed(non_finite)}
         self.ids = {box: f"n{i}" for i, box in enumerate(outline.boxes)}
         self.arrows: dict[Value, list[Arrow]] = defaultdict(list)
         self._rows = RowLayout(outline, wrap=wrap)
-        self.values_are_finite = all(fault.phase == "backward" for fault in faults)
-        self._roles: set[str] = set()
-        self._frames: dict[int, dict[int, Any]] = defaultdict(dict)
+        self.values_are_finite = all(finding.phase == "backward" for finding in non_finite)
+        self._roles: set[str] = set()  # what the legend must explain
+        self._frames: dict[int, dict[int, Scope]] = defaultdict(dict)
         self._cards: dict[int, list[tuple[str, str, dict[str, str]]]] = defaultdict(list)
 
-        sizes = [text.magnitude(self.gradients[box]) for box in outline.boxes if box in self.gradients]
-        decades = [math.floor(math.log10(size)) for size in sizes if 0 < size < math.inf] or [0]
-        self._step = math.ceil((max(decades) - min(decades) + 1) / len(SHADES))
-        spare = len(SHADES) * self._step - (max(decades) - min(decades) + 1)
-        self._lowest = min(decades) - spare // 2
+        self._lowest, self._decades_per_shade = self._shade_scale()
 
         self.drawing = Drawing(
             graph_attr={
@@ -99,16 +100,17 @@ class GraphPicture:
             self.drawing.edge(tail, head, **attributes)
         if len(self._rows.starts) > 1:  # Room for the arrows from row to row, and along bare rows.
             self.drawing.attr(nodesep="0.4", ranksep="0.4" if self._rows.bare else "0.2")
-        if self._rows.crossings > CROSSINGS:
+        if self._rows.crossings > MAX_CURVED_CROSSINGS:
             self.drawing.attr(splines="line", nslimit="1", mclimit="0.1")
         self.drawing.attr(label=f"<{self._legend()}>", labelloc="b", tooltip=" ")
 
     @property
     def left_out(self) -> str:
         """What a summary says of itself."""
+        if not self.outline.summarised:
+            return ""
         shown, total = len(self.outline.boxes), self.outline.total
-        words = f"Showing {shown:,} of {total:,} nodes; {total - shown:,} left out. Raise max_nodes for more."
-        return words * self.outline.summarised
+        return f"Showing {shown:,} of {total:,} nodes; {total - shown:,} left out. Raise max_nodes for more."
 
     def chain_steps(self, node: Value) -> dict[int, ChainStep]:
         return self.info.chain_steps(node) if self.gradients else {}
@@ -127,22 +129,25 @@ class GraphPicture:
         weights = sum(node.size for node in fold.members if self.info.role(node) == "parameter")
         users = [self.outline.box(user) for user, _ in self.info.uses.get(box, ())]
         is_quoted = f"{name}:" not in fold.title and any(user not in self.outline.folded for user in users)
-        lines = [text.count(weights, "parameter")] * bool(weights)
-        return lines + [f"gives {text.shortened(name)}"] * is_quoted
+        lines = [text.count(weights, "parameter")] if weights else []
+        if is_quoted:
+            lines.append(f"gives {text.shortened(name)}")
+        return lines
 
     def role(self, box: Value) -> str:
         return "module" if box in self.outline.folded else self.info.role(box)
 
-    def _place(self, name: str, frames: list[Any], rows: list[str], role: str, **look: str) -> None:
-        """Put a card in the frames of these module calls, unless the drawing is wound into rows."""
+    def _place(self, name: str, frames: list[Scope], rows: list[str], role: str, **look: str) -> None:
+        """Put a card in the frames of these module calls, unless the drawing is wrapped into rows."""
         frame = id(None)
-        for call in frames if len(self._rows.starts) == 1 else ():
-            self._frames[frame][id(call)] = call
-            frame = id(call)
+        if len(self._rows.starts) == 1:
+            for call in frames:
+                self._frames[frame][id(call)] = call
+                frame = id(call)
         self._roles.add(role)
         self._cards[frame].append((name, f"<{table(*rows)}>", LOOKS.get(role, {}) | look))
 
-    def _add_frame(self, graph: Any, frame: int, name: str, level: int) -> None:
+    def _add_frame(self, graph: Drawing, frame: int, name: str, level: int) -> None:
         for card, label, look in self._cards[frame]:
             graph.node(card, label, id=card, tooltip=" ", **look)
         for n, (inner, call) in enumerate(self._frames[frame].items()):
@@ -156,7 +161,7 @@ class GraphPicture:
 
     def _add_card(self, box: Value) -> None:
         (name, formula), key = self.heading(box), self.ids[box]
-        fault, look = self.faults.get(box), {}
+        finding, look = self.non_finite.get(box), {}
         lines = self._fold_lines(box) if box in self.outline.folded else textwrap.wrap(formula, LINE_LENGTH)
         rows = self._head_and_value(name, lines, self.info.value(box), key)
         if box in self.gradients:
@@ -170,28 +175,39 @@ class GraphPicture:
                 self._roles.add(".grad")
         if hidden := self._hidden_uses[box]:
             rows.append(cell(span(f"{text.count(hidden, 'use')} not shown", GREY, 10)))
-        if fault:
-            what = f"{'NaN' if fault.kind == 'nan' else 'inf'}{' gradient' * (fault.phase == 'backward')}"
+        if finding:
+            what = "NaN" if finding.kind == "nan" else "inf"
+            if finding.phase == "backward":
+                what += " gradient"
             banner = span(f"{what} begins here", "white", 11, bold=True)
             rows.insert(0, cell(banner, bgcolor=RED, cellpadding=3, **_marked(f"{key}-fault", "fault")))
-            line = span(f"{os.path.basename(fault.file)}:{fault.line}", RED, 10)
+            line = span(f"{os.path.basename(finding.file)}:{finding.line}", RED, 10)
             rows.append(cell(line, **_marked(f"{key}-line", "source")))
             look = {"color": RED, "penwidth": "3"}
         self._place(key, self.outline.module_calls(box), rows, self.role(box), **look)
 
-    def _head_and_value(self, name: str, lines: list[str], value: Any, key: str) -> list[str]:
+    def _head_and_value(self, name: str, lines: list[str], value: Operand, key: str) -> list[str]:
         size = span(f"  {np.shape(value)}", GREY, 11) if np.ndim(value) else ""
         rows = [cell(span(text.shortened(name), size=13, bold=True) + size)] if name else []
         rows += [cell(span(line, GREY, 11)) for line in lines]
-        alarming = self.faults and not np.isfinite(value).all()
+        alarming = self.non_finite and not np.isfinite(value).all()
         words = numbers(value, "", RED if alarming else INK, bold=bool(alarming))
         return [*rows, cell(words, **_marked(f"{key}-value", "value"))]
 
-    def _shade(self, gradient: Any) -> tuple[str, str]:
+    def _shade_scale(self) -> tuple[int, int]:
+        """The power of ten at which the lightest shade starts, and how many powers each shade covers."""
+        sizes = [text.magnitude(self.gradients[box]) for box in self.outline.boxes if box in self.gradients]
+        decades = [math.floor(math.log10(size)) for size in sizes if 0 < size < math.inf] or [0]
+        needed = max(decades) - min(decades) + 1
+        step = math.ceil(needed / len(SHADES))
+        spare = len(SHADES) * step - needed
+        return min(decades) - spare // 2, step
+
+    def _shade(self, gradient: Operand) -> tuple[str, str]:
         size = text.magnitude(gradient)
         if not 0 < size < math.inf:
             return (ALARM, RED) if size else (NO_SHADE, GREY)
-        level = (math.floor(math.log10(size)) - self._lowest) // self._step
+        level = (math.floor(math.log10(size)) - self._lowest) // self._decades_per_shade
         return SHADES[level], "white" if level > 2 else INK
 
     def _edges_into(self, box: Value) -> list[tuple[str, str, dict[str, str]]]:
@@ -211,14 +227,14 @@ class GraphPicture:
                 if name == "data":  # It is no part of its layer, but is best kept near it.
                     frames = frames[:-1]
                 self._place(tail, frames, rows, "fixed")
-            link = self.chain_steps(node).get(slot)
-            if link and self.chain_rule and not self._rows.bare and box not in outline.folded and x is source:
+            step = self.chain_steps(node).get(slot)
+            if step and self.chain_rule and not self._rows.bare and box not in outline.folded and x is source:
                 is_turn = (source, box) in self._rows.turns
-                look["label"] = f"<{self._edge_label(node.inputs[slot], link, is_turn)}>"
-            carried = (link.share if link else 0) if self.values_are_finite else node.saved[slot + 1]
-            if self.faults and not np.isfinite(carried).all():
+                look["label"] = f"<{self._edge_label(node.inputs[slot], step, is_turn)}>"
+            carried = (step.contribution if step else 0) if self.values_are_finite else node.saved[slot + 1]
+            if self.non_finite and not np.isfinite(carried).all():
                 look |= {"color": RED, "penwidth": "1.8"}
-            edges.append(self._wound(source, box, tail, look | {"id": key, "tooltip": " "}))
+            edges.append(self._directed(source, box, tail, look | {"id": key, "tooltip": " "}))
             self.arrows[box].append(Arrow(key, tail, (node, slot)))
         hidden = len(outline.in_edges[box]) - len(outline.shown_in_edges[box])
         for (start, end), length in outline.jumps.items():
@@ -234,7 +250,7 @@ class GraphPicture:
             edges.append((f"{head}more", head, {"style": "dotted"}))
         return edges
 
-    def _wound(
+    def _directed(
         self, source: Value | None, box: Value, tail: str, look: dict[str, str]
     ) -> tuple[str, str, dict[str, str]]:
         """An edge as Graphviz must be told it, for the rows to run to and fro."""
@@ -245,41 +261,45 @@ class GraphPicture:
             return tail, head, look | {"constraint": "false"}
         return (head, tail, look | {"dir": "back"}) if row % 2 else (tail, head, look)
 
-    def _edge_label(self, x: Value, link: ChainStep, over_the_line: bool) -> str:
-        lines = link.formula if link.slope is None else [str(link)]
+    def _edge_label(self, x: Value, step: ChainStep, over_the_line: bool) -> str:
+        lines = step.formula if step.slope is None else [str(step)]
         if self._sideways and lines and len(lines[0]) > 16:  # Long lines would stretch the whole drawing.
-            lines = [*re.split("(?<=^grad ×) " if link.slope is None else " (?=[×=])", lines[0]), *lines[1:]]
+            lines = [*re.split("(?<=^grad ×) " if step.slope is None else " (?=[×=])", lines[0]), *lines[1:]]
         lines = [part for line in lines for part in textwrap.wrap(line, LINE_LENGTH)]
         rows = [span(f" {line} ", BLUE, 11) for line in lines]
-        if link.slope is None and len(self.info.uses[x]) > 1:  # With one use, the card shows the share.
-            rows.append(numbers(link.share, "=", BLUE, size=11))
-        self._roles.add("link")
+        if step.slope is None and len(self.info.uses[x]) > 1:  # With one use, the card shows these numbers.
+            rows.append(numbers(step.contribution, "=", BLUE, size=11))
+        self._roles.add("step")
         if over_the_line:
             return table(*(cell(row, bgcolor="white") for row in rows), padding=0)
         return table(cell("", height=8), *map(cell, rows), cell("", height=3), padding=0)
 
     def _legend(self) -> str:
-        def note(words: str, colour: str = GREY, **attributes: Any) -> str:
+        def note(words: str, colour: str = GREY, **attributes: object) -> str:
             return cell(span(words, colour, 10), **attributes)
 
-        keys = [
-            note(f" {role} ", INK, border=round(float(look["penwidth"])), color=look["color"],
-                 bgcolor=look["fillcolor"], style=look["style"].replace("filled", "solid").split(",")[-1])
-            .replace(' style="solid"', "")
-            for role, look in LOOKS.items()
-            if role in self._roles and role != "module"
-        ]  # fmt: skip
+        keys = []
+        for role, look in LOOKS.items():
+            if role in self._roles and role != "module":
+                box = {
+                    "border": round(float(look["penwidth"])),
+                    "color": look["color"],
+                    "bgcolor": look["fillcolor"],
+                }
+                if style := look["style"].partition(",")[2]:  # A table cell has no style "filled".
+                    box["style"] = style
+                keys.append(cell(span(f" {role} ", INK, 10), **box))
         lines, root = [], text.shortened(self.info.name(self.info.root))
         if self.gradients:
             keys.append(note("     gradient size, from"))
             for level, fill in enumerate(SHADES):
-                bound = text.number(float(f"1e{self._lowest + level * self._step}"))
+                bound = text.number(float(f"1e{self._lowest + level * self._decades_per_shade}"))
                 keys.append(note(bound, "white" if level > 2 else INK, bgcolor=fill, width=34))
-        elif self.wants_gradients and not self.info.seeded:
+        elif self.wants_gradients and not self.info.has_seed:
             lines.append(
                 note(f"{root} is not one number. To see gradients, draw a loss, or run backward(seed).")
             )
-        if "link" in self._roles:
+        if "step" in self._roles:
             lines.append(note("Edges, read backwards: incoming gradient × local slope = contribution", BLUE))
         if ".grad" in self._roles:
             lines.append(note("grad is for this graph alone; .grad also holds what other passes left there."))

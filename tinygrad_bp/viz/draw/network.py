@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...autograd import Value
 from ...autograd.base.mode import set_mode
+from ...autograd.base.types import ArrayLike
 from ...autograd.internals.storage import array_of
 from ...exports.notation import as_names, check_counts
 from ...nn import Module, mse_loss
 from ...saving.atomic import write
-from .network_layers import Layer, read_layers
+from .network_layers import NeuronLayer, read_layers
 
 if TYPE_CHECKING:
     import graphviz
@@ -26,9 +27,9 @@ def draw_network(
     inputs: Iterable[str] | None = None,
     outputs: Iterable[str] | None = None,
     biases: bool = False,
-    row: Any = None,
-    target: Any = None,
-    loss: Callable[[Any, Any], Value] = mse_loss,
+    row: ArrayLike | None = None,
+    target: ArrayLike | None = None,
+    loss: Callable[[Value, np.ndarray], Value] = mse_loss,
 ) -> "graphviz.Digraph":
     """Draw a model's neurons, with weights on the arrows and thresholds (θ = -bias) or `biases` inside.
 
@@ -62,11 +63,11 @@ def draw_network(
     return drawing
 
 
-def _numbered(letter: str, layer: Layer) -> list[str]:
+def _numbered(letter: str, layer: NeuronLayer) -> list[str]:
     return [f"{letter}{i + 1}" if layer.size > 1 else letter for i in range(layer.size)]
 
 
-def _loss_of(prediction: Value, target: Any, loss: Callable[[Any, Any], Value]) -> Value:
+def _loss_of(prediction: Value, target: ArrayLike, loss: Callable[[Value, np.ndarray], Value]) -> Value:
     """The loss for a batch of one row. Its target is a number for each output, or else one class."""
     target = np.asarray(array_of(target))
     with set_mode(grad_enabled=True):

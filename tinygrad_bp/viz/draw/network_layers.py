@@ -1,78 +1,86 @@
-"""Reading a model as layers of neurons, from the graph that it records for one sample."""
+"""For `draw_network`: a model as layers of neurons, read from the graph that it records for one sample."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from ...autograd import Value, array_ops, ops
 from ...autograd.base.convert import as_floats
 from ...autograd.base.mode import set_mode
+from ...autograd.base.types import ArrayLike, Operand, Tree
 from ...autograd.internals.storage import array_of
 from ...autograd.internals.traversal import ancestors, parents
 from ...nn import GELU, BatchNorm1d, Ensemble, LayerNorm, Linear, Module, Rescale, SiLU
 from ...nn.module import evaluating
-from ..common.graph_info import place
+from ..common.nodes import location, op_of
 
-STEPS = (BatchNorm1d, LayerNorm, GELU, SiLU)  # Each is one step, though made of several ops.
+SINGLE_STEP_MODULES = (BatchNorm1d, LayerNorm, GELU, SiLU)  # Each is one step, though made of several ops.
 INSTEAD = "Use bp.draw(model(x)), which draws any computation."
 
 
 @dataclass(eq=False)
-class Layer:
+class NeuronLayer:
     """A column of neurons. The first column, the inputs, has no weights."""
 
     size: int
     first: Value  # the node of the neurons' weighted sums, or of the inputs
-    before: "Layer | None" = None
-    weight: Any = None  # (size, before.size)
-    bias: Any = None
+    before: "NeuronLayer | None" = None
+    weight: Operand = None  # (size, before.size)
+    bias: Operand = None
     steps: list[str] = field(default_factory=list)  # what is then done to each neuron's sum
     members: int = 1  # more if the outputs of several such networks are averaged here
-    last: Any = None  # the node of what the neurons pass on
+    last: Value = field(init=False)  # the node of what the neurons pass on
+
+    def __post_init__(self) -> None:
+        self.last = self.first
 
 
-def read_layers(model: Module, row: Any = None) -> list[Layer]:
+def read_layers(model: Module, row: ArrayLike | None = None) -> list[NeuronLayer]:
     """The layers from input to output, as they work on `row`. Of an Ensemble, those of its first member."""
     if {value.ndim for value in model.parameters()} == {0}:
         raise ValueError(
             f"draw_network reads layers from matrices of weights, but this {type(model).__name__} keeps "
             f"each weight as a scalar. {INSTEAD}"
         )
-    x, y = _probe(model)
+    x, y = _find_sample(model)
     if row is not None:
         x = Value(_as_row(row, x))
         y = _predicted(model, x)
-    layer_of = {x: Layer(x.size, x, last=x)}
+    layer_of = {x: NeuronLayer(x.size, x)}
     for node in ancestors(y):
         sources = [layer_of[parent] for parent in parents(node) if parent in layer_of]
         if sources:
             layer_of[node] = _extend(model, node, sources, layer_of)
             layer_of[node].last = node
-    layers = [layer_of.get(y)]
-    while layers[0] is not None:
-        layers.insert(0, layers[0].before)
-    if len(layers) < 3:
+    layers: list[NeuronLayer] = []
+    layer = layer_of.get(y)
+    while layer is not None:
+        layers.insert(0, layer)
+        layer = layer.before
+    if len(layers) < 2:
         raise ValueError(f"draw_network found no layer of weights in this {type(model).__name__}. {INSTEAD}")
-    return [layer for layer in layers if layer is not None]
+    return layers
 
 
-def _extend(model: Module, node: Any, sources: list[Layer], layer_of: dict[Value, Layer]) -> Layer:
+def _extend(
+    model: Module, node: Value, sources: list[NeuronLayer], layer_of: dict[Value, NeuronLayer]
+) -> NeuronLayer:
     """The layer that `node` belongs to, with what the node adds to it."""
-    layer, op, operands = sources[0], node.op, node.saved[1:]
-    live = [isinstance(x, Value) and x in layer_of for x in node.inputs]
+    layer, op, operands = sources[0], op_of(node), node.saved[1:]
+    from_input = [isinstance(x, Value) and x in layer_of for x in node.inputs]
+    other = 1 if from_input[0] else 0  # for an op of two inputs, the slot of its weights or bias
     module = node.scope[0] if node.scope else None
     if isinstance(module, Ensemble) and op in (ops.add, ops.divide):
         layer.members = len(module.members)
         return layer
-    if op is array_ops.linear and live == [True, False, False]:
+    if op is array_ops.linear and from_input == [True, False, False]:
         bias = operands[2] if np.ndim(operands[2]) else None
-        return Layer(len(operands[1]), node, layer, operands[1], bias)
-    if op is array_ops.matmul and sum(live) == 1 and (matrix := operands[live[0]]).ndim <= 2:
-        weight = np.atleast_2d(matrix.T if live[0] else matrix)
+        return NeuronLayer(len(operands[1]), node, layer, operands[1], bias)
+    if op is array_ops.matmul and sum(from_input) == 1 and operands[other].ndim <= 2:
+        weight = np.atleast_2d(operands[1].T if from_input[0] else operands[0])
         if weight.shape == (node.size, layer.size):
-            return Layer(node.size, node, layer, weight)
-    if isinstance(module, STEPS):
+            return NeuronLayer(node.size, node, layer, weight)
+    if isinstance(module, SINGLE_STEP_MODULES):
         if layer.last.scope is not node.scope:
             layer.steps.append(type(module).__name__.lower())
         return layer
@@ -83,28 +91,29 @@ def _extend(model: Module, node: Any, sources: list[Layer], layer_of: dict[Value
     ):
         problem = "is neither a full layer of weights nor an activation"
     else:
-        shifts = sum(live) == 1 and (op is ops.add or (op is ops.subtract and live[0]))
+        shifts = sum(from_input) == 1 and (op is ops.add or (op is ops.subtract and from_input[0]))
         if isinstance(module, Rescale):
-            layer.steps += ["rescaled"] * (op is ops.multiply)
+            if op is ops.multiply:
+                layer.steps.append("rescaled")
         elif shifts and layer.before and not layer.steps:
-            shift = np.broadcast_to(operands[live[0]], node.shape).ravel() * (1 if op is ops.add else -1)
+            shift = np.broadcast_to(operands[other], node.shape).ravel() * (1 if op is ops.add else -1)
             layer.bias = shift if layer.bias is None else layer.bias + shift
         elif op.kind != "move":
             layer.steps.append(op.name)
         return layer
     raise ValueError(
         f"draw_network draws layers that follow one another, but {op.name} in this "
-        f"{type(module or model).__name__} ({place(node)}) {problem}. {INSTEAD}"
+        f"{type(module or model).__name__} ({location(node)}) {problem}. {INSTEAD}"
     )
 
 
-def _predicted(model: Module, x: Value) -> Any:
+def _predicted(model: Module, x: Value) -> Tree:
     """In evaluation mode, so that drawing moves no running mean and draws no random number."""
     with set_mode(grad_enabled=True), evaluating(model), np.errstate(all="ignore"):
         return model(x)
 
 
-def _as_row(row: Any, like: Value) -> Any:
+def _as_row(row: ArrayLike, like: Value) -> np.ndarray:
     numbers = as_floats(array_of(row), what="The row")
     if numbers.size != like.size:
         raise ValueError(
@@ -114,7 +123,7 @@ def _as_row(row: Any, like: Value) -> Any:
     return np.reshape(numbers, like.shape)
 
 
-def _probe(model: Module) -> tuple[Value, Value]:
+def _find_sample(model: Module) -> tuple[Value, Value]:
     """One sample and the model's output for it. The sample's width is one of the weights' sides."""
     widths = [module.in_features for _, module in model.named_modules() if isinstance(module, Linear)]
     widths += [n for _, value in model.named_values() for n in value.shape]

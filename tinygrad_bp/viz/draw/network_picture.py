@@ -1,7 +1,6 @@
-"""Layers of neurons as DOT, with every position worked out here."""
+"""For `draw_network`: layers of neurons as Graphviz DOT, with every position worked out here."""
 
 from itertools import pairwise, product
-from typing import Any
 
 import numpy as np
 
@@ -9,10 +8,10 @@ from ...autograd import Value
 from ...autograd.internals.storage import array_of
 from ..common.graph_info import GraphInfo
 from ..common.text import magnitude, number, shortened
-from .network_layers import Layer
+from .network_layers import NeuronLayer
 from .render import BLUE, FONT, GREY, INK, RED, Drawing, cell, span, table
 
-WIDEST = 8  # A wider layer shows its first three neurons and its last.
+MAX_NEURONS = 8  # A wider layer shows its first three neurons and its last.
 GREEN = "#1a7f4b"  # for gradients
 
 
@@ -21,7 +20,7 @@ class NetworkPicture:
 
     def __init__(
         self,
-        layers: list[Layer],
+        layers: list[NeuronLayer],
         inputs: list[str],
         outputs: list[str],
         biases: bool,
@@ -36,20 +35,24 @@ class NetworkPicture:
             edge_attr={"arrowsize": "0.6"},
         )
         columns: list[list[int | None]] = [
-            [*range(layer.size)] if layer.size <= WIDEST else [0, 1, 2, None, layer.size - 1]
+            [*range(layer.size)] if layer.size <= MAX_NEURONS else [0, 1, 2, None, layer.size - 1]
             for layer in layers
         ]
         # At 1/(n + 1) of the way from the wider layer, the arrows from n neurons are evenly spaced.
         parts = [min(len(a), len(b)) + 1 for a, b in pairwise(columns)]
-        self.radius = 42 if self.gradients else 36 if activations else 30  # points
+        self.radius = 36 if activations else 30  # points
+        if self.gradients:
+            self.radius = 42
         label_height, label_width = (42, 104) if self.gradients else (19, 66)
         pitch = max(2 * self.radius + 16, label_height * max(parts))
         self.xs = np.cumsum([0, *(max(7 * self.radius, label_width * n) for n in parts)])
         self.ys = [{i: pitch * ((len(rows) - 1) / 2 - n) for n, i in enumerate(rows)} for rows in columns]
         self.top = max(y for column in self.ys for y in column.values()) + self.radius + 30
 
-        for k in range(len(layers)):
-            self._add_neurons(k, outputs if k == len(layers) - 1 else [] if k else inputs)
+        self._add_neurons(0, "Input", inputs)
+        for k in range(1, len(layers) - 1):
+            self._add_neurons(k, "Hidden", [])
+        self._add_neurons(len(layers) - 1, "Output", outputs)
         strongest = max(magnitude(layer.weight[np.isfinite(layer.weight)]) for layer in layers[1:]) or 1
         for k, n in enumerate(parts, 1):
             self._add_weights(k, 1 / n if len(columns[k - 1]) > len(columns[k]) else 1 - 1 / n, strongest)
@@ -59,13 +62,12 @@ class NetworkPicture:
     def _put(self, name: str, x: float, y: float, *rows: str, **look: str) -> None:
         self.drawing.node(name, f"<{table(*rows, padding=0)}>", pos=f"{x:.1f},{y:.1f}!", **look)
 
-    def _delta(self, layer: Layer, i: int) -> Any:
+    def _delta(self, layer: NeuronLayer, i: int) -> float:
         """The gradient of a neuron's weighted sum, and so of its bias."""
         return np.ravel(self.gradients[layer.first])[i] if layer.first in self.gradients else 0
 
-    def _add_neurons(self, k: int, names: list[str]) -> None:
+    def _add_neurons(self, k: int, title: str, names: list[str]) -> None:
         layer, x = self.layers[k], self.xs[k]
-        title = "Output" if k == len(self.layers) - 1 else "Hidden" if k else "Input"
         heading = span(f"{title} ({layer.size:,})", size=14, bold=True)
         self._put(f"title{k}", x, self.top, cell(heading), cell(span(_caption(layer), GREY, 12)))
         circle = {"shape": "circle", "fixedsize": "shape", "width": f"{self.radius / 36}", "style": "filled"}
@@ -85,7 +87,7 @@ class NetworkPicture:
                 ends = [f"n{k}_{i}", f"name{k}_{i}"]
                 self.drawing.edge(*(ends if k else ends[::-1]), color=INK)
 
-    def _inside(self, layer: Layer, i: int) -> list[str]:
+    def _inside(self, layer: NeuronLayer, i: int) -> list[str]:
         lines = []
         if layer.bias is not None:
             letter, shown = ("b", number(layer.bias[i])) if self.biases else ("θ", number(-layer.bias[i]))
@@ -115,11 +117,12 @@ class NetworkPicture:
 
     def _notes(self) -> list[str]:
         rule = "+ b)" if self.biases else "− θ), so the threshold θ is −bias"
-        notes = [
-            f"Each neuron computes f(Σ weight × input {rule}." + " The result is in bold." * self.activations
-        ]
-        if members := max(layer.members for layer in self.layers) - 1:
-            notes.append(f"This is the first of {members + 1} networks whose outputs are averaged.")
+        notes = [f"Each neuron computes f(Σ weight × input {rule}."]
+        if self.activations:
+            notes[0] += " The result is in bold."
+        members = max(layer.members for layer in self.layers)
+        if members > 1:
+            notes.append(f"This is the first of {members} networks whose outputs are averaged.")
         lines = [span(note, GREY, 11) for note in notes]
         if self.loss is not None:
             deltas = "δ is its gradient by a neuron's sum, or bias. A weight's is δ × its input."
@@ -127,8 +130,10 @@ class NetworkPicture:
         return lines
 
 
-def _caption(layer: Layer) -> str:
+def _caption(layer: NeuronLayer) -> str:
     if not layer.before:
         return ", ".join(layer.steps)
     steps = layer.steps if all(step.isidentifier() for step in layer.steps) else ["custom activation"]
-    return ", ".join(["linear", *steps] if steps[:1] in ([], ["rescaled"]) else steps)
+    if not steps or steps[0] == "rescaled":
+        steps = ["linear", *steps]
+    return ", ".join(steps)

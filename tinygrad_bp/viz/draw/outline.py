@@ -1,17 +1,16 @@
-"""The boxes that a drawing shows: some nodes folded into one, and a big graph cut down to size."""
+"""`Outline`: the boxes and edges that `draw` shows, after folding, and summarising a large graph."""
 
 from collections import deque
-from typing import Any
 
 from ...autograd import Value
+from ...autograd.base.mode import Scope
 from ...autograd.internals.traversal import parents
-from ..common.graph_info import GraphInfo, is_loss, module_calls
+from ..common.graph_info import GraphInfo
+from ..common.nodes import Edge, is_loss, module_calls
 from .folding import Fold
 
-FAN_IN = 6  # how many of one node's inputs a glance takes in
+FAN_IN = 6  # how many inputs of one node a summary shows
 EDGES_PER_BOX = 4  # at most, on average
-
-Edge = tuple[Value, int]  # a node, and the slot of one of its inputs
 
 
 class Outline:
@@ -25,19 +24,19 @@ class Outline:
         self.total = len(self.boxes)
         self.in_edges = {box: self._in_edges(box) for box in self.boxes}
         self.shown_in_edges = self.in_edges
-        self.jumps: dict[tuple[Value, Value], int] = {}  # stretches left out of the way from a fault
+        self.jumps: dict[tuple[Value, Value], int] = {}  # how many boxes of a path are left out between two
         self.summarised = False
 
     def box(self, node: Value) -> Value:
         return self._box.get(node, node)
 
-    def module_calls(self, box: Value) -> list[Any]:
+    def module_calls(self, box: Value) -> list[Scope]:
         """The module calls that a box is drawn in."""
         chain = module_calls(self.info.anchor(box).scope)
         return chain[: self.folded[box].level] if box in self.folded else chain
 
     def source(self, edge: Edge) -> Value | None:
-        """The box that an inlet comes from, or None for a plain constant."""
+        """The box that an edge comes from, or None for a plain constant."""
         x = edge[0].inputs[edge[1]]
         return self.box(x) if isinstance(x, Value) else None
 
@@ -53,10 +52,10 @@ class Outline:
             in_edges = [(node, slot) for node in self.folded[box].members for slot in range(len(node.inputs))]
             in_edges = [edge for edge in in_edges if self._enters_fold(edge, box)]
         else:
-            # A loss's constant factor, 1/n, shows in its slope: a box for it would be clutter.
-            plain_factor = is_loss(box) and isinstance(box.inputs[-1] if box.inputs else None, float)
-            in_edges = [(box, slot) for slot in range(len(box.inputs) - plain_factor)]
-        distinct: dict[Any, Edge] = {}
+            in_edges = [(box, slot) for slot in range(len(box.inputs))]
+            if is_loss(box) and box.inputs and isinstance(box.inputs[-1], float):
+                in_edges.pop()  # A loss's constant factor, 1/n, shows in its slope: a box would be clutter.
+        distinct: dict[object, Edge] = {}
         for edge in in_edges:
             x, source = edge[0].inputs[edge[1]], self.source(edge)
             if source in self.folded and self.info.is_module_state(x):
@@ -73,7 +72,7 @@ class Outline:
         return is_first and hasattr(node.inputs[0], "__len__")
 
     def summarise(self, must_keep: list[Value], max_nodes: int, at_a_glance: bool) -> None:
-        """Keep the `vital` nodes and their ways to the result, then what is nearest to those.
+        """Keep the `must_keep` nodes and their ways to the result, then what is nearest to those.
 
         A picture that cannot be zoomed or searched keeps only what can be taken in `at_a_glance`.
         """
@@ -96,7 +95,7 @@ class Outline:
         self.shown_in_edges = {box: self._between(box, kept) for box in self.boxes}
 
     def _between(self, box: Value, kept: set[Value]) -> list[Edge]:
-        """A box's first few inlets, and one from each other box that is kept."""
+        """A box's first few edges, and one from each other box that is kept."""
         visible = [
             edge for edge in self.in_edges[box] if (source := self.source(edge)) is None or source in kept
         ]
@@ -107,7 +106,7 @@ class Outline:
     def _paths(
         self, must_keep: list[Value], max_nodes: int, at_a_glance: bool
     ) -> tuple[set[Value], set[Value]]:
-        """The boxes on the way from each vital node to the result; and apart, the middles of long ways."""
+        """The boxes on the paths from `must_keep` to the result: those to show, and those to skip."""
         found: set[Value] = set()
         skipped: set[Value] = set()
         for node in must_keep:

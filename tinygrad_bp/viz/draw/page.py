@@ -1,6 +1,7 @@
-"""The interactive page: the drawing, with every node's details and every step's text worked out here.
+"""The interactive page of `draw`: one HTML file that steps through the forward and the backward pass.
 
-Each thing to show comes with its time: the number of the step that reveals it, or 0 for the start.
+All its text is worked out here and embedded as JSON; the scripts in `static/` only show it. Each thing to
+show comes with its time: the number of the step that reveals it, or 0 for the start.
 """
 
 import json
@@ -15,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from ...autograd import Value
-from ...autograd.internals.traversal import inputs_needing_grad
+from ...autograd.base.types import Operand
 from ..common import text
 from ..diagnose.findings import Finding
 from .graph_picture import Arrow, GraphPicture
 
-MOST_NAMES = 20_000  # of nodes that are not drawn, for the search to know
-MOST_PLACES = 6  # of an array's NaNs or infinities
+MAX_NAMES = 20_000  # of nodes that are not drawn, for the search to know
+MAX_PLACES = 6  # of an array's NaNs or infinities
 SCRIPTS = ("view.js", "page.js")
 
 
@@ -60,35 +61,35 @@ class _Walkthrough:
         self.end = len(computed) + len(sending)
 
     def gradient_time(self, box: Value) -> int:
-        """When every use has sent its share. With a use that is not drawn, when the gradient is needed."""
+        """When every use has contributed. With a use that is not drawn, when the gradient is needed."""
         users = [user for user, slot in self.info.uses.get(box, ()) if self._sends(user, slot)]
         own = self.backward.get(box, self.end)
         return max((self.backward.get(self.outline.box(user), own) for user in users), default=own)
 
     def _sends(self, user: Value, slot: int) -> bool:
-        return slot in inputs_needing_grad(user) and user in self.picture.gradients
+        return bool(user.needs_input_grad) and user.needs_input_grad[slot] and user in self.picture.gradients
 
     def times(self) -> Iterator[tuple[str, int]]:
         """For the ids of the parts of cards, when they appear."""
         for box, key in self.picture.ids.items():
             value, gradient = self.forward.get(box, 0), self.gradient_time(box)
             yield from {f"{key}-value": value, f"{key}-grad": gradient, f"{key}-held": gradient}.items()
-            if fault := self.picture.faults.get(box):
-                time = self._time_of(fault)
+            if finding := self.picture.non_finite.get(box):
+                time = self._time_of(finding)
                 yield from {f"{key}-fault": time, f"{key}-line": time}.items()
 
     def _time_of(self, finding: Finding) -> int:
         box = self.outline.box(finding.node)
         return self.forward.get(box, 0) if finding.phase == "forward" else self.backward.get(box, self.end)
 
-    def cards(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def cards(self) -> Iterator[tuple[str, dict[str, object]]]:
         for box, key in self.picture.ids.items():
             for arrow in self.picture.arrows[box]:
                 if self.outline.source(arrow.edge) is None:
                     yield arrow.tail, self._constant(arrow)
             yield key, self._card(box)
 
-    def _card(self, box: Value) -> dict[str, Any]:
+    def _card(self, box: Value) -> dict[str, object]:
         picture, info = self.picture, self.info
         name, formula = picture.heading(box)
         computed, complete = self.forward.get(box, 0), self.gradient_time(box)
@@ -112,7 +113,7 @@ class _Walkthrough:
             "alarmed": sent if picture.values_are_finite else computed,
         }
 
-    def _constant(self, arrow: Arrow) -> dict[str, Any]:
+    def _constant(self, arrow: Arrow) -> dict[str, object]:
         node, slot = arrow.edge
         x = np.asarray(node.saved[slot + 1])
         facts = [
@@ -130,11 +131,10 @@ class _Walkthrough:
         ]
         nodes.sort(key=lambda node: not (node.name or node.op is None))  # These are looked for most.
         return [
-            (self.info.name(node), self.picture.ids.get(self.outline.box(node)))
-            for node in nodes[:MOST_NAMES]
+            (self.info.name(node), self.picture.ids.get(self.outline.box(node))) for node in nodes[:MAX_NAMES]
         ]
 
-    def finding(self, finding: Finding) -> dict[str, Any]:
+    def finding(self, finding: Finding) -> dict[str, object]:
         return {
             "node": self.picture.ids.get(self.outline.box(finding.node)),
             "time": self._time_of(finding),
@@ -144,8 +144,8 @@ class _Walkthrough:
             "remedy": finding.remedy,
         }
 
-    def steps(self) -> list[dict[str, Any]]:
-        received: dict[Value, list[Any]] = defaultdict(list)
+    def steps(self) -> list[dict[str, object]]:
+        received: dict[Value, list[Operand]] = defaultdict(list)
         told = [("Forward", box, self._forward(box)) for box in self.forward]
         told += [("Backward", box, self._backward(box, received)) for box in self.backward]
         return [
@@ -162,32 +162,33 @@ class _Walkthrough:
             lines.append("= " + text.formula(box, [text.term(x) for x in box.saved[1 : text.LISTED + 2]]))
         return [*lines, f"= {text.summary(box.saved[0])}"]
 
-    def _backward(self, box: Value, received: dict[Value, list[Any]]) -> list[str]:
-        """What a box sends to its inputs. The shares are added to those that each has `received`."""
+    def _backward(self, box: Value, received: dict[Value, list[Operand]]) -> list[str]:
+        """What a box sends to its inputs. It is added to what each has `received` so far."""
         picture, info = self.picture, self.info
         lines = [self._headline(box), f"has the gradient {text.summary(picture.gradients[box])}"]
-        for _, _, (node, slot) in picture.arrows[box]:
-            if link := picture.chain_steps(node).get(slot):
-                x, shares = node.inputs[slot], received[node.inputs[slot]]
-                shares.append(link.share)
-                lines += ["", f"to {info.operand(node, slot)}{link.note}", f"  {link}"]
+        for arrow in picture.arrows[box]:
+            node, slot = arrow.edge
+            if step := picture.chain_steps(node).get(slot):
+                x, so_far = node.inputs[slot], received[node.inputs[slot]]
+                so_far.append(step.contribution)
+                lines += ["", f"to {info.operand(node, slot)}{step.note}", f"  {step}"]
                 uses = sum(self._sends(*use) for use in info.uses[x])
-                if len(shares) < uses:
-                    lines.append(f"  one of {uses:,} uses, whose shares will add up")
+                if len(so_far) < uses:
+                    lines.append(f"  one of {uses:,} uses, whose contributions will add up")
                 elif uses > 1:
-                    lines.append(f"  the last of {uses:,} uses, which add up to {text.brief(sum(shares))}")
+                    lines.append(f"  the last of {uses:,} uses, which add up to {text.brief(sum(so_far))}")
         return lines
 
 
-def _kind(role: str, x: Any) -> str:
-    return f"{role}, {x.dtype}" + f", shape {x.shape}" * bool(x.ndim)
+def _kind(role: str, x: Operand) -> str:
+    return f"{role}, {x.dtype}, shape {x.shape}" if x.ndim else f"{role}, {x.dtype}"
 
 
 def _quoted(file: str, line: int) -> str:
     return f"{os.path.basename(file)}:{line}\n{linecache.getline(file, line).strip()}".strip()
 
 
-def _numbers(label: str, x: Any, time: int) -> list[tuple[str, str, int]]:
+def _numbers(label: str, x: Operand, time: int) -> list[tuple[str, str, int]]:
     """An array as a grid. A large one shows its corners, so its NaNs and infinities are listed apart."""
     x = np.asarray(x)
     if not x.ndim:
@@ -198,8 +199,11 @@ def _numbers(label: str, x: Any, time: int) -> list[tuple[str, str, int]]:
     odd = []
     for word, mask in {"NaN": np.isnan(x), "infinite": np.isinf(x)}.items():
         if mask.any() and x.size > text.LISTED:
-            places = [str(place.tolist()) for place in np.argwhere(mask)[:MOST_PLACES]]
-            places += ["…"] * int(mask.sum() > MOST_PLACES)
+            places = [str(place.tolist()) for place in np.argwhere(mask)[:MAX_PLACES]]
+            if mask.sum() > MAX_PLACES:
+                places.append("…")
             odd.append(f"{mask.sum():,} of {x.size:,} {word}, at {', '.join(places)}")
-    warning = (f"Not finite, in the {label.split()[0].lower()}", "\n".join(odd), time)
-    return [(label, grid, time), *[warning] * bool(odd)]
+    facts = [(label, grid, time)]
+    if odd:
+        facts.append((f"Not finite, in the {label.split()[0].lower()}", "\n".join(odd), time))
+    return facts

@@ -1,15 +1,18 @@
-"""From DOT to a picture or a file. Importing this imports graphviz, so do it late."""
+"""Writing Graphviz's HTML-like labels, and turning DOT into a picture. This module imports graphviz."""
 
 import html
+import os
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import graphviz
 
+from ...autograd.base.types import Operand
 from ...extras import require
 from ...saving.atomic import write
 from ..common import text
@@ -39,7 +42,7 @@ def span(words: str, colour: str = INK, size: float = 12, bold: bool = False) ->
     return f'<font color="{colour}" point-size="{size}">{f"<b>{safe}</b>" if bold else safe}</font>'
 
 
-def cell(content: str, **attributes: Any) -> str:
+def cell(content: str, **attributes: object) -> str:
     return "<td" + "".join(f' {key}="{setting}"' for key, setting in attributes.items()) + f">{content}</td>"
 
 
@@ -48,15 +51,17 @@ def table(*rows: str, spacing: int = 0, padding: int = 1) -> str:
     return f'<table border="0" cellspacing="{spacing}" cellpadding="{padding}">{body}</table>'
 
 
-def numbers(x: Any, title: str = "", colour: str = INK, **style: Any) -> str:
+def numbers(x: Operand, title: str = "", colour: str = INK, **style: Any) -> str:
     """`text.brief` for a label, with a small matrix set out as a grid."""
     if not text.is_small_matrix(x):
         return span(f"{title} {text.brief(x)}".lstrip(), colour, **style)
     rows = ["".join(cell(span(f" {text.number(n)} ", colour, **style)) for n in row) for row in x]
-    return table(*[cell(span(title, colour, **style), colspan=len(x[0]))] * bool(title), *rows, padding=0)
+    if title:
+        rows.insert(0, cell(span(title, colour, **style), colspan=len(x[0])))
+    return table(*rows, padding=0)
 
 
-def checked_path(path: Any, *formats: str) -> Path | None:
+def checked_path(path: str | os.PathLike[str] | None, *formats: str) -> Path | None:
     """The path to write to, refused before any work is done if it cannot be one."""
     if path is None:
         return None
@@ -71,7 +76,7 @@ def checked_path(path: Any, *formats: str) -> Path | None:
 class Drawing(graphviz.Digraph):
     """A Digraph that needs no `dot` program for `pipe`, `render` and `view`, or to show in Jupyter."""
 
-    page: Any = None  # for a drawing that Jupyter should show as the interactive page, what makes that
+    page: Callable[[], str] | None = None  # makes the interactive page, if Jupyter should show that
 
     def picture(self, format: str) -> bytes:
         """The content of a "dot", "svg", "png" or "pdf" file."""
@@ -82,10 +87,10 @@ class Drawing(graphviz.Digraph):
         else:
             require("pygraphviz", "plot", "Without Graphviz's dot program on the PATH, drawing")
             command = [sys.executable, "-P", "-c", BUNDLED_DOT]
-        sharp_but_bounded = ["-Gdpi=144", "-Gsize=100,60"] * (format == "png")
-        done = subprocess.run(
-            [*command, f"-T{format}", *sharp_but_bounded], input=self.source.encode(), capture_output=True
-        )
+        command.append(f"-T{format}")
+        if format == "png":
+            command += ["-Gdpi=144", "-Gsize=100,60"]  # sharp, but of a bounded size
+        done = subprocess.run(command, input=self.source.encode(), capture_output=True)
         if done.returncode or not done.stdout:
             raise RuntimeError(
                 f"Graphviz could not make the {format}: {done.stderr.decode(errors='replace').strip()[-500:]}"
@@ -99,7 +104,9 @@ class Drawing(graphviz.Digraph):
         return content.decode(encoding) if encoding else content
 
     def render(self, *args: Any, **kwargs: Any) -> str:
-        return (super().render if shutil.which("dot") else self._render_without_dot)(*args, **kwargs)
+        if shutil.which("dot"):
+            return super().render(*args, **kwargs)
+        return self._render_without_dot(*args, **kwargs)
 
     def _render_without_dot(self, filename: Any = None, directory: Any = None, **given: Any) -> str:
         name = given.get("outfile") or f"{filename or self.filename}.{given.get('format') or self.format}"

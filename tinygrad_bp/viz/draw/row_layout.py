@@ -1,4 +1,4 @@
-"""Winding a long drawing into rows that run to and fro, so that it has the shape of a slide.
+"""Wrapping a long drawing into rows of alternating direction, so that it has the shape of a slide.
 
 Sizes are estimates, in points, so that the DOT does not depend on the fonts or on Graphviz being there.
 """
@@ -12,7 +12,7 @@ from .outline import Outline
 
 SLIDE_WIDTH, SLIDE_HEIGHT = 1750, 900  # Shrunk to a full HD screen, the text of this much is 12 pixels high.
 CARD_HEIGHT, BARE_WIDTH = 100, 200
-MOST_CUT = 4  # edges from one row to the next
+MAX_BETWEEN_ROWS = 4  # edges from one row to the next
 
 
 class RowLayout:
@@ -29,12 +29,13 @@ class RowLayout:
             self.cards[column - 1] += sum(tail is None for tail in outline.sources(box))
         # Frames cannot bend, so rows go without. That will not do for the frames of several open layers.
         frames = {id(call): call for box in outline.boxes for call in outline.module_calls(box)}
-        can_bend = len(frames) < 2 or not any(map(outline.info.is_layer, frames.values()))
+        can_wrap = len(frames) < 2 or not any(map(outline.info.is_layer, frames.values()))
         too_long = sum(self.widths) > SLIDE_WIDTH
-        self.bare = bool(wrap and can_bend and too_long and outline.folded)  # an overview, with no labels
+        wrap = wrap and can_wrap and too_long
+        self.bare = wrap and bool(outline.folded)  # an overview, with no labels
         if self.bare:
             self.widths = [min(width, BARE_WIDTH) for width in self.widths]
-        self.starts = [0, *(self._cuts() if wrap and can_bend and too_long else [])]
+        self.starts = [0, *self._breaks()] if wrap else [0]  # the first column of each row
         self.row = {box: sum(start <= c for start in self.starts) - 1 for box, c in self.column.items()}
         for tail, head in reversed(self.edges):
             if tail is not None and not tail.inputs:  # A leaf stays beside its first use.
@@ -78,7 +79,7 @@ class RowLayout:
             return BARE_WIDTH
         return 290 if any(getattr(x, "ndim", 0) for x in box.inputs) else 150
 
-    def _cuts(self) -> list[int]:
+    def _breaks(self) -> list[int]:
         """The columns that start a new row: evenly spaced, but where few edges pass."""
         change = [0] * (len(self.widths) + 1)
         for tail, head in self.edges:
@@ -90,11 +91,11 @@ class RowLayout:
         count = round(math.sqrt(before[-1] / height * SLIDE_HEIGHT / SLIDE_WIDTH))
         count = max(2, count, min(count + 1, math.ceil(before[-1] / SLIDE_WIDTH)))
         length = before[-1] / count
-        cuts = []
+        breaks = []
         for n in range(1, count):
             offsets = {c: abs(before[c] / length - n) for c in range(2, len(self.widths) - 1)}
-            near = [c for c, offset in offsets.items() if offset < 0.35 and crossing[c] <= MOST_CUT]
+            near = [c for c, offset in offsets.items() if offset < 0.35 and crossing[c] <= MAX_BETWEEN_ROWS]
             if not near:
                 return []
-            cuts.append(min(near, key=lambda c: crossing[c] + 5 * offsets[c]))
-        return cuts
+            breaks.append(min(near, key=lambda c: crossing[c] + 5 * offsets[c]))
+        return breaks

@@ -1,21 +1,26 @@
-"""`explain`: the chain rule between two Values, as text."""
+"""`explain`: the chain rule between two Values, written out step by step as text."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import islice
 
 import numpy as np
 
 from ...autograd import Value, array_ops
+from ...autograd.base.types import Operand
 from ..common import text
-from ..common.graph_info import ChainStep, GraphInfo, place
-from ..diagnose.non_finite import faults
-from .elements import Elements
+from ..common.graph_info import ChainStep, GraphInfo
+from ..common.nodes import Edge, location, op_of
+from ..diagnose.non_finite import non_finite_findings
+from .elements import ElementPaths
 
-WHOLE = 200  # With up to this many edges between the two Values, nothing is left out.
-STEPS, TERMS = 12, 4  # Beyond that, the most nodes, and the most terms of one sum, that are spelt out.
+MAX_EDGES = 200  # With up to this many edges between the two Values, nothing is left out.
+MAX_STEPS, MAX_TERMS = (
+    12,
+    4,
+)  # Beyond that, the most nodes, and the most terms of one sum, that are spelt out.
 VIEWS = (array_ops.index, array_ops.transpose, array_ops.reshape)
 
-Users = dict[Value, list[tuple[Value, int]]]  # for each node, who sends it a gradient and from which slot
+Users = dict[Value, list[Edge]]  # for each node, who sends it a gradient and from which slot
 
 
 @np.errstate(all="ignore")
@@ -36,7 +41,7 @@ def explain(y: Value, x: Value | Sequence[Value]) -> str:
     return text.Text("\n\n".join(_explained(info, item) for item in each))
 
 
-def _explained(info: GraphInfo, asked: Any) -> str:
+def _explained(info: GraphInfo, asked: object) -> str:
     if isinstance(asked, int | float | list | tuple | np.generic | np.ndarray):
         return (
             f"There is no gradient: this {type(asked).__name__} is a constant, not a Value. "
@@ -46,10 +51,12 @@ def _explained(info: GraphInfo, asked: Any) -> str:
         raise TypeError(
             f"explain needs a Value, or a list such as model.parameters(), not {type(asked).__name__}."
         )
-    y, (x, views) = info.root, _viewed(info, asked)
+    y = info.root
+    x, views = _base_and_views(info, asked)
     if x not in info.gradients:
         swapped = GraphInfo(asked, "explain")
-        if (source := _viewed(swapped, y)[0]) in swapped.uses:
+        source, _ = _base_and_views(swapped, y)
+        if source in swapped.uses:
             return (
                 f"There is no gradient: {swapped.name(asked)} is computed from {swapped.name(source)}. "
                 "Swap the arguments: the result goes first."
@@ -58,54 +65,57 @@ def _explained(info: GraphInfo, asked: Any) -> str:
         return f"There is no gradient for {info.name(x)}: it {cause}. {remedy}"
 
     paths, users = _paths(info, x)
-    top = _d(info.name(y) if y.size == 1 else f"sum of {info.name(y)}")
+    numerator = _d(info.name(y) if y.size == 1 else f"sum of {info.name(y)}")
     gradient = _picked(info.gradients[x], views)
-    count, steps = _by_elements(info, top, x, views, users) or (
-        paths[y],
-        _by_arrays(info, top, x, views, users),
-    )
+    if by_elements := _by_elements(info, numerator, x, views, users):
+        count, steps = by_elements
+    else:
+        count, steps = paths[y], _by_arrays(info, numerator, x, views, users)
     total = f"{count:,.0f}" if count < 1e15 else f"at least {text.number(min(count, 1e308))}"
     lines = [
-        f"{top}/{_d(_subscripted(info.name(x), views))} = {text.summary(gradient)}, "
+        f"{numerator}/{_d(_subscripted(info.name(x), views))} = {text.summary(gradient)}, "
         + ("along 1 path." if count == 1 else f"the sum over {total} paths."),
         "Each step is: incoming gradient × local slope = contribution.",
         "",
     ]
-    return "\n".join(lines + steps + _verdict(info, x, gradient, users)).rstrip()
+    return "\n".join(lines + steps + _why_zero_or_not_finite(info, x, gradient, users)).rstrip()
 
 
-def _by_arrays(info: GraphInfo, top: str, x: Value, views: list[Value], users: Users) -> list[str]:
-    between, lines = list(users)[-2::-1], []
-    half, terms = (WHOLE, WHOLE) if sum(map(len, users.values())) <= WHOLE else (STEPS // 2, TERMS)
+def _by_arrays(info: GraphInfo, numerator: str, x: Value, views: list[Value], users: Users) -> list[str]:
+    between = [node for node in reversed(users) if node is not info.root]
+    lines = []
+    half, terms = MAX_STEPS // 2, MAX_TERMS
+    if sum(map(len, users.values())) <= MAX_EDGES:
+        half = terms = MAX_EDGES
     for n, node in enumerate(between):
         if n < half or n >= len(between) - half:
-            lines += _step(info, top, node, users[node], terms, views if node is x else [])
+            lines += _step(info, numerator, node, users[node], terms, views if node is x else [])
         elif n == half:
-            lines.append(f"… {text.count(len(between) - STEPS, 'node')} left out …")
+            lines.append(f"… {text.count(len(between) - MAX_STEPS, 'node')} left out …")
     return lines
 
 
 def _by_elements(
-    info: GraphInfo, top: str, x: Value, views: list[Value], users: Users
+    info: GraphInfo, numerator: str, x: Value, views: list[Value], users: Users
 ) -> tuple[float, list[str]] | None:
     """For one element of an array, if it takes few terms: the number of paths, and the steps in numbers."""
     position = _picked(np.arange(x.size).reshape(x.shape), views)
     if not views or np.size(position) != 1:
         return None
-    elements = Elements(info, (x, position.item()))
+    elements = ElementPaths(info, (x, position.item()))
     if not (count := elements.follow(users)):
         return None
     lines = []
     for element in elements.newest_first():
-        shares, steps = [], []
+        contributions, steps = [], []
         for term in sorted(elements.terms[element], key=lambda term: -term.sender[0].serial):
             incoming = elements.gradient(term.sender)
-            shares.append(incoming * term.slope if incoming else 0.0)
-            link = ChainStep(incoming, term.slope, shares[-1], None, [])
-            steps.append(f"    {link!s:<30}  through {elements.through(term, element[1])}")
-        head = f"{top}/{_d(elements.name(element))}"
+            contributions.append(incoming * term.slope if incoming else 0.0)
+            step = ChainStep(incoming, term.slope, contributions[-1], None, [])
+            steps.append(f"    {step!s:<30}  through {elements.through(term, element[1])}")
+        head = f"{numerator}/{_d(elements.name(element))}"
         gradient = text.number(elements.gradient(element))
-        lines += [_sum(head, list(map(text.term, shares)), gradient, len(shares)), *steps]
+        lines += [_sum(head, list(map(text.term, contributions)), gradient, len(contributions)), *steps]
     return count, lines
 
 
@@ -115,7 +125,7 @@ def _sum(head: str, terms: list[str], gradient: str, paths: int) -> str:
     return f"{head} = {' + '.join(terms)} = {gradient}, where {paths:,} paths meet"
 
 
-def _viewed(info: GraphInfo, x: Any) -> tuple[Value, list[Value]]:
+def _base_and_views(info: GraphInfo, x: Value) -> tuple[Value, list[Value]]:
     """`w[0, 1]`, written to ask about it, is a new Value outside the graph. This gives `w` and the steps."""
     views: list[Value] = []
     while x not in info.uses and x is not info.root and x.inputs and x.op in VIEWS:
@@ -123,9 +133,9 @@ def _viewed(info: GraphInfo, x: Any) -> tuple[Value, list[Value]]:
     return x, views
 
 
-def _picked(array: Any, views: list[Any]) -> Any:
+def _picked(array: Operand, views: list[Value]) -> Operand:
     for view in views:
-        array = view.op.forward(array, **view.options)
+        array = op_of(view).forward(array, **view.options)
     return array
 
 
@@ -136,6 +146,7 @@ def _subscripted(name: str, views: list[Value]) -> str:
 
 
 def _d(name: str) -> str:
+    """One half of "dy/dx"."""
     return f"d{name}" if len(name) < 3 else f"d({name})"
 
 
@@ -144,9 +155,11 @@ def _paths(info: GraphInfo, x: Value) -> tuple[dict[Value, float], Users]:
     paths = {x: 1.0}
     users: Users = {x: []}
     for node in info.nodes:
-        for slot, parent in enumerate(node.inputs if node in info.gradients else ()):
-            assert node.op is not None
-            if isinstance(parent, Value) and parent in paths and (node.op.variadic or node.op.rules[slot]):
+        if node not in info.gradients:
+            continue
+        for slot, needed in enumerate(node.needs_input_grad):
+            parent = node.inputs[slot]
+            if needed and parent in paths:
                 paths[node] = paths.get(node, 0) + paths[parent]
                 users[parent].append((node, slot))
                 users.setdefault(node, [])
@@ -154,26 +167,30 @@ def _paths(info: GraphInfo, x: Value) -> tuple[dict[Value, float], Users]:
 
 
 def _step(
-    info: GraphInfo, top: str, node: Value, users: list[Any], most: int, views: list[Value]
+    info: GraphInfo, numerator: str, node: Value, uses: list[Edge], max_terms: int, views: list[Value]
 ) -> list[str]:
-    gradient, lines, terms = text.summary(_picked(info.gradients[node], views)), [], []
-    for user, slot in users[::-1][:most]:
-        link = info.chain_steps(user)[slot]
+    """One node's gradient as a sum, with a line for each of its uses."""
+    lines, terms = [], []
+    for user, slot in islice(reversed(uses), max_terms):
+        step = info.chain_steps(user)[slot]
         if views:
-            formula = [_subscripted(f"({', '.join(link.formula)})", views)] if link.formula else []
-            link = link._replace(share=_picked(link.share, views), formula=formula)
-        terms.append(text.term(link.share))
-        repeats = len(users) == 1 and link.share.size > 1  # The line above has these numbers.
-        step = ", ".join(link.formula) if repeats and link.formula else str(link)
-        lines.append(f"    {step:<24}  through {info.name(user)} = {info.formula(user)}{link.note}")
-    terms += [f"… {len(users) - most:,} more"] * (len(users) > most)
-    return [_sum(f"{top}/{_d(_subscripted(info.name(node), views))}", terms, gradient, len(users)), *lines]
+            formula = [_subscripted(f"({', '.join(step.formula)})", views)] if step.formula else []
+            step = step._replace(contribution=_picked(step.contribution, views), formula=formula)
+        terms.append(text.term(step.contribution))
+        repeats = len(uses) == 1 and step.contribution.size > 1  # The line above has these numbers.
+        shown = ", ".join(step.formula) if repeats and step.formula else str(step)
+        lines.append(f"    {shown:<24}  through {info.name(user)} = {info.formula(user)}{step.note}")
+    if len(uses) > max_terms:
+        terms.append(f"… {len(uses) - max_terms:,} more")
+    head = f"{numerator}/{_d(_subscripted(info.name(node), views))}"
+    gradient = text.summary(_picked(info.gradients[node], views))
+    return [_sum(head, terms, gradient, len(uses)), *lines]
 
 
-def _verdict(info: GraphInfo, x: Value, gradient: Any, users: Users) -> list[str]:
+def _why_zero_or_not_finite(info: GraphInfo, x: Value, gradient: Operand, users: Users) -> list[str]:
     """Where a gradient that is zero or not finite became so."""
     if not np.isfinite(gradient).all():
-        return [f"\n{fault}" for fault in faults(info)[:1]]
+        return [f"\n{finding}" for finding in non_finite_findings(info)[:1]]
     if np.any(info.gradients[x]) or not users[x]:
         return []
     node = x
@@ -182,6 +199,6 @@ def _verdict(info: GraphInfo, x: Value, gradient: Any, users: Users) -> list[str
         if np.any(info.gradients[user]) or user is info.root:
             break
         node = user
-    if np.any(info.chain_steps(user)[slot].share):
+    if np.any(info.chain_steps(user)[slot].contribution):
         return ["", f"It is zero because the contributions to {info.name(node)} cancel."]
-    return ["", f"It becomes zero in {info.name(user)} = {info.formula(user)}, at {place(user)}."]
+    return ["", f"It becomes zero in {info.name(user)} = {info.formula(user)}, at {location(user)}."]

@@ -1,19 +1,21 @@
-"""The chain rule for one element of an array, number by number, as a worked example in a textbook goes."""
+"""For `explain`: the chain rule for one element of an array, number by number, as in a textbook."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...autograd import Value, array_ops
 from ...autograd.backward import like_input
+from ...autograd.base.types import Operand, Shape
 from ...autograd.internals.nan_safe import contributions
 from ..common import text
 from ..common.graph_info import GraphInfo
+from ..common.nodes import Edge, op_of
 
-MOST_TERMS = 64  # With more, whole arrays say it better.
-LARGEST = 256  # elements in an array on the way
+MAX_TERMS = 64  # With more, whole arrays say it better.
+MAX_SIZE = 256  # elements in an array on the way
 
 Element = tuple[Value, int]  # a node, and a position in its flattened array
 
@@ -26,7 +28,7 @@ class ElementTerm(NamedTuple):
     slope: float
 
 
-class Elements:
+class ElementPaths:
     """The elements through which one number reaches the root, with the terms of each one's gradient."""
 
     def __init__(self, info: GraphInfo, start: Element) -> None:
@@ -34,18 +36,20 @@ class Elements:
         self.terms: dict[Element, list[ElementTerm]] = defaultdict(list)
         self.paths: dict[Element, int] = {start: 1}
 
-    def follow(self, users: dict[Value, list[tuple[Value, int]]]) -> int:
+    def follow(self, users: dict[Value, list[Edge]]) -> int:
         """Go up through the nodes, given oldest first. Returns the paths found, or 0 for too many terms."""
         for node, uses in users.items():
             reached = sorted(i for owner, i in self.paths if owner is node)
-            for user, slot in uses if reached else ():
-                if user.size > LARGEST or len(users) > MOST_TERMS:
+            if not reached:
+                continue
+            for user, slot in uses:
+                if user.size > MAX_SIZE or len(users) > MAX_TERMS:
                     return 0
                 for j, (slopes, is_read) in enumerate(_slopes(user, slot)):
                     for i in (i for i in reached if is_read.flat[i]):
                         self.terms[node, i].append(ElementTerm((user, j), slot, slopes.flat[i]))
                         self.paths[user, j] = self.paths.get((user, j), 0) + self.paths[node, i]
-                if sum(map(len, self.terms.values())) > MOST_TERMS:
+                if sum(map(len, self.terms.values())) > MAX_TERMS:
                     return 0
         self._drop_dead_ends()
         return sum(count for (node, _), count in self.paths.items() if node is self.info.root)
@@ -71,66 +75,67 @@ class Elements:
 
     def through(self, term: ElementTerm, i: int) -> str:
         """The element that sends a term to position `i` of its input, and the slope as a formula."""
-        (user, j), info = term.sender, self.info
-        name, operands, shapes = (
-            self.name(term.sender),
-            info.operands(user),
-            list(map(np.shape, user.saved[1:])),
-        )
-        assert user.op is not None
-        if user.op.kind == "elementwise" and user.op.built_in:
-            places = (_positions(shape, user.shape).flat[j] for shape in shapes)
-            operands = list(map(_at, operands, shapes, places))
-            rule = text.slope(user, term.slot, name, operands)
-            return f"{name} = {text.formula(user, operands)}" + f", slope {rule}" * bool(rule)
-        rule = None
-        if user.op in (array_ops.linear, array_ops.matmul) and term.slot < 2:
-            other = 1 - term.slot
-            rule = _at(operands[other], shapes[other], _other_factor(user, term.slot, j, i))
-        elif user.size == 1 and (rule := text.slope(user, term.slot, info.name(user), operands)):
-            is_array = any(operand in rule for operand in operands)
-            rule = _at(f"({rule})", shapes[term.slot], i) if is_array else rule
-        whole = info.formula(user)
-        return (f"{name} = {whole}" if user.size == 1 else f"{name} of {whole}") + f", slope {rule}" * bool(
-            rule
-        )
+        info, (user, j) = self.info, term.sender
+        name, operands = self.name(term.sender), info.operands(user)
+        shapes = [np.shape(x) for x in user.saved[1:]]
+        slope = None
+        if _is_built_in_elementwise(user):
+            positions = [_positions(shape, user.shape).flat[j] for shape in shapes]
+            operands = list(map(_at, operands, shapes, positions))
+            source = f"{name} = {text.formula(user, operands)}"
+            slope = text.slope(user, term.slot, name, operands)
+        else:
+            source = f"{name} {'=' if user.size == 1 else 'of'} {info.formula(user)}"
+            if user.op in (array_ops.linear, array_ops.matmul) and term.slot < 2:
+                other = 1 - term.slot
+                slope = _at(operands[other], shapes[other], _other_factor(user, term.slot, j, i))
+            elif user.size == 1:
+                slope = text.slope(user, term.slot, info.name(user), operands)
+                if slope and any(operand in slope for operand in operands):  # It is an array.
+                    slope = _at(f"({slope})", shapes[term.slot], i)
+        return f"{source}, slope {slope}" if slope else source
 
 
-def _at(name: str, shape: tuple[int, ...], i: int) -> str:
+def _is_built_in_elementwise(node: Value) -> bool:
+    """A user's op has that kind by default, whatever it does."""
+    return op_of(node).kind == "elementwise" and op_of(node).built_in
+
+
+def _at(name: str, shape: Shape, i: int) -> str:
     """An element's name. An array of one number goes by its own."""
     return f"{name}{[*map(int, np.unravel_index(i, shape))]}" if np.prod(shape) > 1 else name
 
 
-def _positions(shape: tuple[int, ...], spread: tuple[int, ...] | None = None) -> np.ndarray:
-    return np.broadcast_to(np.arange(np.prod(shape, dtype=int)).reshape(shape), spread or shape)
+def _positions(shape: Shape, broadcast: Shape | None = None) -> np.ndarray:
+    return np.broadcast_to(np.arange(np.prod(shape, dtype=int)).reshape(shape), broadcast or shape)
 
 
-def _only(node: Value, j: int) -> Any:
+def _one_hot(node: Value, j: int) -> Operand:
     """A gradient for one element of a node alone."""
     return np.asarray(_positions(node.shape) == j, node.dtype)[()]
 
 
-def _slopes(user: Any, slot: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _slopes(user: Value, slot: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each element of a node: its slopes by one input, and which of those it was computed from."""
     shape = np.shape(user.saved[slot + 1])
     for j in range(user.size):
-        g = _only(user, j)
+        g = _one_hot(user, j)
         slopes = np.asarray(contributions(user, g)[slot])
         is_read = slopes != 0
         # A slope of zero, as of a ReLU that is off, is still a step of the working.
-        if user.op.kind == "elementwise" and user.op.built_in:
+        if _is_built_in_elementwise(user):
             is_read = _positions(shape) == _positions(shape, user.shape).flat[j]
         elif user.op in (array_ops.linear, array_ops.matmul):
-            is_read = _share_with(user, slot, g, [np.ones(np.shape(x)) for x in user.saved[1:]]) != 0
+            is_read = _vjp(user, slot, g, [np.ones(np.shape(x)) for x in user.saved[1:]]) != 0
         yield slopes, np.asarray(is_read)
 
 
-def _share_with(user: Any, slot: int, g: Any, operands: list[Any]) -> np.ndarray:
-    share = user.op.rules[slot](g, user.saved[0], *operands)
-    return np.asarray(like_input(np.asarray(share), np.asarray(operands[slot])))
+def _vjp(user: Value, slot: int, g: Operand, operands: list[Operand]) -> np.ndarray:
+    grad = op_of(user).rules[slot](g, user.saved[0], *operands)
+    return np.asarray(like_input(np.asarray(grad), np.asarray(operands[slot])))
 
 
-def _other_factor(user: Any, slot: int, j: int, i: int) -> int:
+def _other_factor(user: Value, slot: int, j: int, i: int) -> int:
     """In element `j` of a matrix product, the position of what multiplies element `i` of one factor."""
     numbered = [_positions(np.shape(x)).astype(float) for x in user.saved[1:]]
-    return round(_share_with(user, slot, _only(user, j), numbered).flat[i])
+    return round(_vjp(user, slot, _one_hot(user, j), numbered).flat[i])

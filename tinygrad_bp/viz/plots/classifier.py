@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...autograd import no_grad
-from ...autograd.base.convert import as_floats
-from ...autograd.internals.inputs import stacked
-from ...autograd.internals.storage import array_of
+from ...autograd.base.types import ArrayLike
 from ...exports.notation import as_names
 from ...nn.module import evaluating
+from .helpers import add_legend, as_float_array, axes_for
 from .labels import as_rows, classified
-from .training import add_legend, axes_for
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,19 +21,19 @@ GRID = 250  # points along each side of the plane
 
 
 def plot_confusion_matrix(
-    actual: Any,
-    predicted: Any,
+    actual: ArrayLike,
+    predicted: ArrayLike,
     ax: "Axes | None" = None,
     *,
-    classes: Sequence[Any] | None = None,
+    classes: Sequence[object] | None = None,
     threshold: float | None = None,
 ) -> "Axes":
     """Count how often each class, a row, was taken for each class, a column. Right answers are blue.
 
     Both arguments hold labels, which may be text, or a row of scores for each sample, such as `model(X)`.
     `classes` names the classes in the order of their numbers or columns; by default they are sorted.
-    A single score is cut at `threshold`: see `plot_decision_boundary`. It draws on `ax`, or on a new figure,
-    and returns the axes.
+    A single score is compared with `threshold`: see `plot_decision_boundary`. It draws on `ax`, or on a new
+    figure, and returns the axes.
     """
     truth, output = as_rows(actual, "actual"), as_rows(predicted, "predicted")
     if len(truth) != len(output):
@@ -53,18 +51,20 @@ def plot_confusion_matrix(
 
     side = max(4.8, 1.5 + 0.08 * n * (1 + len(str(counts.max()))))  # inches, with room for the numbers
     ax = axes_for(ax, "plot_confusion_matrix", (side, side))
-    # Shares of a row, so that a rare class shows as well. The root keeps a few mistakes visible.
+    # Fractions of a row, so that a rare class shows as well. The root keeps a few mistakes visible.
     shades = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
     ax.imshow(np.where(np.eye(n), shades, -shades), cmap="RdBu", vmin=-1.2, vmax=1.2)
     for row, column in np.argwhere(counts):
         ink = "white" if shades[row, column] > 0.7 else "black"
         ax.text(column, row, str(counts[row, column]), color=ink, ha="center", va="center", fontsize=9)
-    slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    ax.set_xticks(range(n), result.names, parse_math=False, **slanted if _crowded(result.names) else {})
+    slant: dict[str, Any] = {}
+    if _crowded(result.names):
+        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(range(n), result.names, parse_math=False, **slant)
     ax.set_yticks(range(n), result.names, parse_math=False)
     title = f"{counts.trace():,} of {counts.sum():,} right ({counts.trace() / counts.sum():.1%})"
-    cut = "" if result.threshold is None else f", with the output cut at {result.threshold:g}"
-    ax.set(title=title, xlabel=f"predicted{cut}", ylabel="actual")
+    note = "" if result.threshold is None else f", with the threshold at {result.threshold:g}"
+    ax.set(title=title, xlabel=f"predicted{note}", ylabel="actual")
     ax.grid(False)
     ax.spines[:].set_visible(False)
     return ax
@@ -77,11 +77,11 @@ def _crowded(names: list[str]) -> bool:
 
 def plot_decision_boundary(
     model: Any,
-    X: Any,
-    Y: Any,
+    X: ArrayLike,
+    Y: ArrayLike,
     ax: "Axes | None" = None,
     *,
-    classes: Sequence[Any] | None = None,
+    classes: Sequence[object] | None = None,
     threshold: float | None = None,
 ) -> "Axes":
     """Colour the plane of two inputs by the class that `model` picks, under the samples `X` with labels `Y`.
@@ -94,15 +94,16 @@ def plot_decision_boundary(
     """
     if not callable(getattr(model, "predict", model)):
         raise TypeError(f"plot_decision_boundary takes the model first, but got {type(model).__name__}.")
-    points, labels = as_floats(array_of(stacked(X)), np.float64, "X"), as_rows(Y, "Y")
+    points, labels = as_float_array(X, "X"), as_rows(Y, "Y")
     if points.shape != (len(labels), 2):
         raise ValueError(
             f"plot_decision_boundary needs two inputs for each of the {len(labels)} labels, but X has shape "
             f"{points.shape}. With more inputs, pass two columns and a function that adds the rest."
         )
-    if not (placed := np.isfinite(points).all(axis=1)).any():
+    complete = np.isfinite(points).all(axis=1)
+    if not complete.any():
         raise ValueError("plot_decision_boundary found a missing number in every row of X. Fill them.")
-    points, labels = points[placed], labels[placed]
+    points, labels = points[complete], labels[complete]
 
     low, high = _limits(points, ax)
     plane = np.meshgrid(*np.linspace(low, high, GRID).T)
@@ -114,7 +115,8 @@ def plot_decision_boundary(
     for n, (name, marker) in enumerate(zip(result.names, cycle("os^DvP<X>"))):
         # Where a class leads the next best, it has the plane. Interpolating the lead gives a smooth edge.
         rival = np.delete(scores, n, axis=2).max(axis=2, initial=np.nanmin(scores) - 1)
-        if ((lead := scores[..., n] - rival) > 0).any():
+        lead = scores[..., n] - rival
+        if (lead > 0).any():
             ax.contourf(*plane, lead, levels=[0, np.inf], colors=f"C{n}", alpha=0.2, zorder=0)
             ax.contour(*plane, lead, levels=[0], colors="0.35", linewidths=1, zorder=0.5)
         x, y = points[result.actual == n].T

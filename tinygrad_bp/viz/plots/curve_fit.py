@@ -1,16 +1,14 @@
-"""The plot of a curve fit."""
+"""`plot_fit`: the data, the curve that `least_squares` fitted to it, and the residuals."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...autograd.base.convert import as_floats
-from ...autograd.internals.inputs import stacked
-from ...autograd.internals.storage import array_of
+from ...autograd.base.types import ArrayLike, Tree
 from ...exports.notation import as_names
 from ...optim.curves import Solution
-from .training import add_legend, axes_for
+from .helpers import add_legend, as_float_array, axes_for, split_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,13 +18,13 @@ MANY_POINTS = 2000  # Beyond this they are drawn as specks, with no error bars.
 
 def plot_fit(
     result: Solution,
-    model: Callable[[Any, np.ndarray], Any],
-    x: Any,
-    y: Any,
-    sigma: Any = None,
+    model: Callable[[Tree, np.ndarray], ArrayLike],
+    x: ArrayLike,
+    y: ArrayLike,
+    sigma: ArrayLike | None = None,
     ax: "Axes | None" = None,
     *,
-    at: Any = None,
+    at: ArrayLike | None = None,
     labels: Sequence[str] | None = None,
 ) -> "Axes":
     """Plot the data, the curve `model(result.x, x)` with a band of two standard errors, and the residuals.
@@ -37,24 +35,27 @@ def plot_fit(
     if not (isinstance(result, Solution) and callable(model)):
         raise TypeError("plot_fit needs the result of least_squares, then a function model(parameters, x).")
     names = list(labels or as_names(getattr(y, "columns", None)))
-    points = _numbers(x, x, "x").reshape(-1)
-    data = _table(_numbers(y, x, "y"), len(points), "y")
-    bars = None if sigma is None else _bars(_numbers(sigma, x, "sigma"), data)
+    points = as_float_array(x, "x").reshape(-1)
+    data = _table(_aligned(y, x, "y"), len(points), "y")
+    bars = None if sigma is None else _bars(_aligned(sigma, x, "sigma"), data)
     if names and len(names) != data.shape[1]:
         raise ValueError(f"plot_fit got {len(names)} labels for {data.shape[1]} column(s) of y.")
-    grid = np.linspace(points.min(), points.max(), 400) if at is None else np.sort(_numbers(at, None, "at"))
+    grid = np.linspace(points.min(), points.max(), 400) if at is None else np.sort(as_float_array(at, "at"))
     what, hint = "The model's result", " If the model works at the data's points alone, pass at=x."
     curves, errors = (
         _table(part, len(grid), what, hint) for part in result.derived(lambda p: model(p, grid))
     )
-    fitted = _table(_numbers(model(result.x, points), None, what), len(points), what)
+    fitted = _table(as_float_array(model(result.x, points), what), len(points), what)
     if fitted.shape != data.shape:
         raise ValueError(f"The model gives {fitted.shape[1]} column(s), but y has {data.shape[1]}.")
 
-    top, bottom = _panels(ax)
-    for i, name in enumerate(
-        names or ["data" if data.shape[1] == 1 else f"y[:, {i}]" for i in range(len(data.T))]
-    ):
+    top = axes_for(ax, "plot_fit", (6.4, 5.2))
+    panels = split_axes(top, 2, 1, height_ratios=(3, 1))
+    top.tick_params(labelbottom=False)
+    bottom = axes_for(top.figure.add_subplot(panels[1], sharex=top), "plot_fit")
+    if not names:
+        names = ["data"] if data.shape[1] == 1 else [f"y[:, {i}]" for i in range(data.shape[1])]
+    for i, name in enumerate(names):
         colour, own_bars = f"C{i}", None if bars is None else bars[:, i]
         line = colour if data.shape[1] > 1 else "C1"
         _dots(top, points, data[:, i], own_bars, colour, name)
@@ -74,17 +75,9 @@ def plot_fit(
     return top
 
 
-def _panels(ax: "Axes | None") -> tuple["Axes", "Axes"]:
-    top = axes_for(ax, "plot_fit", (6.4, 5.2))
-    if (space := top.get_subplotspec()) is None:
-        raise ValueError("ax= must be a subplot, as plt.subplots() makes.")
-    grid = space.subgridspec(2, 1, height_ratios=(3, 1))
-    top.set_subplotspec(grid[0])
-    top.tick_params(labelbottom=False)
-    return top, axes_for(top.figure.add_subplot(grid[1], sharex=top), "plot_fit")
-
-
-def _dots(ax: "Axes", x: np.ndarray, y: np.ndarray, bars: Any, colour: str, label: str | None) -> None:
+def _dots(
+    ax: "Axes", x: np.ndarray, y: np.ndarray, bars: np.ndarray | None, colour: str, label: str | None
+) -> None:
     if len(x) > MANY_POINTS:
         ax.plot(x, y, ".", color=colour, markersize=1, alpha=0.4, label=label, rasterized=True)
         return
@@ -93,10 +86,10 @@ def _dots(ax: "Axes", x: np.ndarray, y: np.ndarray, bars: Any, colour: str, labe
         ax.vlines(x, y - bars, y + bars, color=colour, linewidth=0.8, alpha=0.7)
 
 
-def _numbers(data: Any, x: Any, what: str) -> np.ndarray:
+def _aligned(data: Any, x: Any, what: str) -> np.ndarray:
     if hasattr(data, "reindex") and hasattr(x, "reindex") and not data.index.equals(x.index):
         data = data.reindex(x.index)  # paired by label, as in the fit
-    return np.asarray(as_floats(array_of(stacked(data)), np.float64, what))
+    return as_float_array(data, what)
 
 
 def _table(array: np.ndarray, rows: int, what: str, hint: str = "") -> np.ndarray:
@@ -106,7 +99,9 @@ def _table(array: np.ndarray, rows: int, what: str, hint: str = "") -> np.ndarra
 
 
 def _bars(sigma: np.ndarray, data: np.ndarray) -> np.ndarray:
-    sigma = sigma[:, None] if sigma.shape == data.shape[:1] != data.shape[1:] else sigma
+    rows, columns = data.shape
+    if sigma.shape == (rows,) and rows != columns:
+        sigma = sigma[:, None]
     if sigma.ndim > 2 or any(n not in (1, m) for n, m in zip(sigma.shape[::-1], data.shape[::-1])):
         raise ValueError(f"sigma has shape {sigma.shape}. Give one number, or one for each element of y.")
     return np.broadcast_to(sigma, data.shape)

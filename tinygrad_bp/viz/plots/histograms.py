@@ -1,16 +1,17 @@
-"""Each layer's activations and gradients, as histograms one above the other."""
+"""`plot_histograms`: each layer's activations and gradients, as histograms one above the other."""
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ...autograd import Value
+from ...autograd.base.types import Operand
 from ...extras import require
 from ...nn.logits import unmoved
-from ..common.network_info import NetworkInfo, is_computed
-from ..diagnose.layers import ACTIVATIONS, by_depth
+from ..common.network_info import NetworkInfo
+from ..common.nodes import is_computed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +21,7 @@ MAX_LAYERS, BINS = 12, 60
 ORANGE, BLUE, GREY = "#d9822b", "#2b6cb0", "0.3"
 
 
-class Layer(NamedTuple):
+class _LayerData(NamedTuple):
     title: str
     activations: np.ndarray
     gradients: np.ndarray
@@ -51,7 +52,7 @@ def plot_histograms(y: Value) -> "Figure":
         _note(left, x, "std", np.std)
         _note(right, size, "median", lambda g: np.median(g[g > 0]))
         left.set_ylabel(layer.title, rotation=0, ha="right", va="center", fontsize=12, parse_math=False)
-    some = f" ({len(shown)} of {len(layers):,} layers)" * (len(shown) < len(layers))
+    some = f" ({len(shown)} of {len(layers):,} layers)" if len(shown) < len(layers) else ""
     axes[0, 0].set_title(f"Activations{some}", fontsize=14)
     axes[0, 1].set_title("Gradients", fontsize=14)
     axes[-1, 0].set_xlabel("value", fontsize=12)
@@ -59,7 +60,7 @@ def plot_histograms(y: Value) -> "Figure":
     return figure
 
 
-def _layers(net: NetworkInfo) -> list[Layer]:
+def _layers(net: NetworkInfo) -> list[_LayerData]:
     """What each layer of weights is given by the one before it, and what the last ones put out."""
     by_weights = defaultdict(list)  # A recurrence, or a loop over rows, uses the same weights again.
     for layer in net.weight_layers.values():
@@ -71,14 +72,14 @@ def _layers(net: NetworkInfo) -> list[Layer]:
             by_weights[layer.weights, "out"].append(layer.sums)
     groups = list({nodes[0]: nodes for nodes in by_weights.values()}.values())
     if len(groups) < 2:  # The weights may be scalars.
-        groups = by_depth(net, [node for node in net.nodes if node.op in ACTIVATIONS]) or groups
+        groups = net.activation_layers or groups
     if not groups:
         raise ValueError(
             "plot_histograms found no layer that gets a gradient. Pass a network's loss, computed outside "
             "no_grad()."
         )
     return [
-        Layer(
+        _LayerData(
             net.module(nodes[0]) or net.name(nodes[0]),
             np.concatenate([net.value(node) for node in nodes], axis=None, dtype=float),
             np.concatenate([net.gradients[node] for node in nodes], axis=None, dtype=float),
@@ -87,9 +88,12 @@ def _layers(net: NetworkInfo) -> list[Layer]:
     ]
 
 
-def _embedding(net: NetworkInfo, x: Any) -> list[Value]:
+def _embedding(net: NetworkInfo, x: Operand) -> list[Value]:
     """The rows picked from a model's table, if that is what a layer's input was made of."""
-    if not (isinstance(x, Value) and x.requires_grad and id(table := unmoved(x)) in net.paths):
+    if not (isinstance(x, Value) and x.requires_grad):
+        return []
+    table = unmoved(x)
+    if id(table) not in net.module_paths:
         return []
     return [user for user, _ in net.uses[table] if user.op and user.op.kind == "move" and user in net.hidden]
 
@@ -113,7 +117,7 @@ def _activation_edges(layers: list[np.ndarray]) -> list[np.ndarray]:
 def _histogram(ax: "Axes", x: np.ndarray, edges: np.ndarray, colour: str, ticks: bool) -> None:
     x = x[np.isfinite(x)]
     counts, without_zeros = np.histogram(x, edges)[0], np.histogram(x[x != 0], edges)[0]
-    # A ReLU's zeros would flatten all else, so a spike of them is cut off. The note gives their share.
+    # A ReLU's zeros would flatten all else, so a spike of them is clipped. The note gives their fraction.
     top = min(counts.max(), 1.5 * without_zeros.max()) or counts.max() or 1
     ax.stairs(counts, edges, fill=True, color=colour)
     ax.set(xlim=(edges[0], edges[-1]), ylim=(0, 1.1 * top), yticks=[], axisbelow=True)
@@ -122,9 +126,9 @@ def _histogram(ax: "Axes", x: np.ndarray, edges: np.ndarray, colour: str, ticks:
     ax.grid(axis="x", alpha=0.25)
 
 
-def _note(ax: "Axes", x: np.ndarray, name: str, measure: Callable[[np.ndarray], Any]) -> None:
+def _note(ax: "Axes", x: np.ndarray, name: str, measure: Callable[[np.ndarray], Operand]) -> None:
     finite = x[np.isfinite(x)]
-    shares = {"zero": np.mean(x == 0), "not finite": 1 - finite.size / x.size} if x.size else {}
+    fractions = {"zero": np.mean(x == 0), "not finite": 1 - finite.size / x.size} if x.size else {}
     lines = [f"{name} {measure(finite):.2g}"] if finite.any() else []
-    lines += [f"{share:.0%} {what}" for what, share in shares.items() if share >= 0.005]
+    lines += [f"{fraction:.0%} {what}" for what, fraction in fractions.items() if fraction >= 0.005]
     ax.text(1.01, 0.45, "\n".join(lines), transform=ax.transAxes, va="center", color=GREY, linespacing=1)

@@ -1,10 +1,12 @@
 """Reading labels and a classifier's outputs, in whatever form they come, as class numbers and scores."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ...autograd.base.types import ArrayLike
 from ...autograd.internals.inputs import stacked
 from ...autograd.internals.storage import array_of
 from ...functions import sigmoid
@@ -21,7 +23,7 @@ class Classified:
     """For a model with one output, where it passes from the first class to the second."""
 
 
-def as_rows(data: Any, what: str) -> np.ndarray:
+def as_rows(data: ArrayLike, what: str) -> np.ndarray:
     """A vector of labels or numbers, or a table of scores."""
     array = np.asarray(array_of(stacked(data)))
     if array.dtype == object:  # pandas holds text so, and numbers that may be missing.
@@ -34,7 +36,13 @@ def as_rows(data: Any, what: str) -> np.ndarray:
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
-def classified(actual: np.ndarray, output: np.ndarray, classes: Any, threshold: Any, most: int) -> Classified:
+def classified(
+    actual: np.ndarray,
+    output: np.ndarray,
+    classes: Sequence[Any] | None,
+    threshold: float | None,
+    max_classes: int,
+) -> Classified:
     """Pair the labels with the first rows of `output`. Any further rows are read in the same way."""
     if not _is_text(actual) and not np.isfinite(actual).all():
         raise ValueError(f"The label at row {np.argwhere(~np.isfinite(actual))[0, 0]} is missing. Drop it.")
@@ -43,10 +51,10 @@ def classified(actual: np.ndarray, output: np.ndarray, classes: Any, threshold: 
         output = seen[output.astype(int)]  # as from `model(X) > 0`
     is_label = output.ndim == 1 and threshold is None and _holds_labels(output, seen)
     known = _found(seen, output, is_label) if classes is None else as_rows(list(classes), "classes=")
-    if len(known) > most:
+    if len(known) > max_classes:
         raise ValueError(
-            f"This plot shows up to {most} classes, not {len(known):,}. Pick the rows of some classes, "
-            "or for quantities use plot_predictions."
+            f"This plot shows up to {max_classes} classes, not {len(known):,}. Pick the rows of some "
+            "classes, or for quantities use plot_predictions."
         )
     if len(np.unique(known)) != len(known):
         raise ValueError(f"classes= must name each class once, but it is {known.tolist()}.")
@@ -76,7 +84,7 @@ def _is_text(labels: np.ndarray) -> bool:
     return labels.dtype.kind not in "fiub"
 
 
-def _short(number: Any) -> str:
+def _short(number: float) -> str:
     return str(number).removesuffix(".0")
 
 

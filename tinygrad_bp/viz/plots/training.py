@@ -1,4 +1,4 @@
-"""Plots of a training run and of its results."""
+"""`plot_history` and `plot_predictions`: how a training run went, and how well the model fits."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,35 +6,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...autograd.base.convert import as_floats
-from ...autograd.internals.inputs import stacked
+from ...autograd.base.types import ArrayLike, Operand
 from ...autograd.internals.storage import array_of
 from ...exports.notation import as_names
 from ...extras import require
 from ...train.history import History
+from .helpers import add_legend, as_float_array, axes_for, split_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_OUTPUTS, MAX_RUNS = 36, 20
 
-
-def axes_for(ax: "Axes | None", tool: str, size: Any = None) -> "Axes":
-    if ax is None:
-        ax = require("matplotlib.pyplot", "plot", tool).subplots(figsize=size, layout="constrained")[1]
-    ax.grid(alpha=0.25)
-    ax.spines[["top", "right"]].set_visible(False)
-    return ax
+LossCurve = History | ArrayLike
 
 
-def add_legend(ax: "Axes") -> None:
-    """A legend of whatever has a label. The labels are the user's text, so `$` starts no formula."""
-    if ax.get_legend_handles_labels()[0]:
-        for words in ax.legend(edgecolor="none", framealpha=0.9).get_texts():
-            words.set_parse_math(False)
-
-
-def plot_history(history: Any, ax: "Axes | Sequence[Axes] | None" = None) -> "Axes":
+def plot_history(
+    history: LossCurve | Sequence[LossCurve] | Mapping[str, LossCurve],
+    ax: "Axes | Sequence[Axes] | None" = None,
+) -> "Axes":
     """Plot the loss per epoch on a log scale, with the validation loss, the goal and the best epoch.
 
     `history` is what `fit` returns, or a list of losses. To compare runs, give a dict from their names to
@@ -98,7 +88,7 @@ def _is_run(item: Any) -> bool:
     return isinstance(item, History) or (len(item) if isinstance(item, list | tuple) else np.size(item)) > 1
 
 
-def _as_history(run: Any) -> History:
+def _as_history(run: object) -> History:
     if isinstance(run, History):
         return run
     if isinstance(run, str) or not np.iterable(run):
@@ -111,11 +101,16 @@ def _as_history(run: Any) -> History:
     return _Losses(loss=losses.ravel().tolist())
 
 
-def _curves(ax: "Axes", name: str, training: Any, validation: Any, colour: Any = None) -> Any:
+def _curves(
+    ax: "Axes", name: str, training: Operand, validation: Operand, colour: str | None = None
+) -> str | None:
     """Draw one run, and return its colour. Among several, a run's validation is dashed in that colour."""
 
-    def draw(curve: Any, **style: Any) -> Any:
-        style |= {"marker": "."} if len(curve) < 40 else {"linewidth": 1, "alpha": 0.85} if name else {}
+    def draw(curve: Operand, **style: Any) -> Any:
+        if len(curve) < 40:
+            style["marker"] = "."
+        elif name:
+            style |= {"linewidth": 1, "alpha": 0.85}
         return ax.plot(np.arange(1, len(curve) + 1), curve, **style)[0].get_color()
 
     if len(training):
@@ -126,35 +121,34 @@ def _curves(ax: "Axes", name: str, training: Any, validation: Any, colour: Any =
     return colour
 
 
-def plot_predictions(actual: Any, predicted: Any, ax: "Axes | None" = None) -> "Axes":
+def plot_predictions(actual: ArrayLike, predicted: ArrayLike, ax: "Axes | None" = None) -> "Axes":
     """Plot predicted against actual values, with R² for each output. A perfect fit lies on the diagonal.
 
-    It draws on `ax`, or on a new figure, and returns the axes. Several outputs share out that space, a
+    It draws on `ax`, or on a new figure, and returns the axes. Several outputs divide that space, a
     panel each, and the first is returned. A DataFrame's columns name them.
     """
     names, others = (as_names(getattr(data, "columns", None)) for data in (actual, predicted))
     truth, guess = _columns(actual, "actual"), _columns(predicted, "predicted")
-    if truth.shape != guess.shape or truth.ndim != 2 or not 0 < truth.shape[1] <= len(truth):
+    if truth.shape != guess.shape or truth.ndim != 2 or not truth.size or truth.shape[1] > len(truth):
         raise ValueError(
             f"plot_predictions got shape {truth.shape} for actual and {guess.shape} for predicted. Both need "
             "one row per sample and one column per output. Rows are samples: pass .T if yours are columns."
         )
-    if (outputs := truth.shape[1]) > MAX_OUTPUTS:
+    outputs = truth.shape[1]
+    if outputs > MAX_OUTPUTS:
         raise ValueError(
             f"plot_predictions shows up to {MAX_OUTPUTS} outputs, not {outputs}. Pick some columns."
         )
     if names != others and sorted(names) == sorted(others):
         guess = guess[:, [others.index(name) for name in names]]
-    titles = names or others or [f"output {n + 1}" * (outputs > 1) for n in range(outputs)]
+    titles = names or others or [f"output {n + 1}" if outputs > 1 else "" for n in range(outputs)]
 
     rows = math.isqrt(outputs)
     across = math.ceil(outputs / rows)
-    panels = [ax := axes_for(ax, "plot_predictions", (3.8 * across, 3.8 * rows) if outputs > 1 else None)]
+    ax = axes_for(ax, "plot_predictions", (3.8 * across, 3.8 * rows) if outputs > 1 else None)
+    panels = [ax]
     if outputs > 1:
-        if (space := ax.get_subplotspec()) is None:
-            raise ValueError("For several outputs, ax= must be a subplot, as plt.subplots() makes.")
-        grid = space.subgridspec(rows, across)
-        ax.set_subplotspec(grid[0])
+        grid = split_axes(ax, rows, across)
         panels += [axes_for(ax.figure.add_subplot(grid[n]), "plot_predictions") for n in range(1, outputs)]
     for panel, title, t, p in zip(panels, titles, truth.T, guess.T):
         _scatter(panel, t, p)
@@ -177,6 +171,6 @@ def _scatter(ax: "Axes", t: np.ndarray, p: np.ndarray) -> None:
     ax.legend(edgecolor="none", framealpha=0.9, loc="upper left")
 
 
-def _columns(data: Any, what: str) -> np.ndarray:
-    array = np.atleast_1d(as_floats(array_of(stacked(data)), np.float64, what))
+def _columns(data: ArrayLike, what: str) -> np.ndarray:
+    array = np.atleast_1d(as_float_array(data, what))
     return array[:, None] if array.ndim == 1 else array

@@ -1,0 +1,54 @@
+"""Small questions about one node of a recorded graph. A node is a Value."""
+
+from typing import TypeGuard
+
+from ...autograd import Op, Value
+from ...autograd.base.mode import Scope
+from ...autograd.base.types import Operand
+from ...nn.logits import unmoved
+
+Edge = tuple[Value, int]  # a node and a slot, which is the position of one of its inputs
+
+
+def op_of(node: Value) -> Op:
+    """The op of a node that is known to have one."""
+    assert node.op is not None
+    return node.op
+
+
+def is_loss(node: Value) -> bool:
+    return node.op is not None and node.op.module == "tinygrad_bp.nn.losses"
+
+
+def is_trainable_leaf(x: Operand) -> bool:
+    return isinstance(x, Value) and x.requires_grad and not x.inputs
+
+
+def is_computed(x: Operand) -> bool:
+    """Whether an input was computed from something trainable. Data and the weights themselves were not."""
+    return isinstance(x, Value) and x.requires_grad and bool(unmoved(x).inputs)
+
+
+def has_inputs(x: Operand) -> TypeGuard[Value]:
+    """Whether an input, which may be a plain constant, is the result of a recorded op."""
+    return isinstance(x, Value) and bool(x.inputs)
+
+
+def only_slot_needing_grad(node: Value) -> int | None:
+    """The slot of the input that needs a gradient, if exactly one does."""
+    return node.needs_input_grad.index(True) if sum(node.needs_input_grad) == 1 else None
+
+
+def location(node: Value) -> str:
+    """The user's file and line that made a node."""
+    file, line = node.source
+    return f"{file}:{line}"
+
+
+def module_calls(scope: Scope | None) -> list[Scope]:
+    """The nested calls of Modules in a node's `scope`, outermost first. `call[0]` is a call's Module."""
+    chain = []
+    while scope:
+        chain.append(scope)
+        scope = scope[1]
+    return chain[::-1]
