@@ -111,6 +111,15 @@ def test_settings_may_change_between_steps():
         optimizer.step()
 
 
+def test_a_pickle_of_version_0_2_keeps_a_refused_setting():
+    optimizer = SGD([Value(0.0)])
+    optimizer.momentum = -1
+    old = pickle.dumps(optimizer, protocol=2).replace(b"\nHyperparameter\n", b"\nRate\n")
+    assert b"Rate\n" in old
+    with pytest.raises(ValueError, match="momentum"):
+        pickle.loads(old).step()
+
+
 def test_a_gradient_clipped_by_hand_is_used():
     w = Value(np.float32([1, 1]))
     (w * [10, -0.5]).sum().backward()

@@ -28,28 +28,33 @@ def assert_is_the_decay_fit(result, rtol=1e-7):
     np.testing.assert_allclose(result.standard_errors, plain.standard_errors, rtol=100 * rtol)
 
 
-def check_jacobian(f, flat):
+def check_jacobian(f, flat, passes=1, **thresholds):
     graph = trace(lambda p: [f(p)], [flat])
     with np.errstate(all="ignore"):
-        runner = runners.runner_for(graph, 1, nan_safe=True)
+        runner = runners.runner_for(graph, passes, True, runners.Thresholds(**thresholds))
         found = np.hstack([block.copy() for block in runner.blocks(flat)])
         ends = [
             [np.ravel(f(bp.Value(flat + h)).data) for h in side * np.eye(len(flat))] for side in (1e-6, -1e-6)
         ]
         np.testing.assert_allclose(found[:-1], np.subtract(*ends) / 2e-6, rtol=1e-5, atol=1e-6)
-        np.testing.assert_allclose([found[-1], runner.values(flat)], [np.ravel(f(bp.Value(flat)).data)] * 2)
+        np.testing.assert_allclose(
+            [found[-1], runner.residuals(flat)], [np.ravel(f(bp.Value(flat)).data)] * 2
+        )
     return runner
 
 
-@pytest.mark.parametrize("way", ["whole", "in blocks", "backwards"])
+THRESHOLDS = {
+    "whole": {},
+    "in blocks": {"block": 100, "fewest_rows": 7, "many_parameters": 99},
+    "backwards": {"block": 100, "fewest_rows": 7, "many_parameters": 1},
+}
+
+
+@pytest.mark.parametrize("way", THRESHOLDS)
 @pytest.mark.parametrize("name", GRAPHS)
-def test_a_traced_jacobian_matches_central_differences(name, way, monkeypatch):
-    if way != "whole":
-        monkeypatch.setattr(runners, "BLOCK", 100)
-        monkeypatch.setattr(runners, "FEWEST_ROWS", 7)
-        monkeypatch.setattr(runners, "MANY_PARAMETERS", 99 if way == "in blocks" else 1)
+def test_a_traced_jacobian_matches_central_differences(name, way):
     x, flat = draw(23)
-    check_jacobian(lambda p: GRAPHS[name](x, p[:9].reshape(3, 3), p[9:]), flat)
+    check_jacobian(lambda p: GRAPHS[name](x, p[:9].reshape(3, 3), p[9:]), flat, **THRESHOLDS[way])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -81,13 +86,10 @@ def scanned(p):
 @pytest.mark.parametrize(
     "f", [scanned, lambda p: np.where(T > 0, np.sqrt(p[0] * T) * p[1], p[2]).reshape(15, 2)]
 )
-def test_a_compiled_jacobian_matches_central_differences(f, monkeypatch):
+def test_a_compiled_jacobian_matches_central_differences(f):
     pytest.importorskip("llvmlite")
-    monkeypatch.setattr(runners, "repays_compiling", lambda *_: True)
-    monkeypatch.setattr(runners, "BLOCK", 32)
-    monkeypatch.setattr(runners, "FEWEST_ROWS", 8)
-    runner = check_jacobian(f, np.array([0.5, 1.5, 2.0]))
-    assert isinstance(getattr(runner, "runner", runner), runners.Compiled)
+    runner = check_jacobian(f, np.array([0.5, 1.5, 2.0]), passes=10**9, block=32, fewest_rows=8)
+    assert isinstance(getattr(runner, "runner", runner), runners.CompiledRunner)
 
 
 def test_many_rows_give_the_textbook_polynomial():

@@ -1,4 +1,9 @@
-"""Optimisers: the rules that move parameters."""
+"""Optimisers, which update parameters to lower a loss.
+
+`first_order.py` has SGD, Adam and RMSprop, and `optimizer.py` the `step` that applies their formulas.
+`damping.py` is one Levenberg-Marquardt step. `levenberg_marquardt.py` takes it for a network's weights, and
+`curves/` for the parameters of a formula.
+"""
 
 from typing import TYPE_CHECKING
 

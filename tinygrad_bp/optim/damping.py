@@ -1,91 +1,110 @@
-"""The heart of Levenberg-Marquardt, for networks and formulas alike: damp a step until it goes downhill."""
+"""One Levenberg-Marquardt step, for networks and formulas alike.
+
+Near the parameters x, the residuals are about r + J·step, where J is their Jacobian. The step solves
+(JᵀJ + damping·D)·step = -Jᵀr for a diagonal D. With no damping that is the Gauss-Newton step; with more, it
+is shorter and nearer to the gradient's direction. `damped_step` raises the damping until the cost falls.
+The cost is the sum of the squared residuals.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
-
-from .linearised import Damped
+from numpy import ndarray
 
 EPS = float(np.finfo(np.float64).eps)
-TINY = 1e-200  # stands in for a zero that would be divided by
+TINY = 1e-200  # replaces a zero that would be divided by
 
-# From a step to the sum of squares after it, and the residuals if the Jacobian was kept.
-Trial = Callable[[np.ndarray], tuple[float, Any]]
+# Tries a step. Returns the cost after it, and the residuals if `LinearModel.row_blocks` can use them.
+Trial = Callable[[ndarray], tuple[float, ndarray | None]]
+RowBlock = tuple[ndarray, ndarray, ndarray | slice]  # some rows of J, their residuals, and their row numbers
 
 
-class Descent(NamedTuple):
-    step: np.ndarray
-    cost: float
+class LinearModel(Protocol):
+    """The cost of r + J·step, as a function of the step."""
+
+    cost: float  # rᵀr
+    gradient: ndarray  # Jᵀr, which is half of the cost's gradient
+    curvature: ndarray  # the diagonal of JᵀJ
+    row_blocks: list[RowBlock]  # all of J, or nothing if it is too large to keep
+
+    def solve(self, ridge: ndarray, extra_gradient: ndarray) -> ndarray:
+        """The step that solves (JᵀJ + diag(ridge))·step = -(Jᵀr + extra_gradient)."""
+
+    def squared_change(self, step: ndarray) -> float:
+        """The sum of squares of J·step."""
+
+
+class DampingOptions(NamedTuple):
+    initial: float  # as a fraction of the largest curvature
+    fastest_fall: float  # the least factor from one step's damping to the next one's
+    rounding: float  # the relative error of JᵀJ, in which any less damping would be lost
+    correct_below: float  # A step is corrected for curvature if it gains at most this much of the prediction.
+
+
+class AcceptedStep(NamedTuple):
+    step: ndarray
+    cost: float  # after it
     damping: float  # to begin the next step with
 
 
-class Damping(NamedTuple):
-    first: float  # as a share of the largest curvature
-    fastest_fall: float  # from one step to the next
-    rounding: float  # of JᵀJ's elements: damping below that share of them would be lost
-    bend_below: float  # A step that gains no more than this share of its promise is tried again, bent.
+def damped_step(
+    model: LinearModel,
+    x: ndarray,
+    trial: Trial,
+    damping: float | None,
+    options: DampingOptions,
+    units: ndarray | float = 1.0,
+    penalty: float = 0.0,
+) -> AcceptedStep | None:
+    """A step from `x` that lowers the cost plus `penalty`·Σx², or None if none does.
 
-    def descend(
-        self,
-        local: Damped,
-        x: np.ndarray,
-        trial: Trial,
-        damping: float | None,
-        sizes: Any = 1.0,
-        penalty: float = 0.0,
-    ) -> Descent | None:
-        """A step from `x` that lowers the sum of squares plus `penalty`·Σx², or None if none does.
-
-        A change in each parameter counts against its size. The last trial is that of the step returned.
-        """
-        pull, scale = penalty * x, sizes**-2.0
-        slope, objective = local.gradient + pull, local.cost + pull.dot(x)
-        curvatures = [c for c in ((local.curvature + penalty) / scale).tolist() if c > 0]
-        if not (curvatures and any(slope.tolist())):
-            return None
-        least = max(EPS * min(curvatures), TINY)
-        usual = max(self.first * max(curvatures) if damping is None else damping, least)
-        floor = self.rounding * local.curvature + penalty
-
-        def gain_by(step: np.ndarray) -> tuple[float, float, Any]:
-            cost, residuals = trial(step)
-            return objective - cost - (penalty and penalty * _squared(x + step)), cost, residuals
-
-        # Too much damping stalls too, in the flattest directions, so give up only after a sweep from none.
-        for damping, limit in ((usual, np.inf), (least, usual)):
-            growth = 2.0
-            while damping < limit:
-                ridge = damping * scale + floor
-                step = local.solve(ridge, pull)
-                promised = -2 * step.dot(slope) - penalty * _squared(step) - local.squared_change(step)
-                if abs(promised) <= EPS * objective or (x + step).tobytes() == x.tobytes():
-                    break
-                if promised > 0:
-                    gain, cost, residuals = gain_by(step)
-                    if gain <= self.bend_below * promised and residuals is not None:
-                        bent = _bent(local, step, residuals, ridge, pull, scale)
-                        if bent is not None:
-                            step, (gain, cost, _) = bent, gain_by(bent)
-                    if gain > 0:
-                        # Nielsen's rule: the better the linear model foretold the gain, the less damping.
-                        fall = 1 - (2 * min(gain / promised, 1) - 1) ** 3
-                        return Descent(step, cost, damping * max(self.fastest_fall, fall))
-                damping, growth = damping * growth, min(2 * growth, 16)
+    Each parameter's change is measured in its `units`. The last trial is that of the step returned.
+    """
+    penalty_gradient, diagonal = penalty * x, units**-2.0
+    gradient, objective = model.gradient + penalty_gradient, model.cost + penalty_gradient.dot(x)
+    curvatures = [c for c in ((model.curvature + penalty) / diagonal).tolist() if c > 0]
+    if not (curvatures and any(gradient.tolist())):  # Lists are quicker than NumPy for a few numbers.
         return None
+    if damping is None:
+        damping = options.initial * max(curvatures)
+    least = max(EPS * min(curvatures), TINY)
+    first = max(damping, least)
+    least_ridge = options.rounding * model.curvature + penalty
+
+    def gain_of(step: ndarray, cost: float) -> float:
+        return objective - cost - penalty * _squared(x + step) if penalty else objective - cost
+
+    # Too much damping stalls too, in the flattest directions. So before giving up, rise again from the least.
+    for damping, limit in ((first, np.inf), (least, first)):
+        growth = 2.0
+        while damping < limit:
+            ridge = damping * diagonal + least_ridge
+            step = model.solve(ridge, penalty_gradient)
+            predicted = -2 * step.dot(gradient) - penalty * _squared(step) - model.squared_change(step)
+            if abs(predicted) <= EPS * objective or (x + step).tobytes() == x.tobytes():
+                break  # The step is lost in rounding.
+            if predicted > 0:
+                cost, residuals = trial(step)
+                if residuals is not None and gain_of(step, cost) <= options.correct_below * predicted:
+                    corrected = model.solve(ridge, _with_curvature(penalty_gradient, model, step, residuals))
+                    change = corrected - step
+                    if change.dot(diagonal * change) <= 0.25 * step.dot(diagonal * step):  # small enough
+                        step, cost = corrected, trial(corrected)[0]
+                if (gain := gain_of(step, cost)) > 0:
+                    # Nielsen's rule: the better the linear model predicted the gain, the less damping.
+                    fall = 1 - (2 * min(gain / predicted, 1) - 1) ** 3
+                    return AcceptedStep(step, cost, damping * max(options.fastest_fall, fall))
+            damping, growth = damping * growth, min(2 * growth, 16)
+    return None
 
 
-def _squared(vector: np.ndarray) -> float:
+def _squared(vector: ndarray) -> float:
     return vector.dot(vector)
 
 
-def _bent(local: Damped, step: Any, residuals: Any, ridge: Any, pull: Any, scale: Any) -> Any:
-    """The step again, allowing for the curve that its trial showed, so that it follows a winding valley.
-
-    None if that changes it too much to trust.
-    """
-    for block, before, rows in local.kept:
-        pull = pull + (residuals[rows] - before - block @ step) @ block
-    bent = local.solve(ridge, pull)
-    change = bent - step
-    return bent if change.dot(scale * change) <= 0.25 * step.dot(scale * step) else None
+def _with_curvature(gradient: ndarray, model: LinearModel, step: ndarray, residuals: ndarray) -> ndarray:
+    """Add Jᵀ times the linear model's error at `step`. Solving again then follows a curved valley."""
+    for jacobian, before, rows in model.row_blocks:
+        gradient = gradient + (residuals[rows] - before - jacobian @ step) @ jacobian
+    return gradient

@@ -1,18 +1,21 @@
 """SGD, Adam, AdamW and RMSprop. Their settings mean what they do in PyTorch, and may change between steps.
 
-In all of them `lr` may be a schedule, and `max_grad_norm` limits the length of all gradients taken together.
+In all of them `lr` may be a schedule, and `max_grad_norm` limits the norm of all gradients taken together.
+
+Each `update` is the formula for one parameter `p` with gradient `g`. `h` holds the hyperparameters.
+`p - lr·g` is written `g * -lr + p`, since NumPy then reuses the temporary array for the sum.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from ..autograd import Value
+from ..autograd.base.types import Operand
 from ..autograd.internals.storage import array_of, assign
-from .optimizer import GradientOptimizer, Moving, Rates, State
+from .optimizer import GradientOptimizer, Hyperparameters, ParamGrads, State
 from .schedules import Schedule
-from .settings import Rate
+from .settings import Hyperparameter
 
 
 class SGD(GradientOptimizer):
@@ -26,8 +29,10 @@ class SGD(GradientOptimizer):
     0.8
     """
 
-    momentum, weight_decay = Rate(optional=True), Rate(optional=True)
-    remembers, switches = ("velocity",), ("nesterov",)
+    momentum = Hyperparameter(optional=True)
+    weight_decay = Hyperparameter(optional=True)
+    state_names = ("velocity",)
+    flags = ("nesterov",)
 
     def __init__(
         self,
@@ -41,28 +46,33 @@ class SGD(GradientOptimizer):
     ) -> None:
         super().__init__(params, lr, max_grad_norm)
         self.momentum, self.nesterov, self.weight_decay = momentum, nesterov, weight_decay
-        self.rates()
+        self.hyperparameters()  # checks them
         if nesterov and not momentum:
             raise ValueError("nesterov=True needs a momentum above 0, such as momentum=0.9.")
 
-    def needs_state(self, rates: Rates) -> bool:
-        return "momentum" in rates
+    def begin_step(self, h: Hyperparameters, params: ParamGrads) -> bool:
+        return "momentum" in h
 
-    def update(self, p: Any, g: Any, state: State, rates: Rates, place: int) -> tuple[Any, State]:
-        g = g + rates["weight_decay"] * p if "weight_decay" in rates else g
-        if "momentum" not in rates:
-            return g * -rates["lr"] + p, ()  # In this order NumPy can reuse the temporary for the sum.
-        velocity = rates["momentum"] * state[0] + g
-        direction = g + rates["momentum"] * velocity if self.nesterov else velocity
-        return direction * -rates["lr"] + p, (velocity,)
+    def update(
+        self, p: Operand, g: Operand, state: State, h: Hyperparameters, i: int
+    ) -> tuple[Operand, State]:
+        if "weight_decay" in h:
+            g = g + h["weight_decay"] * p
+        if "momentum" in h:
+            velocity = h["momentum"] * state[0] + g
+            g = g + h["momentum"] * velocity if self.nesterov else velocity
+            state = (velocity,)
+        return g * -h["lr"] + p, state
 
 
 class Adam(GradientOptimizer):
     """Steps of about `lr` along a running mean of the gradient, whatever the gradient's own size."""
 
-    eps, weight_decay = Rate(), Rate(optional=True)
-    beta1, beta2 = Rate("betas[0]", below=1), Rate("betas[1]", below=1)
-    remembers = ("mean", "square")
+    beta1 = Hyperparameter("betas[0]", below=1)
+    beta2 = Hyperparameter("betas[1]", below=1)
+    eps = Hyperparameter()
+    weight_decay = Hyperparameter(optional=True)
+    state_names = ("mean", "square")
 
     def __init__(
         self,
@@ -77,11 +87,11 @@ class Adam(GradientOptimizer):
         super().__init__(params, lr, max_grad_norm)
         self.steps = Value(np.zeros(len(self.params)), requires_grad=False)  # that each parameter has taken
         self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
-        self.rates()
+        self.hyperparameters()  # checks them
 
     @property
     def betas(self) -> tuple[float, float]:
-        """How slowly the running means of the gradient and of its square forget."""
+        """The decay rates of the running means of the gradient and of its square."""
         return self.beta1, self.beta2
 
     @betas.setter
@@ -93,23 +103,33 @@ class Adam(GradientOptimizer):
     def remembered_values(self) -> dict[str, Value]:
         return super().remembered_values() | {"steps": self.steps}
 
-    def rates_for_a_step(self, rates: Rates, moving: Moving) -> Rates:
-        moves = {p for p, _, _ in moving}
-        mask = np.array([p in moves for p in self.params])
-        assign(self.steps, steps := array_of(self.steps) + mask)
-        steps = steps if len(moves) == len(mask) else steps[mask]
-        beta1, beta2 = rates.pop("beta1"), rates.pop("beta2")
-        # The running means start from zero, so after t steps they have filled up to only 1 - betaᵗ.
-        filled, root = 1 - _power(beta1, steps), np.sqrt(1 - _power(beta2, steps))
-        rates |= {"mean_rate": 1 - beta1, "square_rate": 1 - beta2}
-        return rates | {"floors": rates["eps"] * root, "sizes": -rates["lr"] * root / filled}
+    def begin_step(self, h: Hyperparameters, params: ParamGrads) -> bool:
+        t = self._count_step(params)
+        beta1, beta2 = h.pop("beta1"), h.pop("beta2")
+        h["1 - beta1"], h["1 - beta2"] = 1 - beta1, 1 - beta2
+        # The bias corrections of m and v are folded into lr and eps, which saves two passes over each array.
+        correction1, root_correction2 = 1 - _power(beta1, t), np.sqrt(1 - _power(beta2, t))
+        h["eps_t"] = h["eps"] * root_correction2
+        h["lr_t"] = h["lr"] * root_correction2 / correction1
+        return True
 
-    def update(self, p: Any, g: Any, state: State, rates: Rates, place: int) -> tuple[Any, State]:
-        g = g + rates["weight_decay"] * p if "weight_decay" in rates else g
-        mean, square = state
-        mean = mean + rates["mean_rate"] * (g - mean)
-        square = square + rates["square_rate"] * (g * g - square)
-        return mean / (np.sqrt(square) + rates["floors"][place]) * rates["sizes"][place] + p, (mean, square)
+    def update(
+        self, p: Operand, g: Operand, state: State, h: Hyperparameters, i: int
+    ) -> tuple[Operand, State]:
+        if "weight_decay" in h:
+            g = g + h["weight_decay"] * p
+        m, v = state
+        m = m + h["1 - beta1"] * (g - m)  # β₁·m + (1 - β₁)·g
+        v = v + h["1 - beta2"] * (g * g - v)  # β₂·v + (1 - β₂)·g²
+        return m / (np.sqrt(v) + h["eps_t"][i]) * -h["lr_t"][i] + p, (m, v)
+
+    def _count_step(self, params: ParamGrads) -> Operand:
+        """Add one to the step count `t` of each of these parameters, and return their counts."""
+        updated = {p for p, _, _ in params}
+        mask = np.array([p in updated for p in self.params])
+        steps = array_of(self.steps) + mask
+        assign(self.steps, steps)
+        return steps if len(updated) == len(mask) else steps[mask]
 
 
 class AdamW(Adam):
@@ -127,20 +147,25 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm)
 
-    def rates_for_a_step(self, rates: Rates, moving: Moving) -> Rates:
-        kept = 1 - rates["lr"] * rates.pop("weight_decay", 0.0)
-        return super().rates_for_a_step(rates, moving) | {"kept": kept}
+    def begin_step(self, h: Hyperparameters, params: ParamGrads) -> bool:
+        h["1 - lr * decay"] = 1 - h["lr"] * h.pop("weight_decay", 0.0)
+        return super().begin_step(h, params)
 
-    def update(self, p: Any, g: Any, state: State, rates: Rates, place: int) -> tuple[Any, State]:
-        return super().update(p * rates["kept"], g, state, rates, place)
+    def update(
+        self, p: Operand, g: Operand, state: State, h: Hyperparameters, i: int
+    ) -> tuple[Operand, State]:
+        return super().update(p * h["1 - lr * decay"], g, state, h, i)
 
 
 class RMSprop(GradientOptimizer):
-    """Divides each gradient by the root of a running mean of its square or, if `centered`, by its spread."""
+    """Divides each gradient by its running root mean square or, if `centered`, standard deviation."""
 
-    alpha, eps = Rate(below=1), Rate()
-    momentum, weight_decay = Rate(optional=True), Rate(optional=True)
-    remembers, switches = ("square", "mean", "velocity"), ("centered",)
+    alpha = Hyperparameter(below=1)
+    eps = Hyperparameter()
+    momentum = Hyperparameter(optional=True)
+    weight_decay = Hyperparameter(optional=True)
+    state_names = ("square", "mean", "velocity")
+    flags = ("centered",)
 
     def __init__(
         self,
@@ -157,23 +182,27 @@ class RMSprop(GradientOptimizer):
         super().__init__(params, lr, max_grad_norm)
         self.alpha, self.eps, self.centered = alpha, eps, centered
         self.weight_decay, self.momentum = weight_decay, momentum
-        self.rates()
+        self.hyperparameters()  # checks them
 
-    def rates_for_a_step(self, rates: Rates, moving: Moving) -> Rates:
-        return rates | {"mean_rate": 1 - rates["alpha"]}
+    def begin_step(self, h: Hyperparameters, params: ParamGrads) -> bool:
+        h["1 - alpha"] = 1 - h["alpha"]
+        return True
 
-    def update(self, p: Any, g: Any, state: State, rates: Rates, place: int) -> tuple[Any, State]:
-        g = g + rates["weight_decay"] * p if "weight_decay" in rates else g
+    def update(
+        self, p: Operand, g: Operand, state: State, h: Hyperparameters, i: int
+    ) -> tuple[Operand, State]:
+        if "weight_decay" in h:
+            g = g + h["weight_decay"] * p
         square, mean, velocity = state
-        variance = square = square + rates["mean_rate"] * (g * g - square)
+        variance = square = square + h["1 - alpha"] * (g * g - square)
         if self.centered:
-            mean = mean + rates["mean_rate"] * (g - mean)
+            mean = mean + h["1 - alpha"] * (g - mean)
             variance = np.maximum(square - mean * mean, 0)  # Rounding may take it below zero.
-        direction = g / (np.sqrt(variance) + rates["eps"])
-        if "momentum" in rates:
-            direction = velocity = rates["momentum"] * velocity + direction
-        return direction * -rates["lr"] + p, (square, mean, velocity)
+        direction = g / (np.sqrt(variance) + h["eps"])
+        if "momentum" in h:
+            direction = velocity = h["momentum"] * velocity + direction
+        return direction * -h["lr"] + p, (square, mean, velocity)
 
 
-def _power(base: Any, exponents: Any) -> Any:
+def _power(base: Operand, exponents: Operand) -> Operand:
     return np.exp(exponents * np.log(base + 1e-300))  # It compiles to vector code, which ** does not.

@@ -1,4 +1,7 @@
-"""Levenberg-Marquardt: Gauss-Newton steps, damped until they lower the sum of squares."""
+"""The Levenberg-Marquardt optimiser for networks.
+
+Each `step` records the residuals, linearises them (`normal_equations.py`) and calls `damped_step`.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -11,14 +14,14 @@ from ..autograd.base.mode import set_mode
 from ..autograd.internals.inputs import stacked
 from ..autograd.internals.storage import array_of, assign
 from ..autograd.internals.traversal import ancestors
-from .damping import EPS, TINY, Damping
+from .damping import EPS, TINY, DampingOptions, damped_step
 from .jacobian import Jacobian
-from .linearised import Linearised, linearise
+from .normal_equations import DualEquations, NormalEquations, linearise
 from .optimizer import Optimizer
 
-Closure = Callable[[], Any]
-DAMPING = Damping(first=1e-3, fastest_fall=1 / 3, rounding=8 * EPS, bend_below=0.0)
-FLAT = "the residuals do not change with the parameters here"
+Closure = Callable[[], Any]  # gives a Value, a list of them or an iterator
+Equations = NormalEquations | DualEquations
+DAMPING = DampingOptions(initial=1e-3, fastest_fall=1 / 3, rounding=8 * EPS, correct_below=0.0)
 
 
 class LevenbergMarquardt(Optimizer):
@@ -58,11 +61,11 @@ class LevenbergMarquardt(Optimizer):
 
     @property
     def effective_parameters(self) -> float | None:
-        """With `bayesian=True`, how many parameters the data pin down."""
+        """With `bayesian=True`, how many parameters the data determine."""
         return self.state.get("effective_parameters")
 
     @set_mode(grad_enabled=True, jit_disabled=True)
-    @np.errstate(all="ignore")  # A trial step may overflow; it is then turned down.
+    @np.errstate(all="ignore")  # A trial step may overflow; it is then rejected.
     def step(self, closure: Closure) -> float:
         """Take one step, and return the sum of squared residuals after it.
 
@@ -71,89 +74,100 @@ class LevenbergMarquardt(Optimizer):
         """
         if not callable(closure):
             raise TypeError("step needs a function that returns the residuals: lambda: model(X) - Y.")
-        moving = [p for p in self.params if p.requires_grad]
-        if not moving:
+        trained = [p for p in self.params if p.requires_grad]
+        if not trained:
             raise ValueError("Every parameter has requires_grad=False, so there is nothing to train.")
-        if self._jacobian.columns.keys() != set(moving):
-            self._jacobian = Jacobian(moving)
-        local = linearise(parts_of(closure), self._jacobian)
-        if not math.isfinite(local.cost):
+        if self._jacobian.columns.keys() != set(trained):
+            self._jacobian = Jacobian(trained)
+        model = linearise(_residual_parts(closure), self._jacobian)
+        if not math.isfinite(model.cost):
             raise ValueError(
-                f"The sum of squared residuals is {local.cost} before the step. Check the data for NaN and "
+                f"The sum of squared residuals is {model.cost} before the step. Check the data for NaN and "
                 "start from other values; bp.diagnose(residuals) says where it comes from."
             )
-        if not math.isfinite(curvature := local.curvature.sum()):
+        curvature = model.curvature.sum()
+        if not math.isfinite(curvature):
             raise FloatingPointError(
                 "The residuals have an infinite or NaN derivative at these parameters, as sqrt has at 0. "
                 "Start from other values; bp.diagnose((residuals**2).sum()) says where it comes from."
             )
-        if not curvature and set(moving).isdisjoint(ancestors(*parts_of(closure))):
+        if not curvature and set(trained).isdisjoint(ancestors(*_residual_parts(closure))):
             raise ValueError(
                 "The residuals do not depend on this optimiser's parameters. Is it another model's?"
             )
-        weights = self._weights()
+        cost = self._move(closure, model)
+        if cost is not None:
+            self.state["stop_reason"] = None
+            return cost
+        if not model.cost:
+            self.state["stop_reason"] = "the residuals are zero"
+        elif not curvature:
+            self.state["stop_reason"] = "the residuals do not change with the parameters here"
+        else:
+            self.state["stop_reason"] = "no step lowers the sum of squares"
+        return model.cost
+
+    def _move(self, closure: Closure, model: Equations) -> float | None:
+        """Move the weights downhill and return the cost there; or leave them as they were and return None."""
+        weights = self._get_weights()
         steps = self.state.get("steps", 0)
         self.state["steps"] = steps + 1
         # The evidence rule holds near a minimum, so the weights get a few steps to follow each change.
-        due = self.bayesian and steps % 3 == 0
+        penalty_is_due = self.bayesian and steps % 3 == 0
         cost = None
         try:
-            if not due:
-                cost = self._descend(closure, local, weights)
+            if not penalty_is_due:
+                cost = self._descend(closure, model, weights)
             if cost is None and self.bayesian:
-                self._weigh_evidence(local, weights)
-                cost = self._descend(closure, local, weights)
+                self._update_penalty(model, weights)
+                cost = self._descend(closure, model, weights)
         finally:
-            if cost is None:
-                self._place(weights)
-        why = "no step lowers the sum of squares" if curvature else FLAT
-        self.state["stop_reason"] = (
-            None if cost is not None else why if local.cost else "the residuals are zero"
-        )
-        return local.cost if cost is None else cost
+            if cost is None:  # also after an exception in a trial
+                self._set_weights(weights)
+        return cost
 
-    def _descend(self, closure: Closure, local: Linearised, weights: np.ndarray) -> float | None:
-        """Move downhill. Returns the sum of squares there; None if there is no way down."""
-
-        def trial(step: np.ndarray) -> tuple[float, Any]:
-            self._place(weights + step)
-            parts = (np.asarray(array_of(part), np.float64).reshape(-1) for part in parts_of(closure))
-            if not local.kept:
-                with no_grad():  # It saves memory, but on small arrays it takes longer than recording.
-                    return sum(float(part @ part) for part in parts), None
+    def _descend(self, closure: Closure, model: Equations, weights: np.ndarray) -> float | None:
+        def trial(step: np.ndarray) -> tuple[float, np.ndarray | None]:
+            self._set_weights(weights + step)
+            parts = (np.asarray(array_of(part), np.float64).reshape(-1) for part in _residual_parts(closure))
+            if not model.row_blocks:  # A large problem: hold one part at a time.
+                return sum(float(part @ part) for part in parts), None
             residuals = np.concatenate(list(parts))
-            return float(residuals.dot(residuals)), residuals if len(residuals) == local.count else None
+            return float(residuals.dot(residuals)), residuals if len(residuals) == model.count else None
 
         penalty = self.penalty if self.bayesian else 0.0
-        descent = DAMPING.descend(local, weights, trial, self.state.get("damping"), penalty=penalty)
-        if descent is None:
+        with no_grad():
+            accepted = damped_step(model, weights, trial, self.state.get("damping"), DAMPING, penalty=penalty)
+        if accepted is None:
             return None
-        self.state["damping"] = descent.damping
-        return descent.cost
+        self.state["damping"] = accepted.damping
+        return accepted.cost
 
-    def _place(self, weights: np.ndarray) -> None:
+    def _set_weights(self, weights: np.ndarray) -> None:
         for p, columns in self._jacobian.columns.items():
             assign(p, weights[columns].reshape(p.shape).astype(p.dtype, copy=False)[()])
 
-    def _weights(self) -> np.ndarray:
+    def _get_weights(self) -> np.ndarray:
         return np.concatenate([array_of(p).reshape(-1) for p in self._jacobian.columns], dtype=np.float64)
 
-    def _weigh_evidence(self, local: Linearised, weights: np.ndarray) -> None:
+    def _update_penalty(self, model: Equations, weights: np.ndarray) -> None:
         """MacKay's rule: the penalty is the noise's variance over the weights' variance."""
-        size, penalty = float(weights @ weights), self.penalty
+        squared_norm, penalty = float(weights @ weights), self.penalty
         if not penalty:
             # Start high, to meet the smoothest fit first, but not so high as to flatten the starting weights.
-            penalty = max(min(0.005 * local.curvature.mean(), 0.02 * local.cost / max(size, TINY)), TINY)
-        ridge = penalty + DAMPING.rounding * local.curvature
-        effective = float(local.determined(ridge).clip(0, 1).sum())
-        if self.penalty and size:
-            noise = local.cost / max(local.count - effective, 1)
+            penalty = max(
+                min(0.005 * model.curvature.mean(), 0.02 * model.cost / max(squared_norm, TINY)), TINY
+            )
+        ridge = penalty + DAMPING.rounding * model.curvature
+        effective = float(model.resolution(ridge).clip(0, 1).sum())
+        if self.penalty and squared_norm:
+            noise = model.cost / max(model.count - effective, 1)
             # Errors that are not yet fitted look like noise, and a fast rise would feed on itself.
-            penalty = max(min(noise * effective / size, penalty * 2), penalty / 8, TINY)
+            penalty = max(min(noise * effective / squared_norm, penalty * 2), penalty / 8, TINY)
         self.state |= {"penalty": float(penalty), "effective_parameters": effective}
 
 
-def parts_of(closure: Closure) -> Iterator[Value]:
+def _residual_parts(closure: Closure) -> Iterator[Value]:
     """The closure's residuals, as one Value or several."""
     result, count = closure(), 0
     for part in map(stacked, result if isinstance(result, Iterator) else [result]):

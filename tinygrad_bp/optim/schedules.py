@@ -5,13 +5,13 @@ A schedule is any function from the number of steps taken so far, a float that s
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from ..autograd.base.types import Operand
 from .settings import checked
 
-Schedule = Callable[[Any], Any]
+Schedule = Callable[[Operand], Operand]
 
 
 def cosine(lr: float, steps: float, final: float = 0.0) -> Schedule:
@@ -20,32 +20,33 @@ def cosine(lr: float, steps: float, final: float = 0.0) -> Schedule:
     >>> print(cosine(0.1, 100)(50))
     0.05
     """
-    return partial(_cosine, checked("lr", lr), _length("steps", steps), checked("final", final))
+    return partial(_cosine, checked("lr", lr), _checked_steps("steps", steps), checked("final", final))
 
 
 def step_decay(lr: float, every: float, factor: float = 0.1) -> Schedule:
     """Starts at `lr`, and is multiplied by `factor` after each `every` steps."""
-    return partial(_step_decay, checked("lr", lr), _length("every", every), checked("factor", factor))
+    return partial(_step_decay, checked("lr", lr), _checked_steps("every", every), checked("factor", factor))
 
 
 def warm_up(lr: float | Schedule, steps: float) -> Schedule:
     """Rises to `lr` in `steps` equal steps. If `lr` is a schedule, that begins when the rise has ended."""
-    return partial(_warm_up, lr if callable(lr) else checked("lr", lr), _length("steps", steps))
+    return partial(_warm_up, lr if callable(lr) else checked("lr", lr), _checked_steps("steps", steps))
 
 
-def _cosine(lr: float, steps: float, final: float, step: Any) -> Any:
+def _cosine(lr: float, steps: float, final: float, step: Operand) -> Operand:
     return final + (lr - final) * (1 + np.cos(np.pi * np.minimum(step / steps, 1))) / 2
 
 
-def _step_decay(lr: float, every: float, factor: float, step: Any) -> Any:
+def _step_decay(lr: float, every: float, factor: float, step: Operand) -> Operand:
     return lr * factor ** np.floor(step / every)
 
 
-def _warm_up(lr: float | Schedule, steps: float, step: Any) -> Any:
-    return np.minimum((step + 1) / steps, 1) * (lr(np.maximum(step - steps, 0)) if callable(lr) else lr)
+def _warm_up(lr: float | Schedule, steps: float, step: Operand) -> Operand:
+    target = lr(np.maximum(step - steps, 0)) if callable(lr) else lr
+    return np.minimum((step + 1) / steps, 1) * target
 
 
-def _length(name: str, steps: Any) -> float:
+def _checked_steps(name: str, steps: float) -> float:
     if checked(name, steps) < 1:
         raise ValueError(
             f"{name} must be a number of steps, 1 or more, not {steps!r}. "

@@ -1,46 +1,62 @@
-"""`BPRegressor` and `BPClassifier`: the options, and the path from a user's table to the recipe and back."""
+"""`BPRegressor` and `BPClassifier`: their options, and the conversion of a user's table for `fit_stack`."""
 
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
+from numpy.random import RandomState
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from .. import nn
 from ..autograd import no_grad
+from ..autograd.base.types import ArrayLike, Operand
 from ..optim.settings import checked_count
 from ..train.batches import ROWS_AT_ONCE
 from ..train.data import Table
-from .kinds import LM_LIMIT, Job, Kind, lm_cost, plain_kind, usual_kinds
+from .kinds import LM_LIMIT, Job, ModelKind, default_kinds, lm_cost, mlp_kind
 from .modules import TableModel
-from .recipe import one_thread, trained, usual_networks
-from .tables import Layout, as_table, check_targets, target_name
+from .stacking import default_networks, fit_stack, one_thread
+from .tables import Layout, TableLike, as_table, check_targets, target_name
 from .trust import Errors, Region
+
+ClassWeight = dict[object, float] | str | None
 
 
 class _Estimator(BaseEstimator):
-    hidden_layer_sizes: Any
+    """What the regressor and the classifier have in common."""
+
+    hidden_layer_sizes: int | Sequence[int] | None
     activation: str | None
     n_networks: int | None
     max_iter: int | None
     n_jobs: int | None
-    random_state: Any
+    random_state: int | RandomState | None
 
-    def _fit(self, X: Any, y: np.ndarray, weights: Any, outputs: int, loss: Any, last: nn.Module) -> Table:
+    def _fit(
+        self,
+        X: TableLike,
+        y: np.ndarray,
+        weights: np.ndarray | None,
+        outputs: int,
+        loss: Callable[..., Operand],
+        last: nn.Module,
+    ) -> Table:
         """Learn the rows of positive weight, and return the out-of-fold predictions beside their targets."""
-        table, kept = as_table(X, self), slice(None) if weights is None else np.flatnonzero(weights)
+        table = as_table(X, self)
         check_consistent_length(table, y)
         if weights is not None:
+            kept = np.flatnonzero(weights)
             table = table.iloc[kept] if hasattr(table, "iloc") else table[kept]
             y, weights = y[kept], weights[kept] / weights[kept].mean()
         layout = Layout.of(table)
         x = layout.numbers(table)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        networks = usual_networks(len(x)) if self.n_networks is None else self.n_networks
+        networks = default_networks(len(x)) if self.n_networks is None else self.n_networks
         epochs = None if self.max_iter is None else checked_count("max_iter", self.max_iter)
 
         with one_thread():  # Workers that are threads share this process's limit.
@@ -52,38 +68,37 @@ class _Estimator(BaseEstimator):
             job = Job(
                 Table(features, y, weights), outputs, loss, checked_count("n_networks", networks), epochs
             )
-            result = trained(job, self._kinds(job), seed, self.n_jobs)
+            result = fit_stack(job, self._kinds(job), seed, self.n_jobs)
             region = Region(x, features, encode.numeric, np.random.default_rng(seed))
 
         validate_data(self, X, skip_check_array=True)  # Only now, so that a failed fit changes nothing.
         columns = layout.columns if hasattr(X, "columns") or layout.categories else []
-        # A named network on plain numbers has no layer for gaps, which would clutter its equations.
-        first = [scale] if is_plain and self._is_named() else [encode, scale]
+        # A plain MLP on plain numbers has no layer for gaps, which would clutter its equations.
+        first = [scale] if is_plain and self._wants_plain_mlp() else [encode, scale]
         self.model_ = TableModel(columns, layout.categories, *first, result.model, last)
         self.weights_, self.histories_ = result.weights, result.histories
         self.n_iter_ = max(history.epochs for history in result.histories)
         self._layout, self._features, self._region = layout, nn.Sequential(encode, scale), region
         return result.held_out
 
-    def _is_named(self) -> bool:
+    def _wants_plain_mlp(self) -> bool:
         solver = getattr(self, "solver", "auto")
         return self.hidden_layer_sizes is not None or self.activation is not None or solver != "auto"
 
-    def _kinds(self, job: Job) -> list[Kind]:
-        if not self._is_named():
-            return usual_kinds(job)
+    def _kinds(self, job: Job) -> list[ModelKind]:
+        if not self._wants_plain_mlp():
+            return default_kinds(job)
         solver = getattr(self, "solver", "adam")
         if self.hidden_layer_sizes is None:
-            affordable = [n for n in range(30, 9, -1) if solver != "adam" and lm_cost(job, (n,)) <= LM_LIMIT]
-            sizes = [*affordable, 10 if solver == "lm" else 100][:1]
+            sizes = [_default_width(job, solver)]
         else:
             sizes = np.atleast_1d(self.hidden_layer_sizes).tolist()
         hidden = tuple(checked_count("Each of hidden_layer_sizes", n) for n in sizes)
-        return [
-            plain_kind(job, hidden, "sigmoid" if self.activation == "logistic" else self.activation, solver)
-        ]
+        activation = "sigmoid" if self.activation == "logistic" else self.activation
+        return [mlp_kind(job, hidden, activation, solver)]
 
-    def _numbers(self, X: Any) -> np.ndarray:
+    def _numbers(self, X: TableLike) -> np.ndarray:
+        """New rows as `model_` takes them."""
         check_is_fitted(self, "model_")
         if not hasattr(self, "_layout"):  # pickled by version 0.1
             return validate_data(self, X, reset=False, dtype=np.float64)
@@ -93,17 +108,11 @@ class _Estimator(BaseEstimator):
         if names and names.keys() == set(self.model_.columns):
             # scikit-learn checks the order of the names only if they are text.
             table = X[[names[name] for name in self.model_.columns]]
-        x = self._layout.numbers(table)
-        if isinstance(table, np.ndarray) and table.dtype.kind in "iuf":
-            for name, labels in self._layout.categories.items():
-                is_text = labels and all(isinstance(label, str) for label in labels)
-                if is_text and (x[:, self._layout.columns.index(name)] == -1).any():
-                    raise ValueError(f"The column {name!r} needs labels. Only model_ takes their indices.")
-        return x
+        return self._layout.numbers(table)
 
-    def _outputs(self, X: Any) -> np.ndarray:
+    def _outputs(self, X: TableLike) -> np.ndarray:
         x = self._numbers(X)
-        if isinstance(self.model_[0], nn.Rescale) and np.isnan(x).any():
+        if isinstance(self.model_[0], nn.Rescale) and np.isnan(x).any():  # It has no layer to fill gaps.
             x = self._features[0](x).data
         return _in_blocks(self.model_, x)
 
@@ -115,7 +124,7 @@ class _Estimator(BaseEstimator):
                 f"{method} needs. It still predicts; for {method}, fit it again."
             )
 
-    def extrapolates(self, X: Any) -> np.ndarray:
+    def extrapolates(self, X: TableLike) -> np.ndarray:
         """For each row, whether it is unlike the training rows, so that its prediction is a guess.
 
         It is if a number is outside its column's range, a label is unknown, it has a gap where training had
@@ -125,10 +134,19 @@ class _Estimator(BaseEstimator):
         x = self._numbers(X)
         return self._region.excludes(x, _in_blocks(self._features, x))
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
+
+
+def _default_width(job: Job, solver: str) -> int:
+    """The widest hidden layer that Levenberg-Marquardt can afford, or else one that suits Adam."""
+    if solver != "adam":
+        for units in range(30, 9, -1):
+            if lm_cost(job, (units,)) <= LM_LIMIT:
+                return units
+    return 10 if solver == "lm" else 100
 
 
 def _in_blocks(model: nn.Module, x: np.ndarray) -> np.ndarray:
@@ -138,13 +156,13 @@ def _in_blocks(model: nn.Module, x: np.ndarray) -> np.ndarray:
         return np.concatenate([model(block).data for block in blocks])
 
 
-def _check_given(estimator: Any, y: Any) -> None:
+def _check_given(estimator: BaseEstimator, y: TableLike) -> None:
     if y is None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
     check_targets(y)
 
 
-def _row_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray | None:
+def _row_weights(sample_weight: ArrayLike | None, y: np.ndarray) -> np.ndarray | None:
     if sample_weight is None:
         return None
     weights = _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
@@ -153,7 +171,9 @@ def _row_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray | None:
     return weights
 
 
-def _standardised(columns: np.ndarray, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _standardised(
+    columns: np.ndarray, weights: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The columns with mean 0 and spread 1; their means; and their spreads, 0 for a constant column."""
     low, high = columns.min(0), columns.max(0)
     width = np.where(high - low > 4 * np.spacing(np.maximum(abs(low), abs(high))), high - low, np.inf)
@@ -168,7 +188,7 @@ def _standardised(columns: np.ndarray, weights: Any) -> tuple[np.ndarray, np.nda
     return scaled, low + mean * width, spread * width
 
 
-def _scaled(features: np.ndarray, weights: Any, numeric: int) -> tuple[np.ndarray, nn.Rescale]:
+def _scaled(features: np.ndarray, weights: np.ndarray | None, numeric: int) -> tuple[np.ndarray, nn.Rescale]:
     """Standardised features, and the layer that gives them. Indicators, which come last, are only centred."""
     scaled, mean, spread = _standardised(features, weights)
     scaled[:, numeric:] *= spread[numeric:]  # Or a rare label would count as an outlier.
@@ -203,20 +223,20 @@ class BPRegressor(RegressorMixin, _Estimator):
 
     def __init__(
         self,
-        hidden_layer_sizes: Any = None,
+        hidden_layer_sizes: int | Sequence[int] | None = None,
         activation: str | None = None,
         *,
         solver: str = "auto",
         n_networks: int | None = None,
         max_iter: int | None = None,
         n_jobs: int | None = None,
-        random_state: Any = None,
+        random_state: int | RandomState | None = None,
     ) -> None:
         self.hidden_layer_sizes, self.activation, self.solver = hidden_layer_sizes, activation, solver
         self.n_networks, self.max_iter = n_networks, max_iter
         self.n_jobs, self.random_state = n_jobs, random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: TableLike, y: TableLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train on the rows of `X`. `y` has one number or one row of numbers for each."""
         if self.solver not in ("auto", "lm", "adam"):
             raise ValueError(f'solver must be "auto", "lm" or "adam", not {self.solver!r}.')
@@ -239,12 +259,12 @@ class BPRegressor(RegressorMixin, _Estimator):
         self._gives_vector = y.ndim == 1
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: TableLike) -> np.ndarray:
         """What `model_` gives for each row, shaped as `y` was."""
         return self._shaped(self._outputs(X))
 
-    def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        """The low and the high ends of intervals that hold the share `level` of new rows' targets.
+    def predict_interval(self, X: TableLike, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """The low and the high ends of intervals that hold the fraction `level` of new rows' targets.
 
         They are sized by the errors on held-out rows, so they say nothing of a row that `extrapolates`.
         """
@@ -256,7 +276,7 @@ class BPRegressor(RegressorMixin, _Estimator):
     def _shaped(self, outputs: np.ndarray) -> np.ndarray:
         return outputs[:, 0] if self._gives_vector else outputs
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
@@ -272,24 +292,24 @@ class BPClassifier(ClassifierMixin, _Estimator):
     class to weight, or "balanced". `model_` gives the probability of each of `classes_`.
     """
 
-    class_weight: Any = None  # for those that version 0.1 pickled
+    class_weight: ClassWeight = None  # for those that version 0.1 pickled
 
     def __init__(
         self,
-        hidden_layer_sizes: Any = None,
+        hidden_layer_sizes: int | Sequence[int] | None = None,
         activation: str | None = None,
         *,
-        class_weight: Any = None,
+        class_weight: ClassWeight = None,
         n_networks: int | None = None,
         max_iter: int | None = None,
         n_jobs: int | None = None,
-        random_state: Any = None,
+        random_state: int | RandomState | None = None,
     ) -> None:
         self.hidden_layer_sizes, self.activation = hidden_layer_sizes, activation
         self.class_weight, self.n_networks, self.max_iter = class_weight, n_networks, max_iter
         self.n_jobs, self.random_state = n_jobs, random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: TableLike, y: TableLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train on the rows of `X`. `y` has a label for each: numbers or strings."""
         _check_given(self, y)
         name = target_name(y)
@@ -318,11 +338,11 @@ class BPClassifier(ClassifierMixin, _Estimator):
         self.classes_ = classes
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: TableLike) -> np.ndarray:
         """What `model_` gives: for each row, the probability of each of `classes_`."""
         return self._outputs(X)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: TableLike) -> np.ndarray:
         """The likeliest class of each row."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]

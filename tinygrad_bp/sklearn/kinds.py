@@ -5,12 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from .. import nn, optim
+from ..autograd.base.types import Operand
 from ..compiler.machine import can_compile
+from ..optim.optimizer import Optimizer
+from ..optim.schedules import Schedule
 from ..train.data import Table
 from ..train.fit import fit
 from ..train.history import History
@@ -27,59 +31,69 @@ UNITS = 64
 
 @dataclass
 class Job:
-    """What all kinds share: the rows, the loss, and the user's settings."""
+    """What is common to all kinds: the rows, the loss, and the user's settings."""
 
     table: Table
     outputs: int
-    loss: Callable[..., Any]
+    loss: Callable[..., Operand]
     networks: int
     max_iter: int | None
 
-    def fit(self, network: nn.Module, table: Table, optimizer: Any, epochs: int, **options: Any) -> History:
+    def fit(
+        self, network: nn.Module, table: Table, optimizer: Optimizer, epochs: int, **options: Any
+    ) -> History:
         options |= {"sample_weight": table.weights, "progress": False}
         return fit(network, table.x, table.y, optimizer, self.loss, epochs, **options)
 
 
+class FoldResult(NamedTuple):
+    network: nn.Module
+    history: History
+    predicted: np.ndarray  # for the held-out rows, before the network had seen them
+
+
 @dataclass
-class Kind:
-    """`build(rng=...)` makes one untrained network, which takes the features after the layers in `front`."""
+class ModelKind:
+    """`build(rng=...)` makes one untrained network, which takes the features after `preprocessing`."""
 
     name: str
     job: Job
     build: Callable[..., nn.Module]
-    front: list[nn.Module] = field(default_factory=list)
+    preprocessing: list[nn.Module] = field(default_factory=list)
     rows_to_trust: int = 0  # With fewer held-out rows, its winning is likelier luck than merit.
 
-    def train(self, table: Table, held_out: np.ndarray, rng: Any) -> tuple[nn.Module, History, np.ndarray]:
-        """A network, its history, and what it predicted for the held-out rows before it had seen them."""
+    def train(self, table: Table, held_out: np.ndarray, rng: Generator) -> FoldResult:
+        """Train one network on the rows that are not held out."""
         raise NotImplementedError
 
 
-class ByLevenberg(Kind):
+class LevenbergKind(ModelKind):
     """The evidence rule sets the penalty. Once the held-out rows are predicted, it learns from them too."""
 
-    def train(self, table: Table, held_out: np.ndarray, rng: Any) -> tuple[nn.Module, History, np.ndarray]:
+    def train(self, table: Table, held_out: np.ndarray, rng: Generator) -> FoldResult:
         network, steps = self.build(rng=rng), self.job.max_iter or 40
         optimizer = optim.LevenbergMarquardt(network.parameters(), bayesian=True)
         options = {"min_change": 1e-4, "rng": rng}
-        history = self.job.fit(network, table.take(_others(table, held_out)), optimizer, steps, **options)
+        history = self.job.fit(
+            network, table.take(_training_rows(table, held_out)), optimizer, steps, **options
+        )
         predicted = network(table.x[held_out]).data
         self.job.fit(network, table, optimizer, math.ceil(steps / 4), **options)
-        return network, history, predicted
+        return FoldResult(network, history, predicted)
 
 
 @dataclass
-class ByAdam(Kind):
+class AdamKind(ModelKind):
     """In float32, at a rate that rises and then falls to 0. The best epoch on the held-out rows is kept."""
 
-    settles: bool = False  # whether it then learns from those rows too
+    refits: bool = False  # whether it then learns from those rows too
 
     def optimizer(self, network: nn.Module) -> optim.Adam:
         # The decay stands for a prior belief, which counts for less beside more rows.
         decay = 1 / (self.job.table.rows + 30)
         return optim.Adam(network.parameters(), 0.02, (0.9, 0.95), weight_decay=decay)
 
-    def train(self, table: Table, held_out: np.ndarray, rng: Any) -> tuple[nn.Module, History, np.ndarray]:
+    def train(self, table: Table, held_out: np.ndarray, rng: Generator) -> FoldResult:
         job, network = self.job, self.build(rng=rng)
         batch_size = int(np.clip(2 ** round(math.log2(table.rows / 6)), 8, 128))
         steps_per_epoch = math.ceil(table.rows / batch_size)
@@ -87,27 +101,28 @@ class ByAdam(Kind):
         epochs = job.max_iter or int(np.clip(max(affordable, FEWEST_STEPS / steps_per_epoch), 2, 100))
         compile = can_compile() and job.networks * epochs * steps_per_epoch >= STEPS_WORTH_COMPILING
 
-        def filled(rows: np.ndarray) -> Table:
-            """With a few rows twice over, so that all batches and all folds share their compiled code."""
-            return table.take(np.resize(rng.permutation(rows), len(rows) + -len(rows) % batch_size))
+        def padded(rows: np.ndarray) -> Table:
+            """With a few rows twice over, so that all batches and all folds use the same compiled code."""
+            batches = math.ceil(len(rows) / batch_size)
+            return table.take(np.resize(rng.permutation(rows), batches * batch_size))
 
-        def run(rows: Table, epochs: int, pace: float, **options: Any) -> History:
+        def run(rows: Table, epochs: int, lr_factor: float, **options: Any) -> History:
             optimizer = self.optimizer(network.astype(np.float32))
-            optimizer.lr = _rise_and_fall(pace * optimizer.lr, epochs * rows.rows // batch_size)
+            optimizer.lr = _rise_and_fall(lr_factor * optimizer.lr, epochs * rows.rows // batch_size)
             options |= {"batch_size": batch_size, "compile": compile, "patience": epochs, "rng": rng}
             history = job.fit(network, rows, optimizer, epochs, **options)
             network.astype(np.float64)
             return history
 
-        history = run(filled(_others(table, held_out)), epochs, 1, validation=tuple(filled(held_out)))
+        history = run(padded(_training_rows(table, held_out)), epochs, 1, validation=tuple(padded(held_out)))
         predicted = network(table.x[held_out]).data
-        if self.settles:  # On a tiny table the best epoch is luck, so it gets enough steps to start afresh.
+        if self.refits:  # On a tiny table the best epoch is luck, so it gets enough steps to start afresh.
             more = max((history.best_epoch or 1) // 4, min(epochs, math.ceil(100 / steps_per_epoch)))
-            run(filled(np.arange(table.rows)), more, max(0.1, 1 / steps_per_epoch))
-        return network, history, predicted
+            run(padded(np.arange(table.rows)), more, max(0.1, 1 / steps_per_epoch))
+        return FoldResult(network, history, predicted)
 
 
-class ByAdamW(ByAdam):
+class AdamWKind(AdamKind):
     """For layers whose weights are about 1."""
 
     def optimizer(self, network: nn.Module) -> optim.Adam:
@@ -115,32 +130,32 @@ class ByAdamW(ByAdam):
         return optim.AdamW(network.parameters(), rate, (0.9, 0.95), weight_decay=0.02)
 
 
-def _others(table: Table, held_out: np.ndarray) -> np.ndarray:
+def _training_rows(table: Table, held_out: np.ndarray) -> np.ndarray:
     return np.delete(np.arange(table.rows), held_out) if len(held_out) < table.rows else held_out
 
 
-def _rise_and_fall(rate: float, steps: int) -> Callable[[Any], Any]:
+def _rise_and_fall(rate: float, steps: int) -> Schedule:
     return lambda step: rate * np.minimum(10 * (step + 1) / steps, (1 - step / steps) / 0.9)
 
 
-def usual_kinds(job: Job) -> list[Kind]:
+def default_kinds(job: Job) -> list[ModelKind]:
     """A linear model; plain networks, of tanh units for numbers and relu units for classes; and ramps."""
     low, high = job.table.x.min(0), job.table.x.max(0)
     # A line goes on beyond the data, but not as far as a typing error.
-    front: list[nn.Module] = [Clip(low - 2 * (high - low), high + 2 * (high - low))]
-    kinds = [replace(plain_kind(job, (), None, "auto"), name="linear", front=front)]
+    preprocessing: list[nn.Module] = [Clip(low - 2 * (high - low), high + 2 * (high - low))]
+    kinds = [replace(mlp_kind(job, (), None, "auto"), name="linear", preprocessing=preprocessing)]
     if job.loss is nn.cross_entropy:
-        kinds.append(ByAdam("relu", job, plain_kind(job, (UNITS,), "relu", "adam").build, front))
+        kinds.append(AdamKind("relu", job, mlp_kind(job, (UNITS,), "relu", "adam").build, preprocessing))
     return [*kinds, *_tanh_kinds(job), _ramps_kind(job)]
 
 
-def plain_kind(job: Job, hidden: tuple[int, ...], activation: str | None, solver: str) -> Kind:
+def mlp_kind(job: Job, hidden: tuple[int, ...], activation: str | None, solver: str) -> ModelKind:
     """An `nn.MLP`. The solver "auto" is Levenberg-Marquardt where that is possible and affordable."""
     sizes = (job.table.x.shape[1], *hidden, job.outputs)
     if solver == "lm" or (solver == "auto" and lm_cost(job, hidden) <= LM_LIMIT):
-        return ByLevenberg("network", job, partial(nn.MLP, sizes, activation or "tanh"))
+        return LevenbergKind("network", job, partial(nn.MLP, sizes, activation or "tanh"))
     build = partial(nn.MLP, sizes, activation or "relu", init=nn.init.glorot)
-    return ByAdam("network", job, build, settles=bool(hidden))
+    return AdamKind("network", job, build, refits=bool(hidden))
 
 
 def lm_cost(job: Job, hidden: tuple[int, ...]) -> float:
@@ -149,43 +164,40 @@ def lm_cost(job: Job, hidden: tuple[int, ...]) -> float:
     return step_cost(job.table.y.size, weights) if job.loss is nn.mse_loss else np.inf
 
 
-def _tanh_kinds(job: Job) -> list[Kind]:
+def _tanh_kinds(job: Job) -> list[ModelKind]:
     """A large network follows clean data to the last digits, but may learn noise. A small one cannot."""
     per_unit = job.table.x.shape[1] + 1 + job.outputs
     matched = job.table.y.size // per_unit  # the units that give a weight for each number to fit
     affordable = [n for n in range(2, int(np.clip(matched, 4, 30)) + 1) if lm_cost(job, (n,)) <= LM_BUDGET]
     large, small = max(affordable, default=0), int(np.clip(matched // 5, 2, 8))
     sizes = {"small": small, "large": large} if large >= 2 * small else {"small": large}
-    return [
-        replace(plain_kind(job, (units,), "tanh", "lm"), name=f"{name} tanh")
-        for name, units in sizes.items()
-        if units
-    ]
+    if not large:
+        return []
+    return [replace(mlp_kind(job, (n,), "tanh", "lm"), name=f"{name} tanh") for name, n in sizes.items()]
 
 
-def _ramps_kind(job: Job) -> Kind:
+def _ramps_kind(job: Job) -> ModelKind:
     x = job.table.x[:: job.table.rows // 10_000 + 1]
     low, middle, high = np.quantile(x, [0.25, 0.5, 0.75], axis=0)
     width = np.where(high - low > 1e-30, high - low, np.ptp(job.table.x, axis=0) / 2)
-    front: list[nn.Module] = [nn.Rescale(middle, 1 / np.where(width > 0, width, np.inf)), SoftClip()]
-    x = nn.Sequential(*front)(x).data
+    preprocessing: list[nn.Module] = [nn.Rescale(middle, 1 / np.where(width > 0, width, np.inf)), SoftClip()]
+    x = nn.Sequential(*preprocessing)(x).data
     picked = [i for i, column in enumerate(x.T) if len(np.unique(column)) > 3]
     # Many columns get fewer ramps and curves each, which bounds time and memory.
-    ramps, curves = np.clip(np.array([1024, 256]) // max(len(picked), 1), [4, 1], [32, 4]).tolist()
+    ramps = int(np.clip(1024 // max(len(picked), 1), 4, 32))
+    curves = int(np.clip(256 // max(len(picked), 1), 1, 4))
     knots = np.array([_knots(x[:, i], ramps + 1) for i in picked])
     build = partial(_ramps_network, x.shape[1], job.outputs, picked, knots, curves)
-    return ByAdamW("ramps", job, build, front, rows_to_trust=20)
+    return AdamWKind("ramps", job, build, preprocessing, rows_to_trust=20)
 
 
 def _ramps_network(
-    inputs: int, outputs: int, picked: list[int], knots: Any, curves: int, rng: Any
+    inputs: int, outputs: int, picked: list[int], knots: np.ndarray, curves: int, rng: Generator
 ) -> nn.Module:
-    return nn.Sequential(
-        *([Ramps(picked, knots, curves, rng)] if picked else []),
-        *(Dense(inputs + curves * len(picked), UNITS, rng, gated=True), nn.SiLU()),
-        *(Dense(UNITS, UNITS, rng), nn.SiLU()),
-        Dense(UNITS, outputs, rng),
-    )
+    layers: list[nn.Module] = [Ramps(picked, knots, curves, rng)] if picked else []
+    layers += [Dense(inputs + curves * len(picked), UNITS, rng, gated=True), nn.SiLU()]
+    layers += [Dense(UNITS, UNITS, rng), nn.SiLU(), Dense(UNITS, outputs, rng)]
+    return nn.Sequential(*layers)
 
 
 def _knots(column: np.ndarray, count: int) -> np.ndarray:

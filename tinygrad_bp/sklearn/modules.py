@@ -1,18 +1,17 @@
 """The Modules that an estimator's `model_` is made of. They need no scikit-learn."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from .. import nn
 from ..autograd import Value
-from ..autograd.base.types import TracerBase
+from ..autograd.base.types import ArrayLike, Operand, TracerBase
 from ..autograd.functional.gradients import as_value
 from ..exports.columns import Categories, encoded
 
 
-def _buffer(numbers: Any) -> Value:
+def _buffer(numbers: ArrayLike) -> Value:
     return Value(np.asarray(numbers, float), requires_grad=False)
 
 
@@ -26,7 +25,7 @@ class TableModel(nn.Sequential):
         super().__init__(*layers)
         self.columns, self.categories = columns, categories
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Operand:
         if isinstance(x, np.ma.MaskedArray) or (self.columns and not isinstance(x, Value | TracerBase)):
             x = encoded(x, self.columns, self.categories)
         return super().forward(x)
@@ -35,28 +34,28 @@ class TableModel(nn.Sequential):
 class Encode(nn.Module):
     """Gives the numbers with their gaps filled, a flag for each `flagged` column's gaps, and indicators.
 
-    `shares` has, for each column of categories, the share of the rows that each label has. An unknown
-    label or a gap gets those shares for its indicators, and so counts as the average label.
+    `frequencies` has, for each column of categories, the fraction of the rows that each label has. An unknown
+    label or a gap gets those fractions for its one-hot indicators, and so counts as the average label.
     """
 
-    def __init__(self, fill: Sequence[float], flagged: list[int], shares: dict[int, np.ndarray]) -> None:
+    def __init__(self, fill: Sequence[float], flagged: list[int], frequencies: dict[int, np.ndarray]) -> None:
         self.fill, self.flagged = _buffer(fill), flagged
-        self.numeric = [i for i in range(len(fill)) if i not in shares]
-        self.sources = [i for i, labels in shares.items() for _ in labels]  # each indicator's column
-        self.indices = _buffer([index for labels in shares.values() for index in range(len(labels))])
-        self.shares = _buffer([share for labels in shares.values() for share in labels])
+        self.numeric = [i for i in range(len(fill)) if i not in frequencies]
+        self.sources = [i for i, labels in frequencies.items() for _ in labels]  # each indicator's column
+        self.indices = _buffer([index for labels in frequencies.values() for index in range(len(labels))])
+        self.shares = _buffer([p for labels in frequencies.values() for p in labels])  # Files hold this name.
 
     @property
     def in_features(self) -> int:
         return self.fill.size
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Operand:
         x, width = as_value(x), self.fill.size
         if x.shape[-1:] != (width,):
             if width > 1 or x.ndim > 1:
                 raise ValueError(f"The model needs {width} columns, but the input has shape {x.shape}.")
             x = x[..., None]
-        gaps = x != x
+        gaps = x != x  # NaN
         filled = np.where(gaps, self.fill, x)
         parts = [filled[..., self.numeric] if self.sources or len(self.numeric) < width else filled]
         if self.flagged:
@@ -76,14 +75,14 @@ class Clip(nn.Module):
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
         self.low, self.high = _buffer(low), _buffer(high)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Operand:
         return np.minimum(np.maximum(x, self.low), self.high)
 
 
 class SoftClip(nn.Module):
     """Leaves numbers near 0 as they are, and bends the rest towards ±3, so that no outlier can dominate."""
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Operand:
         return x / np.sqrt(1 + x * x / 9)
 
 
@@ -94,12 +93,12 @@ class Ramps(nn.Module):
     `knots` has a rising row for each of `columns`.
     """
 
-    def __init__(self, columns: list[int], knots: np.ndarray, curves: int, rng: Any) -> None:
+    def __init__(self, columns: list[int], knots: np.ndarray, curves: int, rng: np.random.Generator) -> None:
         self.picked, low, high = columns, knots[:, :-1, None], knots[:, 1:, None]
         self.centres, self.slopes = _buffer((low + high) / 2), _buffer(2 / np.maximum(high - low, 1e-6))
         self.heights = Value(rng.uniform(-1, 1, (len(columns), curves, low.shape[1])))
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Operand:
         columns, curves, count = self.heights.shape
         numbers = x.reshape(-1, x.shape[-1])[:, self.picked].T[:, None, :]  # Rows last, for vector code.
         ramps = np.minimum(np.maximum((numbers - self.centres) * self.slopes, -1), 1)
@@ -116,11 +115,11 @@ class Dense(nn.Module):
     If `gated`, it also learns a scale for each input, and learns it fast: that picks the inputs that matter.
     """
 
-    def __init__(self, inputs: int, outputs: int, rng: Any, gated: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, rng: np.random.Generator, gated: bool = False) -> None:
         self.weight, self.bias = Value(rng.normal(size=(outputs, inputs))), Value(np.zeros(outputs))
         self.gate = Value(np.full(inputs, 1 / 6)) if gated else None
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Operand:
         scale = self.weight.shape[1] ** -0.5
         weight = self.weight * (scale if self.gate is None else self.gate * (6 * scale))
         return x @ weight.T + self.bias * 0.1
@@ -135,7 +134,7 @@ class Blend(nn.Module):
     def __init__(self, kinds: dict[str, nn.Module], weights: np.ndarray, offset: np.ndarray) -> None:
         self.kinds, self.weights, self.offset = kinds, _buffer(weights), _buffer(offset)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Operand:
         total = self.offset
         for i, kind in enumerate(self.kinds.values()):
             total = total + self.weights[i] * kind(x)

@@ -2,9 +2,10 @@
 
 import datetime
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.preprocessing import OrdinalEncoder
 from sklearn.utils import check_array
 
@@ -16,6 +17,9 @@ MOST_LABELS = 256  # in a column
 MOST_INDICATORS = 20_000_000  # in the table, one for each row and label
 QUANTITY = re.compile(r"[<>$€£]? ?-?\d[\d.,]* ?%?|\d{4}-\d\d-\d\d([ T]\d\d:.*)?")  # as in "$1,200" or a date
 
+TableLike: TypeAlias = Any  # an array, a list of rows, or a pandas or Polars table or column
+Label = str | int | float
+
 
 class Layout(NamedTuple):
     """A table's column names, which are "0", "1"... if it has none, and the labels in its categories."""
@@ -24,7 +28,7 @@ class Layout(NamedTuple):
     categories: Categories
 
     @classmethod
-    def of(cls, table: Any) -> "Layout":
+    def of(cls, table: TableLike) -> "Layout":
         names = as_names(getattr(table, "columns", range(table.shape[1])))
         check_distinct(names)
         found = {name: _labels_in(column, name) for name, column in zip(names, _columns(table))}
@@ -35,7 +39,7 @@ class Layout(NamedTuple):
             raise ValueError(f"There is nothing to learn from: no label in the columns {names} occurs twice.")
         return cls(names, categories)
 
-    def numbers(self, table: Any) -> np.ndarray:
+    def numbers(self, table: TableLike) -> np.ndarray:
         """The table as `model_` takes it: a category as its index, a gap as NaN."""
         if type(table) is np.ndarray and table.dtype.kind in "biuf" and not self.categories:
             x = np.ascontiguousarray(table, np.float64)
@@ -50,25 +54,31 @@ class Layout(NamedTuple):
                 f"The column {self.columns[column]!r} has {x[row, column]} in row {row}, counting from 0. "
                 "Replace it by a finite number, or by NaN if it stands for a gap."
             )
+        if isinstance(table, np.ndarray) and table.dtype.kind in "iuf":
+            self._refuse_indices(x)
         return x
 
+    def _refuse_indices(self, x: np.ndarray) -> None:
+        """Numbers in a column of text labels would all count as unknown labels, in silence."""
+        for name, labels in self.categories.items():
+            is_text = labels and all(isinstance(label, str) for label in labels)
+            if is_text and (x[:, self.columns.index(name)] == -1).any():
+                raise ValueError(f"The column {name!r} needs labels. Only model_ takes their indices.")
+
     def encoder(self, x: np.ndarray) -> Encode:
-        """The layer that fills this table's gaps and spreads each category over indicators."""
-        gaps = np.isnan(x)
-        counts = {
-            i: len(self.categories[name]) for i, name in enumerate(self.columns) if name in self.categories
-        }
-        fill = [
-            -1 if i in counts else _middle(column[:: len(x) // 10_000 + 1]) for i, column in enumerate(x.T)
-        ]
-        shares = {}
-        for i, count in counts.items():
-            rows = np.bincount(x[x[:, i] >= 0, i].astype(int), minlength=count)
-            shares[i] = rows / max(rows.sum(), 1)
-        return Encode(fill, np.flatnonzero(gaps.any(0)).tolist(), shares)
+        """The layer that fills this table's gaps and one-hot encodes its categories."""
+        fill, frequencies = [], {}
+        for i, (name, column) in enumerate(zip(self.columns, x.T)):
+            if name in self.categories:
+                counts = np.bincount(column[column >= 0].astype(int), minlength=len(self.categories[name]))
+                frequencies[i] = counts / max(counts.sum(), 1)
+                fill.append(-1.0)
+            else:
+                fill.append(_median(column[:: len(x) // 10_000 + 1]))  # of a sample, in a long table
+        return Encode(fill, np.flatnonzero(np.isnan(x).any(0)).tolist(), frequencies)
 
 
-def as_table(X: Any, estimator: Any) -> Any:
+def as_table(X: TableLike, estimator: BaseEstimator) -> TableLike:
     """A DataFrame as it is, and anything else as a 2-D array. scikit-learn checks the shape."""
     if hasattr(X, "columns") and 0 not in X.shape:
         return X
@@ -80,14 +90,14 @@ def as_table(X: Any, estimator: Any) -> Any:
     return X if np.ma.is_masked(X) else table
 
 
-def target_name(y: Any) -> Any:
+def target_name(y: TableLike) -> str:
     return getattr(y, "name", None) or "y"
 
 
-def check_targets(y: Any) -> None:
+def check_targets(y: TableLike) -> None:
     """Refuse a gap or an infinity among the targets, by name and row."""
     cells = np.ma.asarray(y)
-    if y is None or cells.dtype.kind not in "biufOU":
+    if cells.dtype.kind not in "biufOU":
         return
     bad = np.ma.getmaskarray(cells)
     if cells.dtype.kind == "f":
@@ -102,11 +112,11 @@ def check_targets(y: Any) -> None:
         )
 
 
-def _columns(table: Any) -> list[Any]:
+def _columns(table: TableLike) -> list[TableLike]:
     return [table[name] for name in table.columns] if hasattr(table, "columns") else list(table.T)
 
 
-def _labels_in(column: Any, name: str) -> list[Any] | None:
+def _labels_in(column: TableLike, name: str) -> list[Label] | None:
     """The label of each row that has one, or None for a column of numbers."""
     declared = str(column.dtype).lower().startswith(("categor", "enum"))
     kind = np.asarray(column).dtype.kind
@@ -120,11 +130,11 @@ def _labels_in(column: Any, name: str) -> list[Any] | None:
             f"The column {name!r} holds dates or times. Drop it, or turn it into the numbers that matter, "
             "such as the days since a start or the hour of the day."
         )
-    labels = [_plain(cell) for cell in cells]
+    labels = [_as_label(cell) for cell in cells]
     if declared:
         return labels
     distinct = set(labels)
-    words = sorted(label for label in distinct if not _is_number(label))
+    words = sorted(str(label) for label in distinct if not _is_number(label))
     # As labels, so many quantities would each occur about once, and the column would be lost in silence.
     others = [word for word in words if not QUANTITY.fullmatch(word)]
     if words and len(distinct) > 20 and len(others) <= max(3, len(distinct) // 10):
@@ -135,7 +145,7 @@ def _labels_in(column: Any, name: str) -> list[Any] | None:
     return labels if words else None
 
 
-def _commonest(labels: list[Any], most: int) -> list[Any]:
+def _commonest(labels: list[Label], most: int) -> list[Label]:
     """The labels to tell apart. In a column of ids, those that occur once teach nothing."""
     if not labels:
         return []
@@ -148,19 +158,19 @@ def _commonest(labels: list[Any], most: int) -> list[Any]:
     return sorted(kept, key=lambda label: (isinstance(label, str), label))
 
 
-def _plain(cell: Any) -> Any:
+def _as_label(cell: Any) -> Label:
     """A label as data that any file can hold."""
     cell = cell.item() if isinstance(cell, np.generic) else cell
-    return (
-        cell if type(cell) in (str, int, bool) or (type(cell) is float and abs(cell) < np.inf) else str(cell)
-    )
+    if type(cell) in (str, int, bool) or (type(cell) is float and abs(cell) < np.inf):
+        return cell
+    return str(cell)
 
 
-def _is_time(cell: Any) -> bool:
+def _is_time(cell: object) -> bool:
     return isinstance(cell, (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64))
 
 
-def _is_number(label: Any) -> bool:
+def _is_number(label: Label) -> bool:
     try:
         float(label)
     except ValueError:
@@ -168,6 +178,6 @@ def _is_number(label: Any) -> bool:
     return True
 
 
-def _middle(column: np.ndarray) -> float:
+def _median(column: np.ndarray) -> float:
     known = column[~np.isnan(column)]
     return float(np.median(known)) if known.size else 0.0

@@ -1,7 +1,12 @@
 """Curve fitting: Levenberg-Marquardt for formulas, whose parameters come in any units.
 
-The way through: `fitting` checks the call, `residuals` chooses how to differentiate, `search` takes the
-steps, `verdict` says whether they ended at a minimum, and `solution` holds the answer.
+From the call to one step: `fitting.least_squares` → `search.minimise` → `search._descend` →
+`search._levenberg_marquardt_step` → `damping.damped_step`, which networks use too.
+
+- The problem: `parameters` flattens the start, `function` calls the user's code, `objective` adds the loss.
+- Its Jacobian: `derivatives` picks a method. A traced function is run by one of the `runners`, on a `tape`.
+- The search: `local` is the linear model at one point, and `convergence` says whether that is a minimum.
+- The answer: `solution`, with its standard errors.
 """
 
 from .fitting import least_squares

@@ -1,35 +1,34 @@
-"""`least_squares`: from the user's call to a `Solution`."""
+"""`least_squares`: checks the call, runs the search, and builds the `Solution` with its covariance."""
 
 import contextlib
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from ...autograd.base.mode import set_mode
+from ...autograd.base.types import Tree
 from ...autograd.value import leaf
 from ..jacobian import check_size
 from ..settings import checked_count
-from .function import Function, check_form, first_failure
-from .local import Inverse, Local
-from .losses import Robust, loss_named
-from .objective import Objective
+from .convergence import undetermined
+from .derivatives import Derivatives, methods_for
+from .function import ResidualFunction, check_residuals, first_failure
+from .local import Inverse, LocalModel
+from .objective import Objective, RobustLoss, loss_named
 from .parameters import Parameters
-from .residuals import Residuals, ways_for
-from .search import Found, rescaled, search
+from .search import SearchResult, minimise, rescale_amplitudes
 from .solution import Solution
-from .verdict import undetermined
 
 USUAL_PASSES = 10  # over the data in a fit, for judging whether compiling pays
 
 
 def least_squares(
-    residuals: Callable[[Any], Any],
-    start: Any,
-    sigma: Any = None,
-    bounds: Any = None,
+    residuals: Callable[[Tree], Tree],
+    start: Tree,
+    sigma: Tree = None,
+    bounds: Tree = None,
     loss: str = "linear",
     f_scale: float = 1.0,
     *,
@@ -54,36 +53,44 @@ def least_squares(
     max_steps, robust = checked_count("max_steps", max_steps), loss_named(loss, f_scale)
     parameters = Parameters(start, bounds)
     check_size(len(parameters.start), len(parameters.start))
-    function = Function(residuals, parameters, sigma)
+    function = ResidualFunction(residuals, parameters, sigma)
     with set_mode(grad_enabled=True, jit_disabled=True), np.errstate(all="ignore"):
-        for way in ways_for(function, parameters.start, USUAL_PASSES):
-            lead = Residuals(function) if way.is_slow else way
-            first = rescaled(Objective(lead), _at_the_start(Objective(lead)))
-            guide = Objective(lead, robust)
-            first = guide.near(first.x) if robust else first
-            found = search(Objective(way, robust), first, max_steps, guide if way.is_slow else None)
+        for method in methods_for(function, parameters.start, USUAL_PASSES):
+            found = _search(method, robust, max_steps)
             x = _last_step(found)
-            if not way.fault(x, final := function.numbers(x), found.local.signal):
-                break
-        solution = _solution(found, x, final, way, robust)
+            final = function.evaluate(x)
+            if not method.discrepancy(x, final, found.local.term_size):
+                break  # Otherwise, fit again by the next method.
+        solution = _solution(found, x, final, method, robust)
     if found.verdict.remedy:
         message = f"least_squares has not converged: {found.verdict.reason}. {found.verdict.remedy}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return solution
 
 
-def _at_the_start(objective: Objective) -> Local:
-    function = objective.residuals.function
+def _search(method: Derivatives, robust: RobustLoss | None, max_steps: int) -> SearchResult:
+    """Where exact derivatives are slow, finite differences go most of the way."""
+    quick = Derivatives(method.function) if method.is_slow else method
+    squares, rough = Objective(quick), Objective(quick, robust)
+    start = rescale_amplitudes(squares, _checked_start(squares))
+    if robust:
+        start = rough.linearise(start.x)
+    return minimise(Objective(method, robust), start, max_steps, rough if method.is_slow else None)
+
+
+def _checked_start(objective: Objective) -> LocalModel:
+    """The model at the start, or an error that says what is wrong with the residuals there."""
+    function = objective.derivatives.function
     x, shape = function.parameters.start, function.shape or ()
     if math.prod(shape) == 1 or (len(shape) == 2 and shape[0] == shape[1]):
         recorded = None
         with contextlib.suppress(Exception):  # A black box cannot be looked into.
             recorded = function(leaf(x, True))
-        check_form(recorded, len(x))
-    local = objective.near(x)
+        check_residuals(recorded, len(x))
+    local = objective.linearise(x)
     if local.is_finite:
         return local
-    values = objective.residuals.values(x).reshape(shape)
+    values = objective.derivatives.residuals(x).reshape(shape)
     if not (finite := np.isfinite(values)).all():
         where, number = first_failure(finite, values)
         raise ValueError(
@@ -92,57 +99,60 @@ def _at_the_start(objective: Objective) -> Local:
             "parameters and pass its result to bp.diagnose."
         )
     raise ValueError(
-        "The residuals or their slopes are too large to square at the start. Start from other values."
+        "The residuals or their derivatives are too large to square at the start. Start from other values."
     )
 
 
-def _last_step(found: Found) -> np.ndarray:
+def _last_step(found: SearchResult) -> np.ndarray:
     """A step too short to be checked still adds digits."""
     local = found.local
-    step, promised = local.newton
-    is_short = promised <= 1e-13 * local.cost and (abs(step) <= 1e-3 * local.sizes).all()
+    step, predicted = local.gauss_newton_step, local.predicted_gain
+    is_short = predicted <= 1e-13 * local.cost and (abs(step) <= 1e-3 * local.sizes).all()
     return local.moved(step) if is_short and not found.verdict.remedy else local.x
 
 
 def _solution(
-    found: Found, x: np.ndarray, final: np.ndarray, way: Residuals, robust: Robust | None
+    found: SearchResult, x: np.ndarray, final: np.ndarray, method: Derivatives, robust: RobustLoss | None
 ) -> Solution:
-    function, local = way.function, found.local
+    function, local = method.function, found.local
     parameters, active = function.parameters, np.zeros(len(x), int)
-    softened = robust.softened(final)[0] if robust else final
-    cost = float(softened @ softened)
+    transformed = robust.transform(final)[0] if robust else final
+    cost = float(transformed @ transformed)
     if robust:
-        local = Objective(way).near(x)
+        local = Objective(method).linearise(x)
     if parameters.bounds:
         active = np.where(x == parameters.bounds[0], -1, x == parameters.bounds[1])
     inverse = local.inverse_for(active == 0) if parameters.bounds else local.inverse
-    spare = len(final) - inverse.rank
+    degrees_of_freedom = len(final) - inverse.rank
     if function.sigma is not None and not robust:
         variance = 1.0
-    elif not spare:
+    elif not degrees_of_freedom:
         variance = np.nan
     else:
-        variance = robust.variance(final, spare) if robust else cost / spare
+        variance = robust.variance(final, degrees_of_freedom) if robust else cost / degrees_of_freedom
     root = inverse.root * np.sqrt(variance)
     covariance = root @ root.T
-    if inverse.idle.size:
-        free = undetermined(local, inverse)
-        covariance[free] = covariance[:, free] = np.nan
-        covariance[free, free] = np.inf
+    if inverse.null_space.size:
+        unknown = undetermined(local, inverse)
+        covariance[unknown] = covariance[:, unknown] = np.nan
+        covariance[unknown, unknown] = np.inf
+    reduced_chi_squared = None
+    if function.sigma is not None:
+        reduced_chi_squared = cost / degrees_of_freedom if degrees_of_freedom else np.nan
     return Solution(
-        x=parameters.holding(x.copy()),
-        standard_errors=parameters.holding(np.sqrt(covariance.diagonal())),
-        active=parameters.holding(active),
+        x=parameters.unflatten(x.copy()),
+        standard_errors=parameters.unflatten(np.sqrt(covariance.diagonal())),
+        active=parameters.unflatten(active),
         covariance=covariance,
         residuals=final.reshape(function.shape),
         cost=cost,
-        degrees_of_freedom=spare,
-        reduced_chi_squared=None if function.sigma is None else cost / spare if spare else np.nan,
+        degrees_of_freedom=degrees_of_freedom,
+        reduced_chi_squared=reduced_chi_squared,
         steps=found.steps,
         converged=not found.verdict.remedy,
         stop_reason=found.verdict.reason,
-        derivatives=f"finite differences, because {way.why}" if way.why else "exact",
+        derivatives=f"finite differences, because {method.why_inexact}" if method.why_inexact else "exact",
         _parameters=parameters,
         _vector=x,
-        _spread=Inverse(root, inverse.idle),
+        _spread=Inverse(root, inverse.null_space),
     )

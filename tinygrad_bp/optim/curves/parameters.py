@@ -1,19 +1,21 @@
-"""The parameters as the user holds them, and laid end to end as the solver does."""
+"""Converts between the user's parameters, perhaps a dict of arrays, and the solver's flat vector."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from ...autograd.base.convert import as_floats
+from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.storage import array_of
+
+Bounds = tuple[np.ndarray, np.ndarray]  # the lower and the upper bound of each parameter
 
 
 class Parameters:
     """`start` and the `bounds` are vectors. A start is a number, a list, an array or a dict of those."""
 
-    def __init__(self, start: Any, bounds: Any) -> None:
+    def __init__(self, start: Tree, bounds: Tree) -> None:
         start = _without_pandas(start)
         self.is_named = isinstance(start, Mapping)
         given = start if self.is_named else {"x": start}
@@ -22,41 +24,52 @@ class Parameters:
         self.start = np.concatenate([np.zeros(0), *numbers.values()], axis=None)
         if not (self.start.size and np.isfinite(self.start).all()):
             raise ValueError(f"The start must hold a finite first guess for each parameter, not {start!r}.")
-        self.bounds = None if bounds is None else self._checked(bounds)
+        self.bounds = None if bounds is None else self._checked_bounds(bounds)
 
-    def holding(self, vector: Any) -> Any:
-        """A vector's elements in the form of the start. It may be an array, a Value or a stand-in."""
-        parts, at = {}, 0
+    def unflatten(self, vector: Operand) -> Tree:
+        """A vector's elements in the form of the start. It may be an array, a Value or a tracer."""
+        parts, offset = {}, 0
         for name, shape in self.shapes.items():
             size = math.prod(shape)
-            part = vector[at] if not shape else vector if size == len(vector) else vector[at : at + size]
-            parts[name], at = part if part.shape == shape else part.reshape(shape), at + size
+            if not shape:
+                part = vector[offset]
+            elif size == len(vector):
+                part = vector
+            else:
+                part = vector[offset : offset + size]
+            parts[name] = part if part.shape == shape else part.reshape(shape)
+            offset += size
         return parts if self.is_named else parts["x"]
 
     @property
     def names(self) -> list[str]:
         return [f"{name}{list(at) or ''}" for name, shape in self.shapes.items() for at in np.ndindex(shape)]
 
-    def _checked(self, bounds: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    def _checked_bounds(self, bounds: Tree) -> Bounds | None:
         bounds = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds  # SciPy's Bounds
         if not (isinstance(bounds, tuple | list | np.ndarray) and len(bounds) == 2):
             raise ValueError(
                 f"bounds must be a pair (low, high), each a number or shaped like the start, not {bounds!r}."
             )
-        low, high = self._side(bounds[0], -np.inf, "lower"), self._side(bounds[1], np.inf, "upper")
-        for i in np.flatnonzero(~(low <= high)):
+        low, high = (
+            self._flat_bound(bounds[0], -np.inf, "lower"),
+            self._flat_bound(bounds[1], np.inf, "upper"),
+        )
+        if not (is_ordered := low <= high).all():
+            i = is_ordered.argmin()
             raise ValueError(
                 f"The bounds of {self.names[i]} are {low[i]:g} and {high[i]:g}, but the lower must not "
                 "exceed the upper. Pass bounds=(low, high), with ±np.inf for no bound."
             )
-        for i in np.flatnonzero((self.start < low) | (self.start > high)):
+        if (is_outside := (self.start < low) | (self.start > high)).any():
+            i = is_outside.argmax()
             raise ValueError(
                 f"The start of {self.names[i]} is {self.start[i]:g}, outside its bounds, {low[i]:g} to "
                 f"{high[i]:g}. Start within them, or widen them."
             )
         return (low, high) if np.isfinite([low, high]).any() else None
 
-    def _side(self, side: Any, none: float, which: str) -> np.ndarray:
+    def _flat_bound(self, side: Tree, unbounded: float, which: str) -> np.ndarray:
         side, what = _without_pandas(side), f"The {which} bound"
         if not isinstance(side, Mapping):
             if self.is_named and np.ndim(side):
@@ -67,7 +80,7 @@ class Parameters:
         parts = []
         for name, shape in self.shapes.items():
             given = np.array(array_of(side.get(name)), object)
-            numbers = as_floats(np.where(np.equal(given, None), none, given), np.float64, what)  # type: ignore[call-overload]
+            numbers = as_floats(np.where(np.equal(given, None), unbounded, given), np.float64, what)  # type: ignore[call-overload]
             if numbers.size != 1 and numbers.shape != shape:
                 raise ValueError(
                     f"{what} of {name} has shape {numbers.shape}, but its start has shape {shape}. "
@@ -77,6 +90,6 @@ class Parameters:
         return np.concatenate(parts, axis=None)
 
 
-def _without_pandas(item: Any) -> Any:
+def _without_pandas(item: Tree) -> Tree:
     is_named_series = hasattr(item, "to_dict") and isinstance(next(iter(item.keys()), None), str)
     return item.to_dict() if is_named_series else item

@@ -1,14 +1,19 @@
-"""Running a traced function and its derivatives, in the way that suits the size of the job."""
+"""Runs a traced function and its Jacobian. `runner_for` picks the method that suits the size of the job.
+
+A few parameters get forward mode, on NumPy or compiled. Many get reverse mode. Long data is run in blocks of
+rows, so that the arrays stay in the processor's cache.
+"""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ...autograd import TraceError, array_ops
+from ...autograd.base.types import Operand
 from ...autograd.internals.storage import array_of
 from ...compiler.machine import Machine, can_compile
 from ...compiler.payoff import repays_compiling
@@ -25,132 +30,147 @@ from ..jacobian import LARGEST_MATRIX, check_size
 from .local import Blocks
 from .tape import Tape
 
-BLOCK = 2**15  # numbers in a block of the Jacobian: it and its makings stay in the processor's cache
-FEWEST_ROWS = 256  # in a block, however many the parameters
-MANY_PARAMETERS = 16  # Beyond this, one backward pass for each row beats carrying all their tangents.
+
+class Thresholds(NamedTuple):
+    block: int = 2**15  # elements in a block of the Jacobian, which then stays in cache with its temporaries
+    fewest_rows: int = 256  # in a block, however many the parameters
+    many_parameters: int = (
+        16  # Beyond this, one backward pass for each row beats carrying all their tangents.
+    )
 
 
-class Interpreted:
-    """A graph of the parameters and any further inputs, on NumPy."""
+USUAL = Thresholds()
+
+
+class Runner(Protocol):
+    """Runs a graph whose arguments are the parameters `x` and any further `data`."""
+
+    def residuals(self, x: np.ndarray, *data: np.ndarray) -> np.ndarray: ...
+    def blocks(self, x: np.ndarray, *data: np.ndarray) -> Blocks: ...
+
+
+class ForwardRunner:
+    """Forward-mode derivatives on NumPy."""
 
     def __init__(self, graph: Graph, nan_safe: bool) -> None:
         self.tape, self.seed = Tape(graph, nan_safe=nan_safe), np.eye(graph.arguments[0].shape[0])
-        self._last: tuple[bytes, Any] = b"", None
+        self._last: tuple[bytes, list[Operand]] = b"", []
 
-    def _known(self, x: np.ndarray, data: Sequence[Any]) -> list[Any]:
+    def _results(self, x: np.ndarray, data: Sequence[np.ndarray]) -> list[Operand]:
         if data or x.tobytes() != self._last[0]:  # The trial that is accepted serves the next Jacobian.
-            self._last = x.tobytes(), self.tape.values([x, *data])
+            self._last = x.tobytes(), self.tape.results([x, *data])
         return self._last[1]
 
-    def values(self, x: np.ndarray, *data: Any) -> np.ndarray:
-        return self._known(x, data)[self.tape.outputs[0]].reshape(-1)
+    def residuals(self, x: np.ndarray, *data: np.ndarray) -> np.ndarray:
+        return self._results(x, data)[self.tape.outputs[0]].reshape(-1)
 
-    def blocks(self, x: np.ndarray, *data: Any) -> Blocks:
-        known = self._known(x, data)
-        return [_block(known[self.tape.outputs[0]], *self.tape.tangents(known, [self.seed]))]
+    def blocks(self, x: np.ndarray, *data: np.ndarray) -> Blocks:
+        results = self._results(x, data)
+        return [_block(results[self.tape.outputs[0]], *self.tape.tangents(results, [self.seed]))]
 
 
-class Backwards(Interpreted):
-    """With the Jacobian that networks use."""
+class ReverseRunner(ForwardRunner):
+    """The Jacobian that networks use."""
 
     def __init__(self, graph: Graph, jacobian: GraphJacobian) -> None:
         super().__init__(graph, nan_safe=False)
         self.jacobian = jacobian
 
-    def blocks(self, x: np.ndarray, *data: Any) -> Blocks:
-        residuals = self.values(x)
+    def blocks(self, x: np.ndarray, *data: np.ndarray) -> Blocks:
+        residuals = self.residuals(x)
         whole = np.empty((len(residuals), len(x) + 1))
         whole[:, -1] = residuals
-        for block, rows in self.jacobian.blocks(
-            [x], np.arange(len(whole)).reshape(self.tape.graph.outputs[0].shape)
-        ):
+        row_numbers = np.arange(len(whole)).reshape(self.tape.graph.outputs[0].shape)
+        for block, rows in self.jacobian.blocks([x], row_numbers):
             whole[rows, :-1] = block
         return [whole.T]
 
 
-class Compiled:
-    """The same as machine code. One routine does both jobs, since compiling takes longer than running."""
+class CompiledRunner:
+    """Forward mode as machine code. One routine does both jobs, since compiling takes longer than running."""
 
     def __init__(self, both: Graph) -> None:
-        places: list[Any] = list(range(len(both.arguments)))
+        places: list[Operand] = list(range(len(both.arguments)))
         self.machine = Machine({"both": Stage.of(both, places, ["block"], StateSlots().slot_of)})
         self.run, self.inputs = self.machine.stage("both"), [self.machine.slots[place] for place in places]
 
-    def _block(self, inputs: Sequence[Any]) -> np.ndarray:
+    def _block(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         for slot, numbers in zip(self.inputs, inputs):
             slot[...] = numbers
         self.run()
         block = self.machine.slots["block"]
         return block * np.nan if self.machine.failed_a_check() else block
 
-    def values(self, *inputs: Any) -> np.ndarray:
-        return self._block(inputs)[-1].copy()
+    def residuals(self, x: np.ndarray, *data: np.ndarray) -> np.ndarray:
+        return self._block([x, *data])[-1].copy()
 
-    def blocks(self, *inputs: Any) -> Blocks:
-        block = self._block(inputs)
-        return [block if len(inputs) > 1 else block.copy()]  # A block of rows is used up at once.
+    def blocks(self, x: np.ndarray, *data: np.ndarray) -> Blocks:
+        block = self._block([x, *data])
+        return [block if data else block.copy()]  # A block of rows is used up at once.
 
 
-class ByRows:
-    """Runs the graph of `height` rows on each stretch of the `tables` in turn. Each has its axis of rows."""
+class BlockRunner:
+    """Runs a graph of `height` rows on each batch of the `tables`. A table comes with its row axis."""
 
-    def __init__(self, runner: Any, tables: list[tuple[np.ndarray, int]], rows: int, height: int) -> None:
-        self.runner, self.stretches = runner, []
+    def __init__(self, runner: Runner, tables: list[tuple[np.ndarray, int]], rows: int, height: int) -> None:
+        self.runner, self.batches = runner, []
         for start in range(0, rows, height):
-            first = min(start, rows - height)  # The last stretch overlaps the one before.
+            first = min(start, rows - height)  # The last batch overlaps the one before.
             data = [_rows_of(table, axis, rows, first, height) for table, axis in tables]
-            self.stretches.append((data, start - first))
+            self.batches.append((data, start - first))
         self.height = height
 
-    def values(self, x: np.ndarray) -> np.ndarray:
-        parts = ((self.runner.values(x, *data), done) for data, done in self.stretches)
-        return np.concatenate([part[done * len(part) // self.height :] for part, done in parts])
+    def residuals(self, x: np.ndarray, *_: np.ndarray) -> np.ndarray:
+        parts = ((self.runner.residuals(x, *data), overlap) for data, overlap in self.batches)
+        return np.concatenate([part[overlap * len(part) // self.height :] for part, overlap in parts])
 
-    def blocks(self, x: np.ndarray) -> Iterator[np.ndarray]:
-        for data, done in self.stretches:
+    def blocks(self, x: np.ndarray, *_: np.ndarray) -> Iterator[np.ndarray]:
+        for data, overlap in self.batches:
             (block,) = self.runner.blocks(x, *data)
-            yield block[:, done * block.shape[1] // self.height :]
+            yield block[:, overlap * block.shape[1] // self.height :]
 
 
-def runner_for(graph: Graph, passes: int, nan_safe: bool) -> Any:
-    """Something with the `values` and `blocks` of a graph's output, for about this many passes."""
-    graph = _closed(graph)
+def runner_for(graph: Graph, passes: int, nan_safe: bool, thresholds: Thresholds = USUAL) -> Runner:
+    """The quickest runner of a graph, for about this many passes."""
+    graph = _with_constants(graph)
     width, count = graph.arguments[0].shape[0], math.prod(graph.outputs[0].shape)
-    if width > MANY_PARAMETERS and width * count <= LARGEST_MATRIX and not _has_loop(graph):
+    if width > thresholds.many_parameters and width * count <= LARGEST_MATRIX and not _has_loop(graph):
         tangent = width * max(math.prod(node.shape) for node in [*graph.steps, *graph.outputs])
-        if tangent > 2 * BLOCK:
+        if tangent > 2 * thresholds.block:
             jacobian = GraphJacobian(simplified(graph, lambda op: True), 1)
             if jacobian.dense_rows <= width or tangent > LARGEST_MATRIX // 4:
-                return Backwards(graph, jacobian)
-    if width * count > 2 * BLOCK:
-        by_rows = _by_rows(graph, lambda part, parts: _quickest(part, passes * parts, nan_safe))
-        if by_rows:
-            return by_rows
+                return ReverseRunner(graph, jacobian)
+    if width * count > 2 * thresholds.block:
+        in_blocks = _block_runner(
+            graph, thresholds, lambda part, parts: _forward_runner(part, passes * parts, nan_safe)
+        )
+        if in_blocks:
+            return in_blocks
     check_size(count, width)
     if _has_loop(graph):
-        return _quickest(graph, passes, nan_safe)
-    return Interpreted(graph, nan_safe)
+        return _forward_runner(graph, passes, nan_safe)
+    return ForwardRunner(graph, nan_safe)
 
 
-def _quickest(graph: Graph, calls: int, nan_safe: bool) -> Interpreted | Compiled:
-    def both(x: Any, *data: Any) -> list[Any]:
+def _forward_runner(graph: Graph, calls: int, nan_safe: bool) -> ForwardRunner | CompiledRunner:
+    def both(x: Operand, *data: Operand) -> list[Operand]:
         tape = Tape(graph, nan_safe=nan_safe)
-        known = tape.values([x, *data])
-        return [_block(known[tape.outputs[0]], *tape.tangents(known, [np.eye(len(x))]))]
+        results = tape.results([x, *data])
+        return [_block(results[tape.outputs[0]], *tape.tangents(results, [np.eye(len(x))]))]
 
     whole = trace(both, graph.arguments, nan_safe=True)
     if repays_compiling([whole], calls) and can_compile():
         with contextlib.suppress(TraceError):  # An op may have no lowering.
-            return Compiled(whole)
-    return Interpreted(_unrolled(graph), nan_safe)
+            return CompiledRunner(whole)
+    return ForwardRunner(_decomposed(graph), nan_safe)
 
 
-def _block(residuals: Any, slopes: Any) -> Any:
-    return np.concatenate([slopes.reshape(len(slopes), -1), residuals.reshape(1, -1)])
+def _block(residuals: Operand, tangents: Operand) -> Operand:
+    return np.concatenate([tangents.reshape(len(tangents), -1), residuals.reshape(1, -1)])
 
 
-def _closed(graph: Graph) -> Graph:
-    """With the Values that it reads as constants, and no checks. It refuses a user's op, which may err."""
+def _with_constants(graph: Graph) -> Graph:
+    """With the Values that it reads as constants, and no checks. It refuses a user's op."""
     for node, value in zip(graph.captured.values(), captured_inputs(graph)):
         node.data = np.asarray(array_of(value))
     _check_ops(graph)
@@ -161,36 +181,35 @@ def _check_ops(graph: Graph) -> None:
     for node in graph.steps:
         if node.op is loop:
             _check_ops(node.options["body"])
-        elif not (op := node.options.get("op", node.op)) or not op.built_in:
-            raise TypeError("A user's op is checked against differences.")
+        elif not getattr(node.options.get("op", node.op), "built_in", False):
+            raise TypeError("A user's op may have a wrong rule, so it must be checked against differences.")
 
 
 def _has_loop(graph: Graph) -> bool:
     return any(node.op is loop for node in graph.steps)
 
 
-def _unrolled(graph: Graph) -> Graph:
+def _decomposed(graph: Graph) -> Graph:
     return simplified(graph, lambda op: op is not loop) if _has_loop(graph) else graph
 
 
-def _by_rows(graph: Graph, runner: Callable[[Graph, int], Any]) -> ByRows | None:
-    """None unless each row of the output comes from that row of the data, and small things that all share."""
+def _block_runner(
+    graph: Graph, thresholds: Thresholds, runner: Callable[[Graph, int], Runner]
+) -> BlockRunner | None:
+    """None unless each row of the output comes from that row of the data, and small common arrays."""
     (x,), (y,) = graph.arguments, graph.outputs
     rows = y.shape[0]
-    height = max(BLOCK // (x.shape[0] + 1), FEWEST_ROWS) * rows // math.prod(y.shape)
+    height = max(thresholds.block // (x.shape[0] + 1), thresholds.fewest_rows) * rows // math.prod(y.shape)
     height = height // 16 * 16 or height  # whole vector registers, so that compiled blocks have no gaps
     if not 1 <= height < rows:
         return None
     row = one_row([node for node in graph.steps if node.op and has_row_rule(node.op)], y)
     sources = list(row.sliced.values())
-    is_small = all(math.prod(node.shape) < BLOCK for node in needed_steps(graph.steps, row.shared))
-    if not (
-        is_small
-        and sources
-        and all(
-            node.data is not None and place.run * rows == node.shape[place.axis] for node, place in sources
-        )
-    ):
+    is_small = all(math.prod(node.shape) < thresholds.block for node in needed_steps(graph.steps, row.shared))
+    is_data = all(
+        node.data is not None and place.run * rows == node.shape[place.axis] for node, place in sources
+    )
+    if not (is_small and sources and is_data):
         return None
     new: dict[Node, Node] = {}
     for node in topological_order(row.output):
@@ -202,9 +221,9 @@ def _by_rows(graph: Graph, runner: Callable[[Graph, int], Any]) -> ByRows | None
     data = [new[node] for node in row.sliced]
     part = Graph([new.get(x, x), *data], {}, [node for node in new.values() if node.op], [new[row.output]])
     tables = [(node.data, place.axis) for node, place in sources]
-    return ByRows(runner(part, -(-rows // height)), tables, rows, height)
+    return BlockRunner(runner(part, math.ceil(rows / height)), tables, rows, height)
 
 
 def _rows_of(table: np.ndarray, axis: int, rows: int, first: int, count: int) -> np.ndarray:
     run = table.shape[axis] // rows
-    return table[(slice(None),) * axis + (slice(first * run, (first + count) * run),)]
+    return table.swapaxes(0, axis)[first * run : (first + count) * run].swapaxes(0, axis)

@@ -1,18 +1,18 @@
-"""What a fit found, and the error bars that follow from it."""
+"""The result of `least_squares`: the parameters, their standard errors, and a printed summary."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from ...autograd.base.mode import set_mode
-from .function import Function
+from ...autograd.base.types import Tree
+from .derivatives import methods_for
+from .function import ResidualFunction
 from .local import Inverse
 from .objective import Objective
 from .parameters import Parameters
-from .residuals import ways_for
 
 STRONG = 0.9  # a correlation that is worth printing
 MOST_SHOWN = 6
@@ -22,11 +22,11 @@ MOST_SHOWN = 6
 class Solution:
     """What `least_squares` found. Print it for a summary."""
 
-    x: Any
+    x: Tree
     """The parameters, in the form of `start`."""
-    standard_errors: Any
+    standard_errors: Tree
     """In the same form; inf for a parameter that the data do not determine, 0 for one at a bound."""
-    active: Any
+    active: Tree
     """In the same form: -1 for a parameter that is fixed or at its lower bound, 1 at its upper, else 0."""
     covariance: np.ndarray
     """Of the parameters laid end to end."""
@@ -53,23 +53,23 @@ class Solution:
         with np.errstate(all="ignore"):
             return self.covariance / errors / errors[:, None]
 
-    def derived(self, f: Callable[[Any], Any]) -> tuple[Any, Any]:
+    def derived(self, f: Callable[[Tree], Tree]) -> tuple[Tree, Tree]:
         """`f(x)` and its standard error, to first order. `f` may give a number or a whole curve."""
         if not callable(f):
             raise TypeError("derived needs a function of the parameters, such as lambda p: p[0] / p[1].")
-        function, x = Function(f, self._parameters), self._vector
+        function, x = ResidualFunction(f, self._parameters), self._vector
         with set_mode(grad_enabled=True, jit_disabled=True), np.errstate(all="ignore"):
-            for way in ways_for(function, x, passes=1):
-                local, values = Objective(way).near(x), function.numbers(x)
-                if not way.fault(x, values, np.nan_to_num(local.signal)):
+            for method in methods_for(function, x, passes=1):
+                local, values = Objective(method).linearise(x), function.evaluate(x)
+                if not method.discrepancy(x, values, np.nan_to_num(local.term_size)):
                     break
             errors = np.concatenate([self._errors(block[:-1].T) for block in local.blocks()])
         return values.reshape(function.shape)[()], errors.reshape(function.shape)[()]
 
-    def _errors(self, slopes: np.ndarray) -> np.ndarray:
-        root, idle = self._spread
-        is_open = (abs(slopes @ idle) > 1e-6 * (abs(slopes) @ abs(idle))).any(axis=1)
-        return np.where(is_open, np.inf, np.linalg.norm(slopes @ root, axis=1))
+    def _errors(self, jacobian: np.ndarray) -> np.ndarray:
+        root, null_space = self._spread
+        is_undetermined = (abs(jacobian @ null_space) > 1e-6 * (abs(jacobian) @ abs(null_space))).any(axis=1)
+        return np.where(is_undetermined, np.inf, np.linalg.norm(jacobian @ root, axis=1))
 
     def __repr__(self) -> str:
         state = "Converged" if self.converged else "Not converged: stopped"
@@ -92,11 +92,11 @@ class Solution:
         lines += [f"{name} = {self._line(i)}" for i, name in enumerate(names)]
         strong = np.argwhere(np.triu(abs(self.correlation) >= STRONG, 1))
         pairs = sorted(strong, key=lambda pair: -abs(self.correlation[*pair]))
-        if shown := [
-            f"{names[i]} and {names[j]} {self.correlation[i, j]:+.3f}" for i, j in pairs[:MOST_SHOWN]
-        ]:
-            more = f", and {len(pairs) - MOST_SHOWN} more" * (len(pairs) > MOST_SHOWN)
-            lines.append(f"Strong correlations: {', '.join(shown)}{more}.")
+        shown = [f"{names[i]} and {names[j]} {self.correlation[i, j]:+.3f}" for i, j in pairs[:MOST_SHOWN]]
+        if len(pairs) > MOST_SHOWN:
+            shown.append(f"and {len(pairs) - MOST_SHOWN} more")
+        if shown:
+            lines.append(f"Strong correlations: {', '.join(shown)}.")
         return "\n".join(lines)
 
     def _line(self, i: int) -> str:

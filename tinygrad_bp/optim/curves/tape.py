@@ -1,20 +1,22 @@
-"""A graph as a flat list of calls, with forward-mode derivatives by its first input.
+"""Forward-mode derivatives of a graph, for all parameters in one pass.
 
-A node's tangent has a first axis with an entry for each parameter, and otherwise broadcasts to the node's
-shape. The slopes come from the ops' own rules. A tape runs on arrays, or under a trace, to be compiled.
+A node's tangent is its derivative with respect to each parameter. It has a first axis for the parameters, and
+otherwise broadcasts to the node's shape. The derivatives come from the ops' own rules. A tape runs on arrays,
+or under a trace, to be compiled.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...autograd import array_ops, ops
+from ...autograd import Op, array_ops, ops
 from ...autograd.base.mode import mode, set_mode
+from ...autograd.base.types import Operand
 from ...autograd.internals.storage import array_of
-from ...graph.interpreter import captured_inputs
+from ...graph.interpreter import Interpreter, captured_inputs, forward_of
 from ...graph.nodes import Graph, Node, hashable
 from ...graph.trace import trace
 from ...graph.transforms.batching import BATCHING_RULES, run_batched
@@ -24,211 +26,204 @@ from ...graph.transforms.loops import apply_loop, loop, output, split
 ONE = np.float64(1)
 LINEAR = (array_ops.sum, array_ops.mean)
 
-Call = tuple[Callable[..., Any], tuple[int, ...], int]  # a forward, the places of its operands, and its own
-# A step with a tangent: its place; its operands'; if it is elementwise, a (rule, source, widening) for each
-# operand that moves; which ones those are; and the places of the tangents that no later step reads.
-Push = tuple[int, tuple[int, ...], Any, list[int], list[int]]
+Index = tuple[slice | int | None, ...]
+# An operand of an elementwise op: its rule, its slot, and the index that adds the axes that it lacks.
+ChainTerm = tuple[Callable[..., Operand], int, Index]
+
+
+class TangentStep(NamedTuple):
+    """How to compute one node's tangent. Slots are the `Interpreter`'s, for results and tangents alike."""
+
+    node: Node
+    slot: int
+    sources: list[int]  # its operands' slots
+    active: list[int]  # which operands have tangents
+    terms: list[ChainTerm]  # one for each active operand, if the op is elementwise
+    last_uses: list[int]  # the slots whose tangents no later step reads
 
 
 class Tape:
-    """`moving` are the places of the inputs that have tangents. With `careful`, 0 × ∞ counts as 0.
+    """`seeded` are the positions of the inputs that have tangents. With `nan_safe`, 0 × ∞ counts as 0.
 
     All that can be decided beforehand is, since a small fit spends its time on Python and not on arithmetic.
     """
 
-    def __init__(self, graph: Graph, moving: Sequence[int] = (0,), nan_safe: bool = False) -> None:
-        self.graph, self.moving, self.nan_safe = graph, moving, nan_safe
-        self.nodes = graph.inputs
-        self.blank: list[Any] = [None] * len(self.nodes)  # a place for each node's numbers
-        self.calls: list[Call] = []
-        self.pushes: list[Push] = []
-        self.picks: list[tuple[int, int, Any]] = []  # from the inputs: the place, the source and the index
-        self._places = {node: i for i, node in enumerate(self.nodes)}
-        self._derivatives: dict[Any, Graph] = {}
-        self._live = set(moving)
-        self._last_readers: dict[int, Push] = {}
-        picked: dict[Any, Node] = {}
+    def __init__(self, graph: Graph, seeded: Sequence[int] = (0,), nan_safe: bool = False) -> None:
+        self.graph, self.seeded, self.nan_safe = graph, seeded, nan_safe
+        interpreter = Interpreter(graph, forward_of if mode.trace is None else _op_of)
+        self.results = interpreter.results  # from the inputs to every node's result, by slot
+        self._steps: list[TangentStep] = []
+        self._elements: dict[tuple[int, Index], int] = {}  # such as p[0]: (the input's slot, index) -> slot
+        self._jvp_graphs: dict[Hashable, Graph] = {}
+
+        slots, has_tangent = dict(interpreter.slots), set(seeded)
+        last_readers: dict[int, tuple[Node, TangentStep]] = {}
         for node in graph.steps:
-            if node.op is ops.detach or node.op is ops.with_data:  # A fit needs the numbers' own slope.
-                self._places[node] = self._place(node.inputs[-1])
-            elif node.op is array_ops.index and (twin := picked.setdefault(_pick(node), node)) is not node:
-                self._places[node] = self._places[twin]  # as p[0] is, at every step of a simulation
-            else:
-                self._add(node)
-        self.outputs = [self._place(node) for node in graph.outputs]
-        for source, push in self._last_readers.items():
-            if self.nodes[source].shape and source not in self.outputs:
-                push[-1].append(source)
+            op, slot, sources = node.op, slots[node], [slots[x] for x in node.inputs]
+            assert op is not None
+            if op is ops.detach or op is ops.with_data:  # A fit needs the true derivative of the numbers.
+                slots[node] = sources[-1]
+                continue
+            differentiable = range(len(sources)) if op.variadic else op.with_rules
+            active = [i for i in differentiable if sources[i] in has_tangent]
+            if not active or node.dtype.kind != "f":
+                continue
+            has_tangent.add(slot)
+            if op is array_ops.index and sources[0] in seeded and _has_integer_index(node):
+                # A simulation takes p[0] again at every step, and one tangent serves them all.
+                slots[node] = self._elements.setdefault((sources[0], node.options["index"]), slot)
+                continue
+            step = TangentStep(node, slot, sources, active, _terms(node, op, sources, active), [])
+            self._steps.append(step)
+            for i in active:
+                last_readers[sources[i]] = node.inputs[i], step
+        self.outputs = [slots[node] for node in graph.outputs]
+        for slot, (operand, step) in last_readers.items():
+            if operand.shape and slot not in self.outputs:
+                step.last_uses.append(slot)
 
-    def _place(self, node: Node) -> int:
-        place = self._places.get(node)
-        if place is None:
-            place = self._places[node] = len(self.nodes)
-            self.nodes.append(node)
-            self.blank.append(None if node.data is None else node.data[()])
-        return place
+    def with_results(self, inputs: Sequence[Operand], of_steps: Sequence[Operand]) -> list[Operand]:
+        """What `results` gives, when the steps have been computed already."""
+        return [*inputs, *(node.data[()] for node in self.graph.constants), *of_steps]
 
-    def _add(self, node: Any) -> None:
-        op, options = node.op, node.options
-        sources, place = tuple(map(self._place, node.inputs)), self._place(node)
-        function = op if mode.trace is not None else op.forward
-        self.calls.append((partial(function, **options) if options else function, sources, place))
-        moved = [
-            i for i in (range(len(sources)) if op.variadic else op.with_rules) if sources[i] in self._live
-        ]
-        if not moved or node.dtype.kind != "f":
-            return
-        self._live.add(place)
-        if op is array_ops.index and sources[0] in self.moving and _pick(node) is not node:
-            self.picks.append((place, sources[0], (slice(None), *options["index"])))
-            return
-        terms = None
-        if op.kind == "elementwise" and op.built_in and not op.variadic:
-            terms = [
-                (
-                    partial(op.rules[i], **options) if options else op.rules[i],
-                    sources[i],
-                    _widening(len(node.shape) - len(node.inputs[i].shape)),
-                )
-                for i in moved
-            ]
-        push: Push = (place, sources, terms, moved, [])
-        self.pushes.append(push)
-        for i in moved:
-            self._last_readers[sources[i]] = push
+    def tangents(self, results: list[Operand], seeds: Sequence[Operand]) -> list[Operand]:
+        """The outputs' tangents, given the `results` and the seeded inputs' tangents."""
+        tangents: list[Operand] = [None] * len(results)
+        count, multiply = len(seeds[0]), _nan_safe_product if self.nan_safe else operator.mul
+        for slot, seed in zip(self.seeded, seeds):
+            tangents[slot] = seed
+        for (source, index), slot in self._elements.items():
+            tangents[slot] = tangents[source][:, *index]
+        for node, slot, sources, active, terms, last_uses in self._steps:
+            operands, total = [*map(results.__getitem__, sources)], None
+            if not terms:
+                total = self._general_tangent(node, operands, [tangents[i] for i in sources], active, count)
+            for rule, source, new_axes in terms:  # the chain rule: Σ tangent × derivative
+                term = tangents[source][new_axes] if new_axes else tangents[source]
+                derivative = rule(ONE, results[slot], *operands)
+                if derivative is not ONE:
+                    term = multiply(term, derivative)
+                total = term if total is None else total + term
+            tangents[slot] = total
+            for source in last_uses:
+                tangents[source] = None
+        return [_broadcast(tangents[i], node, count) for i, node in zip(self.outputs, self.graph.outputs)]
 
-    def values(self, inputs: Sequence[Any]) -> list[Any]:
-        """The numbers of every node. Those of the graph's outputs are at the places `outputs`."""
-        known = [*inputs, *self.blank[len(inputs) :]]
-        for function, sources, place in self.calls:
-            if len(sources) == 2:
-                known[place] = function(known[sources[0]], known[sources[1]])
-            else:
-                known[place] = function(*map(known.__getitem__, sources))
-        return known
-
-    def given(self, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        """The same from the results of the graph's steps, where those are known already."""
-        known = [*inputs, *self.blank[len(inputs) :]]
-        for node, result in zip(self.graph.steps, results):
-            known[self._places[node]] = result
-        return known
-
-    def tangents(self, known: list[Any], seeds: Sequence[Any]) -> list[Any]:
-        """The outputs' tangents, given the `values` and the moving inputs' tangents."""
-        found: list[Any] = [None] * len(known)
-        count, multiply = len(seeds[0]), _careful_product if self.nan_safe else operator.mul
-        for place, seed in zip(self.moving, seeds):
-            found[place] = seed
-        for place, source, index in self.picks:
-            found[place] = found[source][index]
-        for place, sources, terms, moved, spent in self.pushes:
-            operands, total = [*map(known.__getitem__, sources)], None
-            if terms is None:
-                total = self._across(self.nodes[place], operands, [found[i] for i in sources], moved, count)
-            for rule, source, widening in terms or ():
-                share = found[source][widening] if widening else found[source]
-                if (slope := rule(ONE, known[place], *operands)) is not ONE:
-                    share = multiply(share, slope)
-                total = share if total is None else total + share
-            found[place] = total
-            for source in spent:
-                found[source] = None
-        return [_whole(found[i], self.nodes[i], count) for i in self.outputs]
-
-    def _across(
-        self, node: Any, operands: list[Any], tangents: list[Any], moved: list[int], count: int
-    ) -> Any:
-        """The tangent of a step that works across elements."""
+    def _general_tangent(
+        self, node: Node, operands: list[Operand], tangents: list[Operand], active: list[int], count: int
+    ) -> Operand:
+        """The tangent of a step that is not elementwise."""
         op = node.op
+        assert op is not None
         if op is output:
             return tangents[0][node.options["k"]]
         if op is loop:
-            return self._through_loop(operands, tangents, count, **node.options)
-        mapped = [op.variadic or i in moved for i in range(len(operands))]
+            return self._loop_tangents(operands, tangents, count, **node.options)
+        batched = [op.variadic or i in active for i in range(len(operands))]
         given = [
-            _whole(t, x, count) if has_tangent else operand
-            for t, x, operand, has_tangent in zip(tangents, node.inputs, operands, mapped)
+            _broadcast(tangent, x, count) if is_batched else operand
+            for tangent, x, operand, is_batched in zip(tangents, node.inputs, operands, batched)
         ]
+        # A linear op does to a tangent what it does to its operand.
         if op in LINEAR:
             return op(*given, **node.options | {"axis": tuple(i + 1 for i in node.options["axis"])})
-        if op in BATCHING_RULES and (op.kind == "move" or (op is array_ops.matmul and len(moved) == 1)):
-            return BATCHING_RULES[op](
-                node, count, mapped, *given
-            )  # It is linear, so it does the same to a tangent.
-        graph = self._derivative(node, moved)
-        flags = [False] * len(operands) + [True] * len(moved)
-        return array_of(
-            run_batched(
-                graph, [*operands, *(given[i] for i in moved), *captured_inputs(graph)], flags, count
-            )[0]
-        )
+        if op in BATCHING_RULES and (op.kind == "move" or (op is array_ops.matmul and len(active) == 1)):
+            return BATCHING_RULES[op](node, count, batched, *given)
+        graph = self._jvp_graph(node, active)
+        inputs = [*operands, *(given[i] for i in active), *captured_inputs(graph)]
+        return array_of(run_batched(graph, inputs, [False] * len(operands) + [True] * len(active), count)[0])
 
-    def _derivative(self, node: Any, moved: list[int]) -> Graph:
-        """The graph from any step's operands, and the changes in those that move, to its own change."""
+    def _jvp_graph(self, node: Node, active: list[int]) -> Graph:
+        """The graph from a step's operands, and one tangent for each active one, to its own tangent."""
 
-        def change(*arguments: Any) -> list[Any]:
-            operands, changes = split(arguments, len(node.inputs))
+        def tangent_of(*arguments: Operand) -> list[Operand]:
+            operands, tangents = split(arguments, len(node.inputs))
 
-            def step(variables: tuple[Any, ...]) -> Any:
-                given = dict(enumerate(operands)) | dict(zip(moved, variables))
-                return node.op(*given.values(), **node.options)
+            def step(variables: tuple[Operand, ...]) -> Operand:
+                given = dict(enumerate(operands)) | dict(zip(active, variables))
+                return _op_of(node)(*given.values())
 
-            return [jvp(step, tuple(operands[i] for i in moved), tuple(changes))[1]]
+            return [jvp(step, tuple(operands[i] for i in active), tuple(tangents))[1]]
 
-        key = node.op, hashable(node.options), *moved, *((x.shape, x.dtype) for x in node.inputs)
-        if key not in self._derivatives:
+        key = node.op, hashable(node.options), *active, *((x.shape, x.dtype) for x in node.inputs)
+        if key not in self._jvp_graphs:
             with set_mode(grad_enabled=True):
-                examples = [*node.inputs, *(node.inputs[i] for i in moved)]
-                self._derivatives[key] = trace(change, examples, nan_safe=True)
-        return self._derivatives[key]
+                examples = [*node.inputs, *(node.inputs[i] for i in active)]
+                self._jvp_graphs[key] = trace(tangent_of, examples, nan_safe=True)
+        return self._jvp_graphs[key]
 
-    def _through_loop(
-        self, operands: list[Any], tangents: list[Any], count: int, body: Graph, **plan: Any
-    ) -> dict[int, Any]:
-        """The same loop, with tangents beside what it carries, scans and shares. Only a trace meets one."""
-        carries, scanned = plan.pop("carries"), plan.pop("scanned")
-        places = split(range(len(operands)), carries, scanned)
-        moving = [[i for i in places[0] if body.arguments[i].dtype.kind == "f"]]
-        moving += [[i for i in group if tangents[i] is not None] for group in places[1:]]
+    def _loop_tangents(
+        self,
+        operands: list[Operand],
+        tangents: list[Operand],
+        count: int,
+        body: Graph,
+        carries: int,
+        scanned: int,
+        **options: Any,
+    ) -> dict[int, Operand]:
+        """The tangents of a loop's outputs, by position: the same loop, with tangents beside its operands.
+
+        The operands come in three groups: carried, scanned and constant. Only a trace gets here.
+        """
+        groups = split(range(len(operands)), carries, scanned)
+        active = [[i for i in groups[0] if body.arguments[i].dtype.kind == "f"]]
+        active += [[i for i in group if tangents[i] is not None] for group in groups[1:]]
         stacked = [k for k, y in enumerate(body.outputs) if k >= carries and y.dtype.kind == "f"]
-        tape = Tape(body, [i for group in moving for i in group], self.nan_safe)
+        tape = Tape(body, [i for group in active for i in group], self.nan_safe)
 
-        def step(*arguments: Any) -> list[Any]:
-            groups = split(arguments, *(len(group) for pair in zip(places, moving) for group in pair))
-            known = tape.values([x for group in groups[::2] for x in group])
-            changes = tape.tangents(known, [t for group in groups[1::2] for t in group])
-            carry = [known[i] for i in tape.outputs[:carries]]
-            return [*carry, *(changes[k] for k in moving[0] + stacked)]
+        def step(*arguments: Operand) -> list[Operand]:
+            """Each group of arguments is followed by its tangents."""
+            parts = split(arguments, *(len(part) for pair in zip(groups, active) for part in pair))
+            results = tape.results([x for part in parts[::2] for x in part])
+            new_tangents = tape.tangents(results, [t for part in parts[1::2] for t in part])
+            carry = [results[i] for i in tape.outputs[:carries]]
+            return [*carry, *(new_tangents[k] for k in active[0] + stacked)]
 
-        examples, groups = [], []
-        for group, moved in zip(places, moving):
+        examples, extended = [], []
+        for group, with_tangents in zip(groups, active):
             examples += [body.arguments[i] for i in group]
-            examples += [Node((count, *body.arguments[i].shape), ONE.dtype) for i in moved]
-            seeds = [_whole(tangents[i], operands[i], count) for i in moved]
-            seeds = [t.swapaxes(0, 1) for t in seeds] if group is places[1] else seeds
-            groups.append([*(operands[i] for i in group), *seeds])
-        results = apply_loop(trace(step, examples), groups[0], groups[1], groups[2], **plan)
-        _, last, rows = split(results, carries, len(moving[0]))
-        return dict(zip(moving[0], last)) | {k: t.swapaxes(0, 1) for k, t in zip(stacked, rows)}
+            examples += [Node((count, *body.arguments[i].shape), ONE.dtype) for i in with_tangents]
+            seeds = [_broadcast(tangents[i], operands[i], count) for i in with_tangents]
+            if group is groups[1]:  # The axis that is scanned must come first.
+                seeds = [t.swapaxes(0, 1) for t in seeds]
+            extended.append([*(operands[i] for i in group), *seeds])
+        outputs = apply_loop(trace(step, examples), extended[0], extended[1], extended[2], **options)
+        _, last, rows = split(outputs, carries, len(active[0]))
+        return dict(zip(active[0], last)) | {k: t.swapaxes(0, 1) for k, t in zip(stacked, rows)}
 
 
-def _pick(node: Node) -> Any:
-    index = node.options["index"]
-    return (node.inputs[0], index) if {int}.issuperset(map(type, index)) else node
+def _has_integer_index(node: Node) -> bool:
+    return set(map(type, node.options["index"])) <= {int}
+
+
+def _op_of(node: Node) -> Callable[..., Operand]:
+    """A step's op, which takes tracers, unlike its forward."""
+    assert node.op is not None
+    return partial(node.op, **node.options)
+
+
+def _terms(node: Node, op: Op, sources: list[int], active: list[int]) -> list[ChainTerm]:
+    """The VJP of an elementwise op is g × its derivative, so its rule gives that derivative for g = 1."""
+    terms = []
+    if op.kind == "elementwise" and op.built_in and not op.variadic:
+        for i in active:
+            rule = partial(op.rules[i], **node.options) if node.options else op.rules[i]
+            terms.append((rule, sources[i], _new_axes(len(node.shape) - len(node.inputs[i].shape))))
+    return terms
 
 
 @cache
-def _widening(axes: int) -> Any:
+def _new_axes(count: int) -> Index:
     """The index that gives a tangent more axes, so that it broadcasts as its node does."""
-    return (slice(None), *(None,) * axes) if axes else None
+    return (slice(None), *[None] * count) if count else ()
 
 
-def _careful_product(tangent: Any, slope: Any) -> Any:
-    return np.where((tangent == 0) | (slope == 0), 0, tangent * slope)
+def _nan_safe_product(tangent: Operand, derivative: Operand) -> Operand:
+    return np.where((tangent == 0) | (derivative == 0), 0, tangent * derivative)
 
 
-def _whole(tangent: Any, like: Any, count: int) -> Any:
+def _broadcast(tangent: Operand | None, like: Operand | Node, count: int) -> Operand:
     """A tangent with all the elements of `like`. None stands for zeros."""
     shape = (count, *like.shape)
     if tangent is None:

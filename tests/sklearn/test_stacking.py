@@ -1,4 +1,4 @@
-"""What the default recipe learns, and how well it knows its own errors."""
+"""What the default blend learns, and how well it knows its own errors."""
 
 import os
 from pathlib import Path

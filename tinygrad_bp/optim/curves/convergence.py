@@ -1,0 +1,177 @@
+"""Decides whether a curve fit has reached a minimum, or a saddle, a plateau or a kink.
+
+No test here depends on the units of the data or of the parameters.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..damping import EPS
+from .local import Inverse, LocalModel
+from .objective import Objective
+
+ELSEWHERE = (0.3, -0.3, 3, -3, 1e-2, 30, 1e-5, 1e3)  # multiples of the parameters, to probe a plateau
+HESSIAN_STEP = 1e-4  # of an axis, for differences of the gradient
+
+
+class Verdict(NamedTuple):
+    reason: str
+    remedy: str | None = None  # There is none for a minimum.
+
+
+MINIMUM = Verdict("no step lowers the sum of squares")
+ZERO = Verdict("the residuals are zero, but for rounding")
+OUT_OF_STEPS = Verdict("the step limit was reached", "Start nearer, or raise max_steps.")
+FLAT = Verdict(
+    "the residuals do not change with the parameters here",
+    "Start where the curve comes near the data, with each parameter of about the right size.",
+)
+STUCK = Verdict(
+    "it is stuck on a slope, where the residuals are not smooth or a parameter is running away",
+    "Start nearer, set bounds, or tighten the tolerances of any solver in the function.",
+)
+
+
+def step_is_negligible(local: LocalModel, start: LocalModel, last_predicted: float) -> bool:
+    """Whether the next step is too short to be worth checking, given the gain predicted for the last one."""
+    predicted = local.predicted_gain
+    if predicted > 1e-13 * max(local.cost, local.term_size**2):
+        return _is_multiple_root(local, start)
+    shrinking = (
+        min(predicted / last_predicted, 1) if last_predicted else 1
+    )  # what the step will leave of itself
+    if predicted * shrinking <= 1e-18 * local.cost and predicted <= 1e-13 * local.cost:
+        return True
+    return bool((abs(local.gauss_newton_step) <= 1e-12 * local.sizes).all()) or _is_multiple_root(
+        local, start
+    )
+
+
+def _is_multiple_root(local: LocalModel, start: LocalModel) -> bool:
+    """Towards one at zero, ever smaller steps would go on without end."""
+    if local.cost > EPS**4 * start.cost or not (local.inverse.null_space.size and local.curvature.all()):
+        return False
+    return bool((abs(local.gauss_newton_step) <= 1e-12 * np.maximum(abs(start.x), abs(local.x))).all())
+
+
+def examine(objective: Objective, local: LocalModel, start: LocalModel) -> Verdict | LocalModel:
+    """The verdict on a point where the steps from `start` have ended, or a lower point to go on from."""
+    step, predicted = local.gauss_newton_step, local.predicted_gain
+    tolerance = 100 * max(local.precision, 1e-14)
+    # Terms that have run away in opposite directions do not excuse a poor fit by their rounding.
+    term_size = min(local.term_size, 1e8 * (start.term_size + start.cost**0.5))
+    if local.cost**0.5 <= 16 * EPS * term_size or _is_multiple_root(local, start):
+        return ZERO
+    is_stationary = (
+        predicted <= tolerance * local.cost
+        or predicted**0.5 <= 16 * EPS * term_size
+        or abs(step) @ local.norms <= tolerance * term_size
+    )
+    is_determined = not local.inverse.null_space.size
+    # The gradient is zero at a saddle too. Steps lead there only if symmetry keeps a parameter where it was.
+    has_moved = abs(local.x - start.x) * local.norms > 1e-8 * np.sqrt(local.cost)
+    if is_stationary and is_determined and (has_moved if local.free is None else has_moved[local.free]).all():
+        return MINIMUM
+    quadratic = QuadraticModel(objective, local, start)
+    if lower := quadratic.try_steps(quadratic.newton_step(), *quadratic.other_steps()):
+        return lower
+    if quadratic.is_minimum():
+        return MINIMUM
+    if not local.curvature.any():
+        return FLAT
+    if is_stationary and (is_determined or not _matters_elsewhere(objective, local, start)):
+        return MINIMUM
+    if is_determined:
+        return STUCK
+    names = np.array(objective.parameters.names)[undetermined(local, local.inverse)]
+    return Verdict(
+        f"it is on a plateau, where the residuals do not change with the parameters {', '.join(names[:6])}",
+        "Start nearer, set bounds, or use a model with fewer terms.",
+    )
+
+
+def undetermined(local: LocalModel, inverse: Inverse) -> np.ndarray:
+    """Which parameters can change, alone or with others, and leave the fit as it is."""
+    components = inverse.null_space * np.where(local.norms > 0, local.norms, 1)[:, None]
+    return (components**2).sum(1) > 1e-8
+
+
+def _matters_elsewhere(objective: Objective, local: LocalModel, start: LocalModel) -> bool:
+    """Whether the null space is a plateau's. That of a + b or a·b has no effect anywhere."""
+    free = np.ones(len(local.x), bool) if local.free is None else local.free
+    sizes = np.where(local.x != 0, local.x, 1) * (1 + np.cos(np.arange(len(free))) / 4)
+    trials = [(free, np.where(free, start.x, local.x))]
+    alone = [np.arange(len(free)) == i for i in np.flatnonzero(undetermined(local, local.inverse))[:4]]
+    trials += [(some, np.where(some, k * sizes, local.x)) for some in (free, *alone) for k in ELSEWHERE]
+    for moved, point in trials:
+        try:
+            other = objective.linearise(local.clipped(point))
+        except Exception:  # The function was never meant for such parameters.
+            continue
+        other.precision *= 100  # A direction must clearly matter.
+        if other.is_finite and other.inverse_for(local.free).rank > local.inverse.rank:
+            return True
+        if not local.curvature[moved].any():
+            acts_by_jumps = abs(other.cost - local.cost) > 1e-6 * local.cost  # as a threshold does
+            frees_another = (
+                other.is_finite and other.free is not None and (other.gauss_newton_step[~free] != 0).any()
+            )
+            if acts_by_jumps or (frees_another and other.predicted_gain > 1e-6 * local.cost):
+                return True
+    return False
+
+
+class QuadraticModel:
+    """The cost to second order, with the part that JᵀJ leaves out. It takes two Jacobians for each parameter.
+
+    A free parameter's axis is its size or, if less, the change that would double the residuals.
+    """
+
+    def __init__(self, objective: Objective, local: LocalModel, start: LocalModel) -> None:
+        self.objective, self.local = objective, local
+        sizes = np.maximum(local.sizes, start.sizes)
+        lengths = np.minimum(np.sqrt(local.cost) / local.norms, np.where(sizes > 0, sizes, 1))
+        axes = np.diag(np.maximum(lengths, 1e-8 * local.sizes))
+        self.axes = axes if local.free is None else axes[local.free]
+        hessian = np.array([self._gradient_change(axis) for axis in self.axes]) / local.cost
+        hessian = np.where(np.isfinite(hessian), hessian, 0)
+        self.curvatures, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+        self.directions = vectors.T @ self.axes
+        self.gradient = self.directions @ local.gradient / local.cost
+
+    def _gradient_change(self, axis: np.ndarray) -> np.ndarray:
+        after, before = (self.local.moved(side * HESSIAN_STEP * axis) for side in (1, -1))
+        change = self.objective.gradient(after) - self.objective.gradient(before)
+        return self.axes @ change * axis.sum() / (after - before).sum()
+
+    def is_minimum(self) -> bool:
+        """Whether it curves up in every direction, with the bottom here. A kink counts as a sharp curve."""
+        return bool(
+            self.curvatures[0] > 1e-6 and (abs(self.gradient) <= HESSIAN_STEP * self.curvatures).all()
+        )
+
+    def newton_step(self) -> np.ndarray:
+        step = -(self.gradient / np.maximum(abs(self.curvatures), 1e-8))
+        return step / max(np.linalg.norm(step), 1) @ self.directions
+
+    def other_steps(self) -> list[np.ndarray]:
+        """Both directions off a saddle, and the Gauss-Newton step in each parameter alone."""
+        local = self.local
+        steps = [self.directions[0], -self.directions[0]] if self.curvatures[0] < 0 else []
+        return [*steps, *np.diag(-local.gradient / np.where(local.curvature > 0, local.curvature, np.inf))]
+
+    def try_steps(self, *steps: np.ndarray) -> LocalModel | None:
+        """The model after the first of these steps, or of their fractions, that gains more than rounding."""
+        local = self.local
+        enough = local.cost - max(1e-12 * local.cost, 64 * EPS * local.term_size * np.sqrt(local.cost))
+        usable = [step for step in steps if step.any() and np.isfinite(step).all()]
+        for fraction in (1, 0.1, 1e-2, 1e-3):
+            for step in usable:
+                x = local.moved(fraction * step)
+                if (
+                    self.objective.evaluate(x)[0] < enough
+                    and (lower := self.objective.linearise(x)).is_finite
+                ):
+                    return lower
+        return None
