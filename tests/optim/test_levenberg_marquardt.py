@@ -132,3 +132,12 @@ def test_misuse_names_its_remedy():
         LevenbergMarquardt([w]).step(lambda: w.detach() - 2)
     with pytest.raises(ValueError, match="do not depend on"):
         LevenbergMarquardt([w]).step(lambda: other - 2)
+
+
+@pytest.mark.parametrize("rows", [1, 200_000])
+def test_residuals_may_hold_a_derivative(rows):
+    w = Value(1.0)
+    optimizer = LevenbergMarquardt([w])
+    for _ in range(8):
+        optimizer.step(lambda: (grad(lambda x: (w * x) ** 2)(1.5) - 6) * np.ones(rows))
+    assert w.item() == pytest.approx(2**0.5)

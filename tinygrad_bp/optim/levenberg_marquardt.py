@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Value, no_grad
-from ..autograd.base.mode import set_mode
+from ..autograd.base.mode import mode, set_mode
 from ..autograd.internals.inputs import stacked
 from ..autograd.internals.storage import array_of, assign
 from ..autograd.internals.traversal import ancestors
@@ -130,14 +130,14 @@ class LevenbergMarquardt(Optimizer):
         def trial(step: np.ndarray) -> tuple[float, np.ndarray | None]:
             self._set_weights(weights + step)
             parts = (np.asarray(array_of(part), np.float64).reshape(-1) for part in _residual_parts(closure))
-            if not model.row_blocks:  # A large problem: hold one part at a time.
-                return sum(float(part @ part) for part in parts), None
+            if not model.row_blocks:  # A large problem: save memory, and hold one part at a time.
+                with no_grad():
+                    return sum(float(part @ part) for part in parts), None
             residuals = np.concatenate(list(parts))
             return float(residuals.dot(residuals)), residuals if len(residuals) == model.count else None
 
         penalty = self.penalty if self.bayesian else 0.0
-        with no_grad():
-            accepted = damped_step(model, weights, trial, self.state.get("damping"), DAMPING, penalty=penalty)
+        accepted = damped_step(model, weights, trial, self.state.get("damping"), DAMPING, penalty=penalty)
         if accepted is None:
             return None
         self.state["damping"] = accepted.damping
@@ -171,7 +171,7 @@ def _residual_parts(closure: Closure) -> Iterator[Value]:
     """The closure's residuals, as one Value or several."""
     result, count = closure(), 0
     for part in map(stacked, result if isinstance(result, Iterator) else [result]):
-        if not isinstance(part, Value):
+        if mode.grad_enabled and not isinstance(part, Value):  # Under no_grad(), `bp.grad` gives arrays.
             raise TypeError(
                 f"The residuals must be computed from the parameters, but they are a {type(part).__name__}. "
                 "Return something like model(X) - Y, and do not use .data or .item() in it."

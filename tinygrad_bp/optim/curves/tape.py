@@ -50,7 +50,7 @@ class Tape:
 
     def __init__(self, graph: Graph, seeded: Sequence[int] = (0,), nan_safe: bool = False) -> None:
         self.graph, self.seeded, self.nan_safe = graph, seeded, nan_safe
-        interpreter = Interpreter(graph, forward_of if mode.trace is None else _op_of)
+        interpreter = Interpreter(graph, _forward_of if mode.trace is None else _op_of)
         self.results = interpreter.results  # from the inputs to every node's result, by slot
         self._steps: list[TangentStep] = []
         self._elements: dict[tuple[int, Index], int] = {}  # such as p[0]: (the input's slot, index) -> slot
@@ -195,6 +195,12 @@ class Tape:
 
 def _has_integer_index(node: Node) -> bool:
     return set(map(type, node.options["index"])) <= {int}
+
+
+def _forward_of(node: Node) -> Callable[..., Operand]:
+    if node.op is array_ops.index and _has_integer_index(node):
+        return operator.itemgetter(node.options["index"])  # quicker, and a simulation has one at every step
+    return forward_of(node)
 
 
 def _op_of(node: Node) -> Callable[..., Operand]:
