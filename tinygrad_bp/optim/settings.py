@@ -5,17 +5,15 @@ step, so changing it needs no new compilation.
 """
 
 import math
+from collections.abc import Callable
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..autograd import Value
 from ..autograd.base.types import Operand, TracerBase
 from ..autograd.internals.storage import array_of, assign
-
-if TYPE_CHECKING:
-    from .optimizer import GradientOptimizer
 
 
 def checked(name: str, number: object, below: float = math.inf) -> float:
@@ -34,11 +32,18 @@ def checked_count(name: str, number: Any, least: int = 1) -> int:
     return int(number)
 
 
-class Hyperparameter:
-    """A descriptor for a number in [0, below). An `optional` one is left out of the update while it is 0.
+class _Owner(Protocol):
+    """What a `GradientOptimizer` stores for its hyperparameters."""
 
-    The optimiser holds the Value in `_rates`, whether it is on in `_in_use`, and a bad number in `_refused`.
-    """
+    _rates: dict[str, Value]
+    _in_use: dict[str, bool]
+    _refused: dict[str, tuple["Hyperparameter", object]]  # bad numbers, which the next step raises for
+    schedule: Callable[[Operand], Operand] | None
+    schedule_step: Value
+
+
+class Hyperparameter:
+    """A descriptor for a number in [0, below). An `optional` one is left out of the update while it is 0."""
 
     def __init__(self, words: str = "", below: float = math.inf, optional: bool = False) -> None:
         self.words, self.below, self.optional = words, below, optional  # `words` names it in errors
@@ -46,14 +51,14 @@ class Hyperparameter:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, optimizer: "GradientOptimizer | None", owner: type | None = None) -> Any:
+    def __get__(self, optimizer: _Owner | None, owner: type | None = None) -> Any:
         if optimizer is None:
             return self
         if self.name in optimizer._refused:
             return optimizer._refused[self.name][1]
         return self.read(optimizer)
 
-    def __set__(self, optimizer: "GradientOptimizer", number: Operand) -> None:
+    def __set__(self, optimizer: _Owner, number: Operand) -> None:
         number = array_of(number)
         is_traced = isinstance(number, TracerBase)
         if not is_traced:
@@ -68,7 +73,7 @@ class Hyperparameter:
         optimizer._rates[self.name].data = number
         optimizer._in_use[self.name] = is_traced or not self.optional or number != 0
 
-    def read(self, optimizer: "GradientOptimizer") -> Operand:
+    def read(self, optimizer: _Owner) -> Operand:
         return _float_or_tracer(optimizer._rates[self.name])
 
     def checked(self, number: object) -> float:
@@ -81,14 +86,14 @@ Rate = Hyperparameter  # its name in the pickles of version 0.2
 class LearningRate(Hyperparameter):
     """A number, or a schedule, which begins when it is set. It reads as the rate of the next step."""
 
-    def __set__(self, optimizer: "GradientOptimizer", lr: Operand) -> None:
+    def __set__(self, optimizer: _Owner, lr: Operand) -> None:
         schedule = lr if callable(lr) else None
         if schedule is not optimizer.schedule:
             optimizer.schedule = schedule
             assign(optimizer.schedule_step, np.float64(0))
         super().__set__(optimizer, lr if schedule is None else 0.0)
 
-    def read(self, optimizer: "GradientOptimizer") -> Operand:
+    def read(self, optimizer: _Owner) -> Operand:
         if optimizer.schedule is None:
             return super().read(optimizer)
         return _float_or_tracer(optimizer.schedule(array_of(optimizer.schedule_step)))
@@ -97,7 +102,7 @@ class LearningRate(Hyperparameter):
 class Limit(Hyperparameter):
     """A number above 0, or None for no limit, which is stored as 0."""
 
-    def read(self, optimizer: "GradientOptimizer") -> Operand:
+    def read(self, optimizer: _Owner) -> Operand:
         return super().read(optimizer) if optimizer._in_use[self.name] else None
 
     def checked(self, number: object) -> float:

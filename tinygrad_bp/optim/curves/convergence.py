@@ -38,9 +38,8 @@ def step_is_negligible(local: LocalModel, start: LocalModel, last_predicted: flo
     predicted = local.predicted_gain
     if predicted > 1e-13 * max(local.cost, local.term_size**2):
         return _is_multiple_root(local, start)
-    shrinking = (
-        min(predicted / last_predicted, 1) if last_predicted else 1
-    )  # what the step will leave of itself
+    # The gain falls by about this factor at each step.
+    shrinking = min(predicted / last_predicted, 1) if last_predicted else 1
     if predicted * shrinking <= 1e-18 * local.cost and predicted <= 1e-13 * local.cost:
         return True
     return bool((abs(local.gauss_newton_step) <= 1e-12 * local.sizes).all()) or _is_multiple_root(

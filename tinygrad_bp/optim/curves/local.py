@@ -48,9 +48,8 @@ class LocalModel:
         self.is_finite = math.isfinite(self.cost + sum(self.curvature.tolist()))
         self.norms = np.sqrt(self.curvature)  # of J's columns
         self.sizes = abs(x)
-        self.term_size = float(
-            self.norms.dot(self.sizes)
-        )  # of the formula's terms, which decides their rounding
+        # The size of the formula's terms, which decides the rounding error of the residuals.
+        self.term_size = float(self.norms.dot(self.sizes))
         self.free = None  # or, with bounds, a mask of the parameters that no bound holds back
         if bounds:
             (low, high), gradient = bounds, self.gradient
