@@ -12,6 +12,7 @@ import pytest
 
 import tinygrad_bp as bp
 from tinygrad_bp.compiler import machine
+from tinygrad_bp.compiler.planning.buffers import round_up
 
 os.environ["MPLBACKEND"] = "Agg"  # No windows, here or in the scripts that tests start.
 
@@ -38,9 +39,9 @@ def compile(request):
 ON_X86 = platform.machine() in ("x86_64", "AMD64")
 
 
-def against_a_wall(size):
-    """Memory that ends where a forbidden page starts, so that code which reads past it crashes the test."""
-    end = machine.round_up(size, mmap.PAGESIZE)
+def allocate_before_guard_page(size):
+    """Memory that ends where an unreadable page starts, so that code which reads past it crashes the test."""
+    end = round_up(size, mmap.PAGESIZE)
     memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + end), mmap.PAGESIZE, 0) == 0
     return memory[end - size : end]
@@ -48,7 +49,7 @@ def against_a_wall(size):
 
 @pytest.fixture(params=["host", "baseline", "avx2"], scope="module")
 def target(request):
-    """Compile for this processor, and for narrower ones that it can stand in for."""
+    """Compile for this processor, and for narrower ones whose code it can run."""
     pytest.importorskip("llvmlite")
     chosen = machine.host()
     if request.param == "baseline":
@@ -60,5 +61,5 @@ def target(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "host", lambda: chosen)
         if sys.platform == "linux":
-            patch.setattr(machine, "_allocate", against_a_wall)
+            patch.setattr(machine, "allocate", allocate_before_guard_page)
         yield chosen

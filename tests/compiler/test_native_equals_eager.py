@@ -9,10 +9,8 @@ import tinygrad_bp as bp
 from tinygrad_bp import Value
 from tinygrad_bp.autograd import array_ops, ops
 from tinygrad_bp.autograd.op import op_table
-from tinygrad_bp.compiler import threads as team
-from tinygrad_bp.compiler import version
+from tinygrad_bp.compiler import threads, version
 from tinygrad_bp.compiler.instructions import elementwise
-from tinygrad_bp.compiler.planning import fusion as fuse
 
 pytest.importorskip("llvmlite")
 pytest.importorskip("hypothesis")
@@ -25,7 +23,7 @@ DTYPES = [np.float64, np.float32]
 
 
 @pytest.fixture(autouse=True, scope="module")
-def native_code_answers_for_itself():
+def no_fallback_on_python():
     """A compiled function falls back on Python to word an error. That must not hide a wrong answer here."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(version, "call_in_python", lambda *_: pytest.fail("fell back on Python"))
@@ -88,7 +86,7 @@ def test_every_lowered_elementwise_op_matches_numpy_on_awkward_numbers(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_constant_powers_match_numpy(dtype):
-    exponents = [*elementwise.POWERS, 1, 1.7, -3]
+    exponents = [-3, -2, -1, 0, 0.5, 1, 1.7, 2, 3, 4]
     for p, native in zip(exponents, bp.jit(lambda x: [x**n for n in exponents])(awkward(dtype))):
         assert_same(native, awkward(dtype) ** p)
 
@@ -189,14 +187,14 @@ def test_a_long_float32_sum_does_not_drift():
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_large_products_go_to_blas_and_agree(dtype):
     rng = np.random.default_rng(0)
-    side = math.ceil(fuse.BLAS_FROM ** (1 / 3))
+    side = 330
     w, x = rng.normal(size=(side + 3, side)).astype(dtype), rng.normal(size=(side + 1, side)).astype(dtype)
     f = bp.grad(lambda w, x: np.tanh(x @ w.T / side).sum(), (0, 1))
     for native, eager in zip(bp.jit(f)(w, x), f(w, x)):
         assert_same(native, eager, slack=100)
 
 
-# Each move takes an array of any shape, a second array, and a source of random choices.
+# Each operation takes an array of any shape, a second array, and a source of random choices.
 def _axis(x, rng):
     return int(rng.integers(x.ndim))
 
@@ -205,7 +203,7 @@ def _like(y, shape):
     return y.ravel()[np.arange(math.prod(shape)).reshape(shape) % y.size]
 
 
-MOVES = [
+OPERATIONS = [
     lambda x, y, rng: np.tanh(x) * x,
     lambda x, y, rng: x.sigmoid() - x.softplus() + x.relu(),
     lambda x, y, rng: np.log(1 + x * x) / np.sqrt(2 + np.sin(x)),
@@ -235,19 +233,19 @@ MOVES = [
 @settings(max_examples=40)
 @given(
     st.lists(st.sampled_from([1, 2, 3, 5, 8, 13, 17, 32]), min_size=1, max_size=3),
-    st.lists(st.integers(0, len(MOVES) - 1), min_size=1, max_size=5),
+    st.lists(st.integers(0, len(OPERATIONS) - 1), min_size=1, max_size=5),
     st.sampled_from(DTYPES),
     st.integers(0, 1000),
 )
-def test_random_graphs_and_their_gradients_agree(shape, moves, dtype, seed):
-    check_random_graph(shape, moves, dtype, seed)
+def test_random_graphs_and_their_gradients_agree(shape, operations, dtype, seed):
+    check_random_graph(shape, operations, dtype, seed)
 
 
-def check_random_graph(shape, moves, dtype, seed):
+def check_random_graph(shape, operations, dtype, seed):
     def forward(x, y):
         rng = np.random.default_rng(seed)
-        for move in moves:
-            x = MOVES[move](x if x.ndim else x[None], y, rng)
+        for operation in operations:
+            x = OPERATIONS[operation](x if x.ndim else x[None], y, rng)
         return x
 
     def both(x, y):
@@ -292,13 +290,13 @@ def test_mixed_dtypes_convert_as_in_numpy():
         assert_same(native, eager)
 
 
-def test_threads_that_share_long_kernels_change_no_bit(monkeypatch):
+def test_the_number_of_threads_changes_no_bit_of_the_result(monkeypatch):
     model = bp.nn.Sequential(bp.nn.Conv2d(3, 16, 3, padding=1), bp.nn.MaxPool2d(3, 2), bp.nn.Conv2d(16, 9, 3))
     x, answers = np.random.default_rng(0).normal(size=(13, 3, 31, 33)), []
-    slope = bp.grad(lambda x: np.tanh(model(x)).sum())
+    gradient = bp.grad(lambda x: np.tanh(model(x)).sum())
     for count in (1, 3):
-        monkeypatch.setattr(team, "threads", lambda count=count: count)
-        compiled = bp.jit(slope)
+        monkeypatch.setattr(threads, "usable_cores", lambda count=count: count)
+        compiled = bp.jit(gradient)
         answers += [compiled(x).data for _ in range(3)]
     assert all((answer == answers[0]).all() for answer in answers)
-    np.testing.assert_allclose(answers[0], slope(x).data, atol=1e-12)
+    np.testing.assert_allclose(answers[0], gradient(x).data, atol=1e-12)

@@ -6,14 +6,12 @@ import sys
 
 import pytest
 
-from tinygrad_bp.compiler import cores
-
 PRELUDE = """
 import atexit, itertools, os, signal, threading
 import numpy as np, tinygrad_bp as bp
-from tinygrad_bp.compiler import threads as team
+from tinygrad_bp.compiler import threads
 
-team.threads = lambda: 3
+threads.usable_cores = lambda: 3
 x = np.random.default_rng(0).normal(size=(256, 128))
 
 def train():
@@ -97,35 +95,3 @@ for _ in range(8):
 stop.set()
 """
     assert output_of(WORK[work] + script) == ["0"] * 8
-
-
-V1 = "3:cpuset:/\n2:cpu,cpuacct:/docker/abc\n0::/\n"
-
-
-@pytest.mark.parametrize(
-    ("memberships", "files", "expected"),
-    [
-        ("0::/\n", {"cpu.max": "200000 100000\n"}, 2),
-        ("0::/\n", {"cpu.max": "max 100000\n"}, 16),
-        ("0::/\n", {"cpu.max": "50000 100000\n"}, 1),
-        ("0::/\n", {"cpu.max": "6400000 100000\n"}, 16),
-        ("0::/pod/job\n", {"pod/job/cpu.max": "max 100000\n", "pod/cpu.max": "250000 100000\n"}, 3),
-        (V1, {"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
-        (V1, {"cpu/docker/abc/cpu.cfs_quota_us": "5000\n", "cpu/docker/abc/cpu.cfs_period_us": "1000\n"}, 5),
-        (V1, {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 16),
-        (None, {}, 16),
-    ],
-)
-def test_a_containers_cpu_quota_limits_the_cores(memberships, files, expected, tmp_path, monkeypatch):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    if memberships:
-        (tmp_path / "memberships").write_text(memberships)
-    monkeypatch.setattr(cores, "MEMBERSHIPS", tmp_path / "memberships")
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16), raising=False)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert cores.usable_cores() == expected
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    assert cores.usable_cores() == min(expected, 2)

@@ -1,4 +1,14 @@
-"""Lower a traced graph to LLVM and run it. It knows ops, not layers.
+"""`bp.jit`: compile a traced graph to machine code with LLVM, and run it. This package knows ops, not layers.
 
-The way through: `stage` → `fuse` → `schedule` and `plan` → `lower` → `machine`.
+From a call to running code:
+
+1. `function.py` looks for a compiled version that fits the call. If none does, `version.py` traces one.
+2. `stage.py` decomposes the graph into the ops of `primitives.py`, and names the arrays that go in and out.
+   `checks.py` turns its runtime checks into a count of failures, since machine code cannot raise.
+3. `planning/` fuses the ops into loop nests (kernels), vectorises and tiles them, and lays out memory.
+4. `codegen/` writes that plan as LLVM IR, using the vector arithmetic in `instructions/`.
+5. `machine.py` has LLVM compile the IR, allocates the memory, and calls the code. Long kernels run in
+   parallel, through `threads.py`, on as many cores as `cores.py` finds.
+
+`backward.py` differentiates a compiled call. `payoff.py` estimates whether compiling is worth its time.
 """

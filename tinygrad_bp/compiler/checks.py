@@ -1,29 +1,35 @@
-"""Machine code cannot raise an error, so a graph counts its doubts, and Python takes over from any."""
+"""Machine code cannot raise, so it counts the runtime checks that fail. If any does, Python reruns the call.
+
+The checks are those that the trace put off, such as that an index is in range, and one that is added here:
+compiled code holds integers as doubles, so each must stay in the range where the two agree.
+"""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..autograd import Op, array_ops, ops
+from ..autograd.base.types import Shape
 from ..graph.nodes import Graph, Node
 from ..graph.transforms.loops import loop, output
 
 COUNT = np.dtype(float)
-EXACT_BELOW = 2**53  # Integers are kept as doubles.
+EXACT_BELOW = 2**53
 
 
 def with_counted_checks(graph: Graph, is_body: bool = False) -> tuple[Graph, Node | None]:
     """The graph with its checks as steps, and the node that counts the failed ones, if it makes any."""
-    counter = _Counter()
-    integers = _integers_that_matter(graph)
-    for node in [] if is_body else [*graph.inputs, *graph.constants]:
-        if node in integers and node.dtype.itemsize == 8:
-            counter.check_range(node)
+    counter = _FailureCounter()
+    integers = _integers_to_check(graph)
+    if not is_body:  # The inputs of a loop's body have been checked outside it.
+        for node in [*graph.inputs, *graph.constants]:
+            if node in integers and node.dtype.itemsize == 8:
+                counter.check_range(node)
     for node in graph.steps:
         counter.steps.append(node)
         if node.op is loop:
-            counter.carry_through(node, graph.steps)
+            counter.count_in_loop(node, graph.steps)
         elif node in integers and _may_overflow(node):
             counter.check_range(node)
     for condition in graph.runtime_checks:
@@ -35,53 +41,53 @@ def with_counted_checks(graph: Graph, is_body: bool = False) -> tuple[Graph, Nod
 
 def keep_state_on_failure(graph: Graph, failed_checks: Node) -> None:
     """Have the graph leave its state as it was when a check fails."""
-    sound = Node((), np.dtype(bool), ops.equal, (failed_checks, _number(0.0)))
-    graph.steps.append(sound)
+    passed = Node((), np.dtype(bool), ops.equal, (failed_checks, _number(0.0)))
+    graph.steps.append(passed)
     graph.assigned = dict(graph.assigned)
     for state, new in graph.assigned.items():
         old = graph.captured.get(state)
         if new and old and (new.shape, new.dtype) == (old.shape, old.dtype):
-            graph.steps.append(Node(new.shape, new.dtype, ops.where, (sound, new, old)))
+            graph.steps.append(Node(new.shape, new.dtype, ops.where, (passed, new, old)))
             graph.assigned[state] = graph.steps[-1]
 
 
-def _number(number: Any) -> Node:
+def _number(number: float) -> Node:
     return Node((), np.asarray(number).dtype, data=np.asarray(number))
 
 
-def _may_overflow(node: Any) -> bool:
+def _may_overflow(node: Node) -> bool:
+    assert node.op is not None
     adds = node.op in (array_ops.scatter, array_ops.scatter_add)
     selects = node.op in (ops.where, ops.maximum, ops.minimum, array_ops.max, array_ops.min)
     return adds or not (selects or node.op.kind == "move")
 
 
-def _integers_that_matter(graph: Graph) -> set[Node]:
-    """All but those that only lead to positions, which are worked out from indices that are checked."""
-    live = set(graph.all_outputs)
+def _integers_to_check(graph: Graph) -> set[Node]:
+    """The integer nodes, less those that only compute a gather's positions from checked indices."""
+    needed = set(graph.all_outputs)
     for node in reversed(graph.steps):
-        if node in live:
-            live.update(
-                node.inputs[:1] if node.op in (array_ops.gather, array_ops.scatter_add) else node.inputs
-            )
-    return {node for node in live if node.dtype.kind in "iu"}
+        if node in needed:
+            has_positions = node.op in (array_ops.gather, array_ops.scatter_add)
+            needed.update(node.inputs[:1] if has_positions else node.inputs)
+    return {node for node in needed if node.dtype.kind in "iu"}
 
 
-class _Counter:
+class _FailureCounter:
+    """Collects a graph's steps, with new ones that add the failures up in `total`."""
+
     def __init__(self) -> None:
         self.steps: list[Node] = []
         self.total: Node | None = None
 
-    def add(self, op: Op, shape: tuple[int, ...], dtype: Any, *inputs: Node, **options: Any) -> Node:
+    def add(self, op: Op, shape: Shape, dtype: DTypeLike, *inputs: Node, **options: object) -> Node:
         self.steps.append(Node(shape, np.dtype(dtype), op, inputs, options))
         return self.steps[-1]
 
     def count(self, failures: Node) -> None:
         # Counting in the precision of what was compared needs no conversion.
-        narrow = any(x.dtype == np.float32 for x in failures.inputs) and failures.shape
-        axes = tuple(range(len(failures.shape)))
-        found = self.add(
-            array_ops.sum, (), np.float32 if narrow else COUNT, failures, axis=axes, keepdims=False
-        )
+        in_float32 = failures.shape and any(x.dtype == np.float32 for x in failures.inputs)
+        dtype, axes = np.float32 if in_float32 else COUNT, tuple(range(len(failures.shape)))
+        found = self.add(array_ops.sum, (), dtype, failures, axis=axes, keepdims=False)
         self.total = self.add(ops.add, (), COUNT, self.total or _number(0.0), found)
 
     def require(self, condition: Node) -> None:
@@ -97,8 +103,8 @@ class _Counter:
         below = self.add(ops.less, node.shape, bool, node, _number(float(high)))
         self.require(self.add(ops.logical_and, node.shape, bool, above, below))
 
-    def carry_through(self, node: Node, steps: list[Node]) -> None:
-        """A loop adds up its steps' doubts in a carry of its own, which goes first."""
+    def count_in_loop(self, node: Node, steps: list[Node]) -> None:
+        """A loop adds up its body's failures in a new carry, which goes first."""
         body, failed_checks = with_counted_checks(node.options["body"], is_body=True)
         if failed_checks is None:
             return

@@ -1,4 +1,8 @@
-"""Compile stages for a processor, keep the code for reuse, and run it on memory of its own."""
+"""Compile stages with LLVM, and run them.
+
+An `Executable` is machine code with no data in it, so models of the same structure reuse it from a cache.
+A `Machine` is an Executable with memory of its own: fill its `slots`, call a stage, and read the slots.
+"""
 
 import ctypes
 import functools
@@ -7,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,24 +20,26 @@ from ..autograd.base.allocator import tune_allocator
 from ..autograd.base.locks import ForkSafeLock
 from ..extras import require
 from ..graph.nodes import structure
-from .codegen.module import Lowering
+from .codegen.module import ModuleWriter
 from .planning.buffers import CACHE_LINE, round_up
-from .planning.fusion import is_number
 from .planning.plan import Plan
-from .planning.views import base_of, seen_as
-from .stage import FAILED_CHECKS, Stage, with_bodies
-from .threads import WORTH_A_TEAM, Team
+from .planning.views import base_of, numpy_view
+from .primitives import is_literal
+from .stage import FAILED_CHECKS, Stage, with_loop_bodies
+from .threads import MIN_PARALLEL_CALL, JobState
 
 OLDEST_LLVMLITE = [0, 45]
 CACHED_EXECUTABLES = 32
 SECONDS_PER_INSTRUCTION = 3e-10  # a first guess, good enough to size a slice of work
 SECONDS_PER_CALL = 0.05  # Python cannot see Ctrl-C until native code returns
 
-# Every use of llvmlite holds this. A fork in the middle of one would leave llvmlite's own lock shut for good.
+# Every use of llvmlite holds this. A fork in the middle of one would leave llvmlite's own lock held for ever.
 _using_llvm = ForkSafeLock(fork_waits=True)
 
 
 class Target(NamedTuple):
+    """A processor to compile for."""
+
     cpu: str
     features: str
     vector_bytes: int
@@ -59,7 +66,7 @@ def can_compile() -> bool:
 
 
 @functools.cache
-def _llvm() -> Any:
+def _llvm() -> ModuleType:
     llvm = require("llvmlite.binding", "fast", "Compiling")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -79,7 +86,7 @@ def host() -> Target:
     return Target(llvm.get_host_cpu_name(), features.flatten(), vector_bytes, 20 if many_registers else 12)
 
 
-class _Keyed:
+class _CacheKey:
     """Stages that compare equal when they would compile to the same code."""
 
     def __init__(self, stages: dict[str, Stage]) -> None:
@@ -90,39 +97,37 @@ class _Keyed:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Keyed) and self.key == other.key
+        return isinstance(other, _CacheKey) and self.key == other.key
 
 
 def _structure(stage: Stage) -> Hashable:
-    graph = replace(stage.graph, arguments=list(stage.reads), captured={}, assigned={})
-    graph.outputs = list(stage.writes.values())
+    """Constant arrays are left out: they are loaded like any slot, so other numbers can reuse the code."""
+    inputs, outputs = list(stage.reads), list(stage.writes.values())
+    graph = replace(stage.graph, arguments=inputs, outputs=outputs, captured={}, assigned={})
     slots = [stage.reads.values(), stage.writes, stage.fed, stage.logged]
-    return structure(graph, is_number), *map(tuple, slots)
+    return structure(graph, is_literal), *map(tuple, slots)
 
 
 class Executable:
-    """Machine code. It holds no numbers, so any number of Machines can share it."""
-
     @_using_llvm.holding
-    def __init__(self, keyed: _Keyed, target: Target) -> None:
+    def __init__(self, key: _CacheKey, target: Target) -> None:
         llvm = _llvm()
-        self.plan = Plan(keyed.stages, target.vector_bytes, target.accumulators)
-        del keyed.stages  # The cache keeps its key, which must not keep the model alive.
-        self.lowering = Lowering(self.plan)
+        self.plan = Plan(key.stages, target.vector_bytes, target.accumulators)
+        del key.stages  # The cache keeps its key, which must not keep the model alive.
+        self.module = ModuleWriter(self.plan)
         processor = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=target.cpu, features=target.features, opt=2, jit=True
         )
         # The code is already vectorised and tiled, so LLVM's optimiser would only add compile time.
         context = llvm.create_context()
-        self.engine = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(self.lowering.text(), context), processor
-        )
+        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(self.module.text(), context), processor)
         self.engine.finalize_object()
         # The garbage collector might free the context first, and the engine would then crash as it closes.
         weakref.finalize(self, _close, self.engine, context).atexit = False
 
     @_using_llvm.holding
-    def function(self, name: str, pointers: int, integers: int = 0) -> Any:
+    def function(self, name: str, pointers: int, integers: int = 0) -> Callable[..., None]:
+        """A compiled function that takes so many pointers, and then so many integers."""
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * pointers, *[ctypes.c_int64] * integers)
         return signature(self.engine.get_function_address(name))
 
@@ -139,45 +144,51 @@ def _close(engine: Any, context: Any, is_finalizing: Callable[[], bool] = sys.is
 compiled = functools.lru_cache(CACHED_EXECUTABLES)(Executable)
 
 
-def _allocate(size: int) -> np.ndarray:
+def allocate(size: int) -> np.ndarray:
+    """Zeroed bytes that start on a cache line."""
     memory = np.zeros(size + CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + size]
 
 
 class Machine:
-    """A Program with its memory. Numbers go in and out through `slots`, which are NumPy views of it."""
+    """Compiled stages with their memory. Numbers go in and out through `slots`, which are views of it."""
 
     def __init__(self, stages: dict[str, Stage]) -> None:
-        stages = with_bodies(stages)
-        self.program = compiled(_Keyed(stages), host())
-        plan, lowering = self.program.plan, self.program.lowering
-        arena = _allocate(round_up(max(plan.arena.size, plan.arena.reach), CACHE_LINE))
+        stages = with_loop_bodies(stages)
+        self.executable = compiled(_CacheKey(stages), host())
+        plan, module = self.executable.plan, self.executable.module
+        arena = allocate(round_up(max(plan.arena.size, plan.arena.furthest_read), CACHE_LINE))
         tune_allocator(arena)
         self.address, self.nbytes = arena.ctypes.data, arena.nbytes
         self.slots = {name: buffer.view(arena) for name, buffer in plan.slots.items()}
         for name, stage in stages.items():
-            for i, node in enumerate(stage.constants()):
+            for i, node in enumerate(stage.graph.constants):
                 self.slots[name, i][...] = node.data
-        self.team = None if lowering.board is None else Team(self.program, arena, lowering.board)
-        self.callbacks = []
-        tables = dict(lowering.mover.address_tables)
-        for offset, (node, buffers) in lowering.products.items():
-            a, b, out = (seen_as(x, buffers[base_of(x)].view(arena)) for x in (*node.inputs, node))
+        self.job_state = None
+        if module.job_state is not None:
+            worker = self.executable.function("worker", pointers=2)
+            self.job_state = JobState(arena, module.job_state, worker, owner=self.executable)
+        self.blas_callbacks = []
+        embedded = dict(plan.arena.embedded)
+        for offset, (node, buffers) in module.blas_calls.items():
+            a, b, out = (numpy_view(x, buffers[base_of(x)].view(arena)) for x in (*node.inputs, node))
             # A partial runs no Python code, in which Ctrl-C would be raised and then lost.
-            self.callbacks.append(ctypes.CFUNCTYPE(None)(functools.partial(np.matmul, a, b, out)))
-            tables[offset] = np.array([ctypes.cast(self.callbacks[-1], ctypes.c_void_p).value], np.uint64)
-        for offset, table in tables.items():
-            arena[offset : offset + table.nbytes] = table.view(np.uint8)
+            callback = ctypes.CFUNCTYPE(None)(functools.partial(np.matmul, a, b, out))
+            self.blas_callbacks.append(callback)
+            embedded[offset] = np.array([ctypes.cast(callback, ctypes.c_void_p).value], np.uint64)
+        for offset, array in embedded.items():
+            arena[offset : offset + array.nbytes] = array.view(np.uint8)
 
-    def stage(self, name: str) -> Any:
+    def stage(self, name: str) -> Callable[[], None]:
         """A function that runs one stage. It is valid while this Machine lives."""
-        run: Any = functools.partial(self.program.function(name, 1), self.address)
-        if self.team and self.program.plan.routines[name].cost > WORTH_A_TEAM:
-            run = self.team.at_work()(run)
-        return np.errstate(all="ignore")(run) if self.callbacks else run
+        run: Callable[[], None] = functools.partial(self.executable.function(name, pointers=1), self.address)
+        if self.job_state and self.executable.plan.stages[name].cost > MIN_PARALLEL_CALL:
+            run = self.job_state.workers_running()(run)
+        return np.errstate(all="ignore")(run) if self.blas_callbacks else run
 
     def failed_a_check(self) -> bool:
-        """Whether an assumption has failed since this was last asked."""
+        """Whether a runtime check has failed since this was last asked."""
         if not self.slots.get(FAILED_CHECKS):
             return False
         self.slots[FAILED_CHECKS][...] = 0
@@ -193,9 +204,10 @@ class EpochMachine(Machine):
         self.rows, self.batch, self.columns = rows, batch, len(stages["end"].logged)
         self.rest = rest
         self.in_order = np.arange(rows, dtype=np.int64)
-        self.driver = self.program.function("epochs", 4, 7)
-        self.driver = self.team.at_work()(self.driver) if self.team else self.driver
-        step, end = (self.program.plan.routines[n].cost * SECONDS_PER_INSTRUCTION for n in ("step", "end"))
+        self.epoch_loop = self.executable.function("epochs", pointers=4, integers=7)
+        if self.job_state:
+            self.epoch_loop = self.job_state.workers_running()(self.epoch_loop)
+        step, end = (self.executable.plan.stages[n].cost * SECONDS_PER_INSTRUCTION for n in ("step", "end"))
         self.seconds_per_epoch = step * rows / batch + end
         self.rows_per_call = batch * max(1, int(SECONDS_PER_CALL / step))
 
@@ -211,16 +223,16 @@ class EpochMachine(Machine):
         """
         if orders is not None:
             orders = np.ascontiguousarray(orders[:count], np.int64)
+            # Seen as unsigned, a negative row is too large as well.
             if orders.shape != (count, self.rows) or orders.view(np.uint64).max() >= self.rows:
                 raise IndexError(f"Each epoch needs an order of the {self.rows} rows.")
         order, order_stride = (self.in_order, 0) if orders is None else (orders, 8 * self.rows)
         log = np.empty((count, self.columns))
         addresses = self.address, self.pointers.ctypes.data, order.ctypes.data, log.ctypes.data
-        full = self.rows - self.rest
-        stretch = full if count > 1 else self.rows_per_call
-        for start in range(first_step * self.batch, full, stretch):
-            stop = min(start + stretch, full)
-            self.driver(
-                *addresses, order_stride, 8 * self.columns, count, start, stop, self.batch, stop == full
-            )
+        strides = order_stride, 8 * self.columns
+        full = self.rows - self.rest  # the rows in full batches
+        rows_per_call = full if count > 1 else self.rows_per_call
+        for start in range(first_step * self.batch, full, rows_per_call):
+            stop = min(start + rows_per_call, full)
+            self.epoch_loop(*addresses, *strides, count, start, stop, self.batch, stop == full)
         return log

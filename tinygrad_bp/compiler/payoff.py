@@ -1,4 +1,4 @@
-"""Whether compiling pays, judged from the graphs alone. The times are in microseconds, and only rough."""
+"""Estimate from a graph whether compiling it will save more time than it takes. Times are in microseconds."""
 
 import math
 
@@ -7,6 +7,10 @@ from ..graph.transforms.loops import loop
 from .instructions import elementwise
 
 FEWEST_STEPS = 8  # Tracing alone takes as long as a few.
+COMPILE_TIME, COMPILE_TIME_PER_OP = 10_000, 500
+SAVED_PER_OP = 1.5  # Python's overhead
+SAVED_PER_ELEMENT = 3e-4  # NumPy's pass over each result
+LOST_PER_LIBM_ELEMENT = 5e-3  # NumPy is quicker than calling the C library for each element.
 
 
 def repays_compiling(graphs: list[Graph], calls: float) -> bool:
@@ -15,19 +19,23 @@ def repays_compiling(graphs: list[Graph], calls: float) -> bool:
 
 
 def calls_to_repay(graphs: list[Graph]) -> float:
-    saved = _saved(graphs[0])
-    return (10_000 + 500 * sum(map(_length, graphs))) / saved if saved > 0 else math.inf
+    """How many calls of the first graph save the time that compiling them all takes."""
+    saved = _saved_per_call(graphs[0])
+    if saved <= 0:
+        return math.inf
+    return (COMPILE_TIME + COMPILE_TIME_PER_OP * sum(map(_op_count, graphs))) / saved
 
 
-def _saved(graph: Graph) -> float:
-    """Python's time for each op, and NumPy's for passing over its result; less where NumPy is the quicker."""
+def _saved_per_call(graph: Graph) -> float:
     total = 0.0
     for node in graph.steps:
         if node.op is loop:
-            total += node.options["length"] * _saved(node.options["body"])
-        total += 1.5 + math.prod(node.shape) * (-5e-3 if elementwise.cost(node) > 100 else 3e-4)
+            total += node.options["length"] * _saved_per_call(node.options["body"])
+        calls_libm = elementwise.cost(node) >= elementwise.LIBM_COST
+        per_element = -LOST_PER_LIBM_ELEMENT if calls_libm else SAVED_PER_ELEMENT
+        total += SAVED_PER_OP + math.prod(node.shape) * per_element
     return total
 
 
-def _length(graph: Graph) -> int:
-    return sum(1 + _length(node.options["body"]) if node.op is loop else 1 for node in graph.steps)
+def _op_count(graph: Graph) -> int:
+    return sum(1 + _op_count(node.options["body"]) if node.op is loop else 1 for node in graph.steps)

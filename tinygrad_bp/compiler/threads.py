@@ -1,8 +1,9 @@
-"""Sharing a long kernel among threads.
+"""Run a long kernel on several threads.
 
-The kernel is cut into parts that write different elements, so the result does not depend on who does which.
-The calling thread posts the job and takes parts until none is left. Helpers do the same for as long as the
-call lasts, and it is no matter if they come late or never.
+The kernel is split into chunks that write different elements, so the result does not depend on which thread
+runs which. The calling thread publishes the job in the job state, and runs chunks until none is left. The
+pool's workers do the same for as long as the compiled call lasts. If they start late or never, the caller
+runs more chunks itself.
 """
 
 import ctypes
@@ -12,85 +13,81 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 
 from .cores import usable_cores
 
-WORTH_SHARING = 100_000  # instructions in a kernel: some tens of microseconds
-WORTH_A_TEAM = 1_000_000  # in a call, for which the helpers must be woken
-MOST_PARTS = 8
+MIN_PARALLEL_KERNEL = 100_000  # instructions: some tens of microseconds
+MIN_PARALLEL_CALL = 1_000_000  # instructions in a whole call, to be worth waking the workers
+MAX_CHUNKS = 8
 
-# The board is four words: the parts not yet taken, the parts done, the job, and how to give way to others.
-# The first word of the next cache line says whether the call is still running.
-BOARD_BYTES, GIVE_WAY, RUNNING = 128, 3, 8
-CODE = """
-define void @take_parts(ptr %arena, ptr %board) #0 {
+# The job state is 64-bit words in the arena:
+#   0: the chunks not yet claimed   1: the chunks done   2: the kernel   3: the system's thread-yield function
+#   8, in the next cache line: whether the compiled call is still running
+JOB_STATE_BYTES, YIELD_WORD, RUNNING_WORD = 128, 3, 8
+RUNTIME = """
+define void @run_chunks(ptr %arena, ptr %state) #0 {
 entry:
-  %done = getelementptr i64, ptr %board, i64 1
-  %job = getelementptr i64, ptr %board, i64 2
-  br label %look
-look:
-  %left = load atomic i64, ptr %board acquire, align 8
+  %done = getelementptr i64, ptr %state, i64 1
+  %job = getelementptr i64, ptr %state, i64 2
+  br label %poll
+poll:
+  %left = load atomic i64, ptr %state acquire, align 8
   %none = icmp eq i64 %left, 0
-  br i1 %none, label %rest, label %claim
+  br i1 %none, label %exit, label %claim
 claim:
-  %part = sub i64 %left, 1
-  %swap = cmpxchg ptr %board, i64 %left, i64 %part acq_rel acquire
+  %chunk = sub i64 %left, 1
+  %swap = cmpxchg ptr %state, i64 %left, i64 %chunk acq_rel acquire
   %ours = extractvalue {i64, i1} %swap, 1
-  br i1 %ours, label %work, label %look
+  br i1 %ours, label %work, label %poll
 work:
   %kernel = load ptr, ptr %job
-  call void %kernel(ptr %arena, i64 %part)
+  call void %kernel(ptr %arena, i64 %chunk)
   %before = atomicrmw add ptr %done, i64 1 release
-  br label %look
-rest:
+  br label %poll
+exit:
   ret void
 }
-define void @give_way(ptr %board) #0 {
-  %place = getelementptr i64, ptr %board, i64 3
+define void @yield(ptr %state) #0 {
+  %place = getelementptr i64, ptr %state, i64 3
   %function = load ptr, ptr %place
   %ignored = call i32 %function()
   ret void
 }
-define void @share(ptr %arena, ptr %board, ptr %kernel, i64 %parts) #0 {
+define void @parallel_for(ptr %arena, ptr %state, ptr %kernel, i64 %chunks) #0 {
 entry:
-  %done = getelementptr i64, ptr %board, i64 1
-  %job = getelementptr i64, ptr %board, i64 2
+  %done = getelementptr i64, ptr %state, i64 1
+  %job = getelementptr i64, ptr %state, i64 2
   store ptr %kernel, ptr %job
   store atomic i64 0, ptr %done monotonic, align 8
-  store atomic i64 %parts, ptr %board release, align 8
-  call void @take_parts(ptr %arena, ptr %board)
-  br label %look
-look:
+  store atomic i64 %chunks, ptr %state release, align 8
+  call void @run_chunks(ptr %arena, ptr %state)
+  br label %poll
+poll:
   %finished = load atomic i64, ptr %done acquire, align 8
-  %all = icmp eq i64 %finished, %parts
+  %all = icmp eq i64 %finished, %chunks
   br i1 %all, label %exit, label %wait
 wait:
-  call void @give_way(ptr %board)
-  br label %look
+  call void @yield(ptr %state)
+  br label %poll
 exit:
   ret void
 }
-define void @help(ptr %arena, ptr %board) #0 {
+define void @worker(ptr %arena, ptr %state) #0 {
 entry:
-  %flag = getelementptr i64, ptr %board, i64 8
-  br label %look
-look:
-  call void @take_parts(ptr %arena, ptr %board)
-  call void @give_way(ptr %board)
+  %flag = getelementptr i64, ptr %state, i64 8
+  br label %poll
+poll:
+  call void @run_chunks(ptr %arena, ptr %state)
+  call void @yield(ptr %state)
   %running = load atomic i64, ptr %flag monotonic, align 8
   %over = icmp eq i64 %running, 0
-  br i1 %over, label %exit, label %look
+  br i1 %over, label %exit, label %poll
 exit:
   ret void
 }
 """
-
-
-def threads() -> int:
-    return min(usable_cores(), MOST_PARTS)
 
 
 class _ThreadPool:
@@ -101,7 +98,7 @@ class _ThreadPool:
         self.size = 0
 
     def submit(self, job: Callable[[], None], copies: int) -> None:
-        # Python may refuse a new thread, as it does during shutdown. The caller then does more of the parts.
+        # Python may refuse a new thread, as it does during shutdown. The caller then runs more chunks.
         with suppress(RuntimeError):
             while self.size < copies:
                 threading.Thread(target=self._serve, name="tinygrad_bp", daemon=True).start()
@@ -120,26 +117,29 @@ def _pool(process: int) -> _ThreadPool:
     return _ThreadPool()
 
 
-class Team:
-    def __init__(self, program: Any, arena: np.ndarray, offset: int) -> None:
-        self.program, self.board = program, arena[offset : offset + BOARD_BYTES].view(np.uint64)
-        give_way = (
+class JobState:
+    """Python's side of a Machine's job state. `worker` is the compiled @worker, whose code `owner` holds."""
+
+    def __init__(
+        self, arena: np.ndarray, offset: int, worker: Callable[[int, int], None], owner: object
+    ) -> None:
+        self.worker, self.owner = worker, owner
+        self.words = arena[offset : offset + JOB_STATE_BYTES].view(np.uint64)
+        os_yield = (
             ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
         )
-        self.board[GIVE_WAY] = ctypes.cast(give_way, ctypes.c_void_p).value or 0
-        self.native = functools.partial(
-            program.function("help", 2), arena.ctypes.data, self.board.ctypes.data
-        )
-        self.helpers = threads() - 1
+        self.words[YIELD_WORD] = ctypes.cast(os_yield, ctypes.c_void_p).value or 0
+        self.addresses = arena.ctypes.data, self.words.ctypes.data
+        self.workers = min(usable_cores(), MAX_CHUNKS) - 1
 
-    def _help(self) -> None:
-        self.native()  # A waiting helper holds this Team, and so keeps the code and the memory alive.
+    def _work(self) -> None:
+        self.worker(*self.addresses)  # A late worker holds `self`, and so keeps the code and the arena alive.
 
     @contextmanager
-    def at_work(self) -> Iterator[None]:
+    def workers_running(self) -> Iterator[None]:
         try:
-            self.board[RUNNING] = 1
-            _pool(os.getpid()).submit(self._help, self.helpers)
+            self.words[RUNNING_WORD] = 1
+            _pool(os.getpid()).submit(self._work, self.workers)
             yield
         finally:
-            self.board[RUNNING] = 0
+            self.words[RUNNING_WORD] = 0

@@ -1,26 +1,24 @@
-"""Write one kernel's loops."""
+"""Write one kernel as LLVM IR: its loops, the vector arithmetic inside them, and its loads and stores."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from ...autograd import array_ops
+from ...autograd import Op, array_ops
 from ...functions.products import contract
 from ...functions.windows import fold
-from ...graph.nodes import Node
 from ..instructions import elementwise
-from ..instructions.ir import BYTES, Function, Vec, where
-from ..planning.buffers import Buffer
-from ..planning.fusion import REDUCTIONS, Kernel, Term, is_number
-from ..planning.plan import Plan
-from ..planning.schedule import lane_axis, lane_step
-from ..planning.views import SPREADING
+from ..instructions.ir import BYTES, Int, IRFunction, Vec, lane_type_of, where
+from ..planning.buffers import Arena, Buffers
+from ..planning.fusion import Expr, Kernel
+from ..primitives import REDUCTIONS, VIEW_WRITES, is_literal
 
-LONG_SUM = 8192  # float32 sums longer than this run in float64, or they would drift from NumPy's
-Point = dict[int, int]  # one of a tile's side-by-side passes, as each loop's offset in elements
+MAX_FLOAT32_SUM = 8192  # Longer sums run in float64, or they would drift from NumPy's.
+MAX_FLOAT32_COUNT = 2**24  # A sum of booleans is exact up to here.
+Point = dict[int, int]  # a position in a tile: loop -> its offset in elements
 
-FOLDS: dict[Any, tuple[float, Callable[[Vec, Vec], Vec]]] = {
+# For each reduction: the value that it starts from, and how it combines two values.
+REDUCERS: dict[Op | None, tuple[float, Callable[[Vec, Vec], Vec]]] = {
     array_ops.sum: (0.0, Vec.__add__),
     array_ops.matmul: (0.0, Vec.__add__),
     contract: (0.0, Vec.__add__),
@@ -30,177 +28,176 @@ FOLDS: dict[Any, tuple[float, Callable[[Vec, Vec], Vec]]] = {
 
 
 class KernelWriter:
-    def __init__(self, fn: Function, kernel: Kernel, plan: Plan, buffers: dict[Node, Buffer]) -> None:
-        self.fn, self.kernel, self.plan, self.buffers = fn, kernel, plan, buffers
-        self.lanes = kernel.lanes
-        self.outer_lanes = self.lanes if kernel.lane_loop in kernel.outer_loops else 1
-        # Each loop's elements per pass, its number of passes, and its counter while it is open.
+    def __init__(self, fn: IRFunction, kernel: Kernel, buffers: Buffers, arena: Arena) -> None:
+        self.fn, self.kernel, self.buffers, self.arena = fn, kernel, buffers, arena
+        self.output_lanes = kernel.lanes if kernel.vector_loop in kernel.output_loops else 1
         self.spans = [kernel.span(loop) for loop in range(len(kernel.sizes))]
-        self.passes = [kernel.passes(loop) for loop in range(len(kernel.sizes))]
-        self.stretches: dict[int, tuple[Any, Any]] = {}  # the first pass and the count, if not all
-        self.counters: dict[int, Any] = {}
+        self.trip_counts = [kernel.trip_count(loop) for loop in range(len(kernel.sizes))]
+        self.counters: dict[int, Int] = {}  # of the loops that are open
+        self.partial_loops: dict[int, tuple[Vec, Vec]] = {}  # loop -> its first iteration, and how many
         # An update in place starts with the rows that were read last, which are still in the cache.
         in_place = any(buffers[x] is buffers[kernel.node] for x in kernel.sources)
         self.backwards = in_place and kernel.reduction is None
-        stride = kernel.node.options["stride"] if kernel.node.op is fold else ()
-        self.adds = any(
-            step < size for step, size in zip(stride[::-1], kernel.shape[::-1])
-        )  # where windows overlap
-
-    def clear(self) -> None:
-        """A spreading kernel may not write every element, or may add to it."""
-        if self.kernel.node.op in SPREADING:
-            result = self.buffers[self.kernel.node]
-            self.fn.clear(self.fn.pointer("%arena", result.offset), result.layout[1])
-
-    def write_part(self, loop: int, part: Vec, parts: int) -> None:
-        """Only one of some equal parts of a loop."""
-        first, end = (i * self.passes[loop] // parts for i in (part, part + 1))
-        self.stretches[loop] = first, end - first
-        self.write()
+        self.windows_overlap = False
+        if kernel.node.op is fold:
+            stride = kernel.node.options["stride"]
+            self.windows_overlap = any(step < n for step, n in zip(stride, kernel.shape[-len(stride) :]))
 
     def write(self) -> None:
-        kernel = self.kernel
-        # A product finishes one strip of columns at a time, which stays in the cache. Others go row by row.
-        loops = sorted(
-            kernel.outer_loops, key=lambda i: (i == kernel.lane_loop) == (kernel.reduction is None)
-        )
-        if kernel.reduction and kernel.reduction.node.op is contract:
-            # Loops that read the same part of the larger operand go innermost, while that is in the cache.
-            # Next come the lanes, whose vectors share cache lines.
-            larger = max(kernel.reduction.arguments or (), key=lambda term: math.prod(term.node.shape))
-            loops.sort(key=lambda loop: (loop not in larger.loops, loop == kernel.lane_loop))
-        self._nest(loops, self._block if kernel.transposes else self._tile, ())
-
-    def _nest(self, loops: list[int], body: Callable[..., Any], carried: Sequence[Vec]) -> Sequence[Vec]:
-        if not loops:
-            return body(carried)
-
-        first, count = self.stretches.get(loops[0], (None, self.passes[loops[0]]))
-
-        def one_pass(counter: Any, carried: Sequence[Vec]) -> Sequence[Vec]:
-            counter = counter if first is None else counter + first
-            backwards = self.backwards and loops[0] != self.kernel.lane_loop
-            self.counters[loops[0]] = self.passes[loops[0]] - 1 - counter if backwards else counter
-            return self._nest(loops[1:], body, carried)
-
-        return self.fn.loop(count, one_pass, carried)
-
-    def _tile(self, _: Sequence[Vec]) -> None:
-        kernel, result = self.kernel, self.kernel.terms[0]
-        offsets = [range(0, self.spans[loop], self.spans[loop] // n) for loop, n in kernel.tile.items()]
-        points = [dict(zip(kernel.tile, offset)) for offset in itertools.product(*offsets)]
-        known: list[dict[Term, Vec]] = [{} for _ in points]
-        if kernel.reduction:
-            known = [{kernel.reduction: total} for total in self._reduce(kernel.reduction, points)]
-        values = [self._value(result, point, found) for point, found in zip(points, known)]
-        for value, point in zip(values, points):
-            value, pointer = value.to(self.buffers[kernel.node].kind), self._pointer(result, point)
-            if self.adds:
-                self.fn.store(
-                    value + self.fn.load(pointer, value.kind, value.lanes, object()), pointer, object()
-                )
+        for _ in self._loops(self._output_order()):
+            if self.kernel.transposes:
+                self._write_transpose()
             else:
-                self.fn.store(value, pointer, kernel.node)
+                self._write_tile()
 
-    def _block(self, _: Sequence[Vec]) -> None:
-        """Transpose a square: interleaving its halves log₂(side) times turns rows into columns."""
-        kernel, side = self.kernel, self.lanes
-        (result, source), (across,) = kernel.terms, kernel.tile
-        pointers = [self._pointer(source, {kernel.lane_loop or 0: i}) for i in range(side)]
-        rows = [
-            self.fn.load(pointer, self.buffers[source.node].kind, side, source.node) for pointer in pointers
-        ]
-        for _round in range(side.bit_length() - 1):
-            rows = [row for a, b in zip(rows, rows[side // 2 :]) for row in a.interleaved(b)]
-        for i, row in enumerate(rows):
-            self.fn.store(row, self._pointer(result, {across: i}), kernel.node)
+    def write_chunk(self, loop: int, chunk: Vec, chunks: int) -> None:
+        """Write the kernel with one loop split into equal chunks, of which it runs only one."""
+        first, end = (i * self.trip_counts[loop] // chunks for i in (chunk, chunk + 1))
+        self.partial_loops[loop] = first, end - first
+        self.write()
 
-    def _reduce(self, term: Term, points: list[Point]) -> list[Vec]:
-        kernel, kind = self.kernel, elementwise.kind_of(term.node.dtype)
-        start, combine = FOLDS[term.node.op]
-        counts = all(x.node.dtype == bool for x in term.arguments or ())
-        long = math.prod(self.passes[loop] for loop in kernel.inner_loops) > (2**24 if counts else LONG_SUM)
-        starts = [self.fn.constant(start, "double" if long else kind, self.lanes)] * len(points)
+    def _output_order(self) -> list[int]:
+        """The output loops, outermost first."""
+        kernel, vector_loop = self.kernel, self.kernel.vector_loop
+        if kernel.reduction is None:  # row by row
+            return sorted(kernel.output_loops, key=lambda loop: loop == vector_loop)
+        if kernel.reduction.node.op is not contract:  # a strip of columns at a time, which stays in the cache
+            return sorted(kernel.output_loops, key=lambda loop: loop != vector_loop)
+        # Loops that read the same part of the larger operand go innermost, while that is in the cache.
+        # Next comes the vector loop, whose neighbouring vectors lie in the same cache lines.
+        larger = max(kernel.reduction.arguments, key=lambda expr: math.prod(expr.node.shape))
+        return sorted(kernel.output_loops, key=lambda loop: (loop not in larger.loops, loop == vector_loop))
 
-        def take_in(totals: Sequence[Vec]) -> list[Vec]:
-            updated = [self._folded(term, total, point, {}) for total, point in zip(totals, points)]
-            real = self._real_lanes()
-            return updated if real is None else [where(real, new, old) for new, old in zip(updated, totals)]
-
-        results = []
-        for total in self._nest(self._inner_order(), take_in, starts):
-            while total.lanes > self.outer_lanes:
-                total = combine(*total.halves())
-            results.append(total.to("i1" if term.node.dtype == bool else kind))
-        return results
-
-    def _inner_order(self) -> list[int]:
+    def _reduction_order(self) -> list[int]:
         """The reduction's loops, with those that take the shortest steps through memory innermost."""
-        steps = dict.fromkeys(self.kernel.inner_loops, 0)
-        for term in self.kernel.loads:
-            for index, stride in zip(term.access, self.buffers[term.node].layout[0]):
-                for loop, step in index.moves:
+        steps = dict.fromkeys(self.kernel.reduction_loops, 0)
+        for load in self.kernel.loads:
+            for index, stride in zip(load.access, self.buffers[load.node].strides):
+                for loop, step in index.terms:
                     if loop in steps:
                         steps[loop] += step * stride
-        return sorted(steps, key=lambda loop: (loop == self.kernel.lane_loop, -steps[loop]))
+        return sorted(steps, key=lambda loop: (loop == self.kernel.vector_loop, -steps[loop]))
 
-    def _real_lanes(self) -> Vec | None:
-        """When a reduction runs along the lanes, those that are not padding. None if all are real."""
-        loop = self.kernel.lane_loop
-        if loop is None or loop in self.kernel.outer_loops or self.kernel.sizes[loop] % self.lanes == 0:
+    def _loops(self, loops: list[int], carried: list[Vec] | None = None) -> Iterator[None]:
+        """Like `IRFunction.loop`, for a nest of the kernel's loops. Their counters are in `self.counters`."""
+        if not loops:
+            yield
+            return
+        loop, *inner = loops
+        first, count = self.partial_loops.get(loop, (None, self.trip_counts[loop]))
+        for counter in self.fn.loop(count, carried):
+            if first is not None:
+                counter += first
+            if self.backwards and loop != self.kernel.vector_loop:
+                counter = self.trip_counts[loop] - 1 - counter
+            self.counters[loop] = counter
+            yield from self._loops(inner, carried)
+
+    def _write_tile(self) -> None:
+        """The body of the output loops: compute each point of the tile, and store it."""
+        kernel = self.kernel
+        offsets = [range(0, self.spans[loop], self.spans[loop] // n) for loop, n in kernel.tile.items()]
+        points = [dict(zip(kernel.tile, offset)) for offset in itertools.product(*offsets)]
+        known: list[dict[Expr, Vec]] = [{} for _ in points]
+        if kernel.reduction:
+            known = [{kernel.reduction: total} for total in self._reduce(kernel.reduction, points)]
+        values = [self._evaluate(kernel.root, point, found) for point, found in zip(points, known)]
+        for value, point in zip(values, points):
+            value = value.to(self.buffers[kernel.node].lane_type)
+            self.fn.store(value, self._pointer(kernel.root, point), kernel.node, add=self.windows_overlap)
+
+    def _write_transpose(self) -> None:
+        """Transpose a square: interleaving its halves log₂(side) times turns rows into columns."""
+        kernel, side = self.kernel, self.kernel.lanes
+        assert kernel.vector_loop is not None
+        (source,), (tiled_loop,) = kernel.loads, kernel.tile
+        pointers = [self._pointer(source, {kernel.vector_loop: i}) for i in range(side)]
+        rows = [self.fn.load(p, self.buffers[source.node].lane_type, side, source.node) for p in pointers]
+        for _ in range(side.bit_length() - 1):
+            rows = [row for a, b in zip(rows, rows[side // 2 :]) for row in a.interleaved(b)]
+        for i, row in enumerate(rows):
+            self.fn.store(row, self._pointer(kernel.root, {tiled_loop: i}), kernel.node)
+
+    def _reduce(self, expr: Expr, points: list[Point]) -> list[Vec]:
+        """Write the reduction's loops, with an accumulator for each point. Returns their results."""
+        kernel, lane_type = self.kernel, lane_type_of(expr.node.dtype)
+        start, combine = REDUCERS[expr.node.op]
+        limit = MAX_FLOAT32_COUNT if all(x.node.dtype == bool for x in expr.arguments) else MAX_FLOAT32_SUM
+        is_long = math.prod(self.trip_counts[loop] for loop in kernel.reduction_loops) > limit
+        totals = [self.fn.constant(start, "double" if is_long else lane_type, kernel.lanes)] * len(points)
+        for _ in self._loops(self._reduction_order(), carried=totals):
+            updated = [self._accumulate(expr, total, point, {}) for total, point in zip(totals, points)]
+            mask = self._lanes_in_bounds()
+            if mask is not None:
+                updated = [where(mask, new, old) for new, old in zip(updated, totals)]
+            totals[:] = updated
+        results = []
+        for total in totals:
+            while total.lanes > self.output_lanes:
+                total = combine(*total.halves())
+            results.append(total.to("i1" if expr.node.dtype == bool else lane_type))
+        return results
+
+    def _lanes_in_bounds(self) -> Vec | None:
+        """When a reduction's own loop is vectorised, the lanes that are not padding. None if all count."""
+        loop, lanes = self.kernel.vector_loop, self.kernel.lanes
+        if loop is None or loop in self.kernel.output_loops or self.kernel.sizes[loop] % lanes == 0:
             return None
-        left = self.fn.constant(self.kernel.sizes[loop], "i64") - self.counters[loop] * self.lanes
-        return self.fn.ramp(self.lanes, 1, "i32") < left.to("i32").spread(self.lanes)
+        left = self.fn.constant(self.kernel.sizes[loop], "i64") - self.counters[loop] * lanes
+        return self.fn.ramp(lanes, 1, "i32") < left.to("i32").splat(lanes)
 
-    def _folded(self, term: Term, total: Vec, point: Point, known: dict[Term, Vec]) -> Vec:
+    def _accumulate(self, expr: Expr, total: Vec, point: Point, known: dict[Expr, Vec]) -> Vec:
         """A reduction's running total, with one more element in it."""
-        a, *others = (self._value(x, point, known).to(total.kind) for x in term.arguments or ())
-        return a.times_plus(others[0], total) if others else FOLDS[term.node.op][1](total, a)
+        operands = [self._evaluate(x, point, known).to(total.lane_type) for x in expr.arguments]
+        if len(operands) == 2:
+            return operands[0].muladd(operands[1], total)
+        _, combine = REDUCERS[expr.node.op]
+        return combine(total, operands[0])
 
-    def _value(self, term: Term, point: Point, known: dict[Term, Vec]) -> Vec:
-        if term not in known:
-            node, lanes = term.node, self.lanes if term.inner else self.outer_lanes
-            kind = elementwise.kind_of(node.dtype)
-            if is_number(node):
-                known[term] = self.fn.constant(node.data.item(), kind, lanes)
-            elif term.arguments is None:
-                known[term] = self._load(term, point, lanes)
-            elif node.op in SPREADING:
-                known[term] = self._value(term.arguments[0], point, known)
+    def _evaluate(self, expr: Expr, point: Point, known: dict[Expr, Vec]) -> Vec:
+        if expr not in known:
+            node, lane_type = expr.node, lane_type_of(expr.node.dtype)
+            lanes = self.kernel.lanes if expr.in_reduction else self.output_lanes
+            if is_literal(node):
+                known[expr] = self.fn.constant(node.data.item(), lane_type, lanes)
+            elif not expr.arguments:
+                known[expr] = self._load(expr, point, lanes)
+            elif node.op in VIEW_WRITES:
+                known[expr] = self._evaluate(expr.arguments[0], point, known)
             elif node.op in REDUCTIONS:  # over a single element
-                known[term] = self._folded(
-                    term, self.fn.constant(FOLDS[node.op][0], kind, lanes), point, known
-                )
+                start, _ = REDUCERS[node.op]
+                known[expr] = self._accumulate(expr, self.fn.constant(start, lane_type, lanes), point, known)
             else:
-                known[term] = elementwise.lower(node, [self._value(x, point, known) for x in term.arguments])
-        return known[term]
+                known[expr] = elementwise.lower(
+                    node, [self._evaluate(x, point, known) for x in expr.arguments]
+                )
+        return known[expr]
 
-    def _load(self, term: Term, point: Point, lanes: int) -> Vec:
-        buffer, pointer = self.buffers[term.node], self._pointer(term, point)
-        axis = lane_axis(term, self.kernel.lane_loop)
+    def _load(self, expr: Expr, point: Point, lanes: int) -> Vec:
+        buffer, pointer = self.buffers[expr.node], self._pointer(expr, point)
+        axis = expr.axis_along(self.kernel.vector_loop)
         if axis is None:
-            return self.fn.load(pointer, buffer.kind, 1, term.node).spread(lanes)
-        stride = buffer.layout[0][axis] * lane_step(term, self.kernel.lane_loop)
-        if stride == BYTES[buffer.kind] or lanes == 1:
-            return self.fn.load(pointer, buffer.kind, lanes, term.node)
-        return self.fn.load_strided(pointer, stride, buffer.kind, lanes, term.node)
+            return self.fn.load(pointer, buffer.lane_type, 1, expr.node).splat(lanes)
+        stride = buffer.strides[axis] * expr.step_along(self.kernel.vector_loop)
+        if stride == BYTES[buffer.lane_type] or lanes == 1:
+            return self.fn.load(pointer, buffer.lane_type, lanes, expr.node)
+        return self.fn.load_strided(pointer, stride, buffer.lane_type, lanes, expr.node)
 
-    def _pointer(self, term: Term, point: Point) -> str:
-        buffer = self.buffers[term.node]
+    def _pointer(self, expr: Expr, point: Point) -> str:
+        buffer = self.buffers[expr.node]
         fixed = furthest = buffer.offset
-        moving = []
-        for (start, moves), stride in zip(term.access, buffer.layout[0]):
-            fixed += start * stride
-            furthest += start * stride
-            for loop, step in moves:
+        varying = []
+        for index, stride in zip(expr.access, buffer.strides):
+            fixed += index.start * stride
+            furthest += index.start * stride
+            for loop, step in index.terms:
                 fixed += point.get(loop, 0) * step * stride
-                furthest += (self.passes[loop] * self.spans[loop] - 1) * step * stride
-                if self.passes[loop] > 1:
-                    moving.append((loop, self.counters[loop] * (self.spans[loop] * step * stride)))
-        # Whole vectors and tiles may read past their buffer, but never past the arena.
-        self.plan.arena.reach = max(self.plan.arena.reach, furthest + BYTES[buffer.kind])
-        base = "%arena"
-        for _, offset in sorted(moving, key=lambda move: move[0] in self.kernel.inner_loops):
-            base = self.fn.pointer(base, offset)
-        return self.fn.pointer(base, fixed)
+                furthest += (self.trip_counts[loop] * self.spans[loop] - 1) * step * stride
+                if self.trip_counts[loop] > 1:
+                    varying.append((loop, self.counters[loop] * (self.spans[loop] * step * stride)))
+        self.arena.furthest_read = max(self.arena.furthest_read, furthest + BYTES[buffer.lane_type])
+        pointer = "%arena"
+        # The output loops' offsets come first, so that LLVM can hoist their sum out of the reduction.
+        for _, offset in sorted(varying, key=lambda item: item[0] in self.kernel.reduction_loops):
+            pointer = self.fn.pointer(pointer, offset)
+        return self.fn.pointer(pointer, fixed)

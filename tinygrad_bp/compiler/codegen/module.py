@@ -1,182 +1,124 @@
-"""Write a whole plan as one LLVM module: a function for each stage, and the loop that drives them."""
-
-from collections.abc import Sequence
-from typing import Any
+"""Write a whole plan as one LLVM module, with a function for each stage."""
 
 from ...autograd import array_ops
 from ...graph.nodes import Node
 from ...graph.transforms.loops import split
-from .. import threads as team
-from ..instructions.ir import BYTES, Function, Vec
-from ..planning.buffers import Buffer
-from ..planning.fusion import Call, Kernel
-from ..planning.plan import Plan, Routine
-from ..stage import result_slot
+from .. import threads
+from ..instructions.ir import IRFunction, Vec
+from ..planning.buffers import Buffers
+from ..planning.fusion import Kernel, Step, Unfused
+from ..planning.plan import Plan, StagePlan
+from ..primitives import VIEW_WRITES
+from ..stage import body_input_slot, body_output_slot
+from .epochs import EPOCH_LOOP, write_batch_fetch
 from .kernels import KernelWriter
-from .moves import Mover
-from .strided import Block, copy
+from .moves import write_move
+from .strided import Strided, copy
 
-STEPS_PER_FUNCTION = 100  # LLVM's time grows faster than a function's length
-PARAMETERS = "ptr %arena, ptr %tables, ptr %rows, ptr %log"
-
-# for epoch in range(epochs):
-#     for first in range(start, stop, batch): step(orders[epoch][first:])
-#     if finish: last_step(orders[epoch][stop:]); end(log[epoch])
-DRIVER = """
-define void @epochs(ptr %arena, ptr %tables, ptr %orders, ptr %logs, i64 %order_stride, i64 %log_stride,
-                    i64 %epochs, i64 %start, i64 %stop, i64 %batch, i64 %finish) #0 {
-entry:
-  br label %epoch
-epoch:
-  %done = phi i64 [0, %entry], [%now_done, %next]
-  %order = phi ptr [%orders, %entry], [%next_order, %next]
-  %log = phi ptr [%logs, %entry], [%next_log, %next]
-  br label %step
-step:
-  %first = phi i64 [%start, %epoch], [%following, %step]
-  %rows = getelementptr i64, ptr %order, i64 %first
-  call void @step(ptr %arena, ptr %tables, ptr %rows, ptr %log)
-  %following = add i64 %first, %batch
-  %more = icmp slt i64 %following, %stop
-  br i1 %more, label %step, label %stepped
-stepped:
-  %finishing = icmp ne i64 %finish, 0
-  br i1 %finishing, label %end, label %next
-end:
-  %last_rows = getelementptr i64, ptr %order, i64 %stop
-  call void @last_step(ptr %arena, ptr %tables, ptr %last_rows, ptr %log)
-  call void @end(ptr %arena, ptr %tables, ptr %last_rows, ptr %log)
-  br label %next
-next:
-  %now_done = add i64 %done, 1
-  %next_order = getelementptr i8, ptr %order, i64 %order_stride
-  %next_log = getelementptr i8, ptr %log, i64 %log_stride
-  %again = icmp slt i64 %now_done, %epochs
-  br i1 %again, label %epoch, label %exit
-exit:
-  ret void
-}
-"""
+STEPS_PER_FUNCTION = 100  # LLVM's time grows faster than a function's length.
+PARAMETERS = "ptr %arena, ptr %tables, ptr %rows, ptr %log"  # of a stage; only `fit` passes the last three
+ATTRIBUTES = 'attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
 
 
-class Lowering:
-    """The module's text, and what must be put in the arena before it runs."""
+class ModuleWriter:
+    """Writes the module's text, and notes what a Machine must put in the arena before the code runs."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.declarations = {"declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"}
+        self.declarations: set[str] = set()
         self.definitions: list[str] = []
-        self.board: int | None = None  # where threads meet, if any kernel is shared
-        self.mover = Mover(plan.arena)
-        self.products: dict[int, tuple[Node, dict[Node, Buffer]]] = {}  # by the offset of a function pointer
-        for name, routine in plan.routines.items():
-            self._write_routine(name, routine)
-        if "step" in plan.routines:
-            self.definitions.append(DRIVER)
-            if "last_step" not in plan.routines:
-                self._define("last_step", Function(self.declarations))
+        self.job_state: int | None = None  # its offset, if any kernel runs in parallel
+        self.blas_calls: dict[int, tuple[Node, Buffers]] = {}  # by the offset of a function pointer
+        for name, stage in plan.stages.items():
+            self._write_stage(name, stage)
+        if "step" in plan.stages:
+            self.definitions.append(EPOCH_LOOP)
+            if "last_step" not in plan.stages:
+                self._define("last_step", IRFunction(self.declarations))
 
     def text(self) -> str:
-        attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
-        return "\n".join([*sorted(self.declarations), *self.definitions, attributes])
+        return "\n".join([*sorted(self.declarations), *self.definitions, ATTRIBUTES])
 
-    def _define(self, name: str, fn: Function, parameters: str = PARAMETERS) -> None:
-        self.definitions.append(
-            "\n".join([f"define void @{name}({parameters}) #0 {{", *fn.lines, "ret void\n}"])
-        )
+    def _define(self, name: str, fn: IRFunction, parameters: str = PARAMETERS) -> None:
+        lines = [f"define void @{name}({parameters}) #0 {{", *fn.lines, "ret void", "}"]
+        self.definitions.append("\n".join(lines))
 
-    def _write_routine(self, name: str, routine: Routine) -> None:
-        main = Function(self.declarations)
-        for i, slot in enumerate(routine.fed):
-            _fetch_rows(main, i, self.plan.slots[slot])
-        if len(routine.steps) <= STEPS_PER_FUNCTION:
-            self._write_steps(main, routine.steps, routine)
+    def _write_stage(self, name: str, stage: StagePlan) -> None:
+        fn = IRFunction(self.declarations)
+        for i, slot in enumerate(stage.fed):
+            write_batch_fetch(fn, i, self.plan.slots[slot])
+        if len(stage.steps) <= STEPS_PER_FUNCTION:
+            self._write_steps(fn, stage.steps, stage)
         else:
-            for start in range(0, len(routine.steps), STEPS_PER_FUNCTION):
-                part = Function(self.declarations)
-                self._write_steps(part, routine.steps[start : start + STEPS_PER_FUNCTION], routine)
+            for start in range(0, len(stage.steps), STEPS_PER_FUNCTION):
+                part = IRFunction(self.declarations)
+                self._write_steps(part, stage.steps[start : start + STEPS_PER_FUNCTION], stage)
                 self._define(f"{name}.{start}", part)
-                main.lines.append(f"call void @{name}.{start}({PARAMETERS})")
-        for i, slot in enumerate(routine.logged):
-            number = main.load(main.pointer("%arena", self.plan.slots[slot].offset), "double", key="logged")
-            main.store(number, main.pointer("%log", 8 * i))
-        self._define(name, main)
+                fn.lines.append(f"call void @{name}.{start}({PARAMETERS})")
+        for i, slot in enumerate(stage.logged):
+            fn.store(fn.load(fn.in_arena(self.plan.slots[slot].offset), "double"), fn.pointer("%log", 8 * i))
+        self._define(name, fn)
 
-    def _write_steps(self, fn: Function, steps: Sequence[Kernel | Call], routine: Routine) -> None:
-        buffers = routine.buffers
+    def _write_steps(self, fn: IRFunction, steps: list[Step], stage: StagePlan) -> None:
         for step in steps:
             if isinstance(step, Kernel):
-                self._write_kernel(fn, step, buffers)
+                self._write_kernel(fn, step, stage.buffers)
             elif step.node.op is array_ops.matmul:
                 offset = self.plan.arena.extend(8)
-                self.products[offset] = step.node, buffers
-                callback = fn.emit(f"load ptr, ptr {fn.pointer('%arena', offset)}")
+                self.blas_calls[offset] = step.node, stage.buffers
+                callback = fn.emit(f"load ptr, ptr {fn.in_arena(offset)}")
                 fn.lines.append(f"call void {callback}()")
-            elif step.node in routine.bodies:
-                self._write_loop(fn, step, routine)
+            elif step.node in stage.bodies:
+                self._write_scan(fn, step, stage.bodies[step.node], stage.buffers)
             else:
-                self.mover.write(fn, step.node, buffers)
+                write_move(fn, step.node, stage.buffers, self.plan.arena)
 
-    def _write_kernel(self, fn: Function, kernel: Kernel, buffers: dict[Node, Buffer]) -> None:
-        writer = KernelWriter(fn, kernel, self.plan, buffers)
-        writer.clear()
-        # Parts along the lanes would share cache lines, and parts along a window would share elements.
-        loops = [i for i in kernel.outer_loops if i not in kernel.exact_loops and kernel.passes(i) > 1]
-        if kernel.cost < team.WORTH_SHARING or not loops:
-            return writer.write()
-        loop = max(loops, key=lambda i: (i != kernel.lane_loop, min(kernel.passes(i), team.MOST_PARTS)))
-        parts, name = min(kernel.passes(loop), team.MOST_PARTS), f"part.{len(self.definitions)}"
-        own = Function(self.declarations)
-        KernelWriter(own, kernel, self.plan, buffers).write_part(loop, Vec(own, "%part", "i64", 1), parts)
-        self._define(name, own, "ptr %arena, i64 %part")
-        if self.board is None:
-            self.board = self.plan.arena.extend(team.BOARD_BYTES)
-            self.definitions.append(team.CODE)
-        board = fn.pointer("%arena", self.board)
-        fn.lines.append(f"call void @share(ptr %arena, ptr {board}, ptr @{name}, i64 {parts})")
+    def _write_kernel(self, fn: IRFunction, kernel: Kernel, buffers: Buffers) -> None:
+        """Write a kernel in line or, if it is long, as a function of its own that threads call in chunks."""
+        arena, trips = self.plan.arena, kernel.trip_count
+        if kernel.node.op in VIEW_WRITES:  # It may skip elements, or add to them.
+            fn.clear(fn.in_arena(buffers[kernel.node].offset), buffers[kernel.node].nbytes)
+        # Chunks along a window would write the same elements, and those along the lanes the same cache lines.
+        loops = [i for i in kernel.output_loops if i not in kernel.unpadded_loops and trips(i) > 1]
+        if kernel.cost < threads.MIN_PARALLEL_KERNEL or not loops:
+            KernelWriter(fn, kernel, buffers, arena).write()
+            return
+        loop = max(loops, key=lambda i: (i != kernel.vector_loop, min(trips(i), threads.MAX_CHUNKS)))
+        chunks, name = min(trips(loop), threads.MAX_CHUNKS), f"chunk.{len(self.definitions)}"
+        job = IRFunction(self.declarations)
+        KernelWriter(job, kernel, buffers, arena).write_chunk(loop, Vec(job, "%chunk", "i64", 1), chunks)
+        self._define(name, job, "ptr %arena, i64 %chunk")
+        if self.job_state is None:
+            self.job_state = arena.extend(threads.JOB_STATE_BYTES)
+            self.definitions.append(threads.RUNTIME)
+        state = fn.in_arena(self.job_state)
+        fn.lines.append(f"call void @parallel_for(ptr %arena, ptr {state}, ptr @{name}, i64 {chunks})")
 
-    def _write_loop(self, fn: Function, step: Call, routine: Routine) -> None:
+    def _write_scan(self, fn: IRFunction, step: Unfused, body: str, buffers: Buffers) -> None:
         """Copy the inputs into the body's slots, call it for each row, and copy its results out."""
-        node, body, buffers = step.node, routine.bodies[step.node], routine.buffers
-        carries, scanned, length, reverse = map(
-            node.options.__getitem__, ("carries", "scanned", "length", "reverse")
-        )
-        slots = self.plan.slots
-        inputs = [(Block.seen(x, buffers), Block.of(slots[body, "in", i])) for i, x in enumerate(node.inputs)]
-        starts, rows, shared = split(inputs, carries, scanned)
-        results = {x.options["k"]: Block.of(buffers[x]) for x in step.results}
-        made = {k: Block.of(slots[result_slot(body, k, carries)]) for k in results}
-        for source, slot in starts + shared:
-            copy(fn, source, slot)
+        options, slots = step.node.options, self.plan.slots
+        carries, length = options["carries"], options["length"]
+        inputs = [
+            (Strided.of_node(x, buffers), Strided.of_buffer(slots[body_input_slot(body, i)]))
+            for i, x in enumerate(step.node.inputs)
+        ]
+        initial, scanned, invariant = split(inputs, carries, options["scanned"])
+        final: list[tuple[Strided, Strided]] = []
+        stacked: list[tuple[Strided, Strided]] = []
+        for result in step.results:
+            k = result.options["k"]
+            slot = Strided.of_buffer(slots[body_output_slot(body, k, carries)])
+            outputs = final if k < carries else stacked
+            outputs.append((slot, Strided.of_node(result, buffers)))
 
-        def one_step(i: Any, _: Any) -> None:
-            row = length - 1 - i if reverse else i
-            for source, slot in rows:
+        for source, slot in initial + invariant:
+            copy(fn, source, slot)
+        for i in fn.loop(length):
+            row = length - 1 - i if options["reverse"] else i
+            for source, slot in scanned:
                 copy(fn, source.row(row), slot)
             fn.lines.append(f"call void @{body}({PARAMETERS})")
-            for k in (k for k in results if k >= carries):
-                copy(fn, made[k], results[k].row(row))
-
-        fn.loop(length, one_step)
-        for k in (k for k in results if k < carries):
-            copy(fn, made[k], results[k])
-
-
-def _fetch_rows(fn: Function, table: int, buffer: Buffer) -> None:
-    """Copy the batch's rows of a C-ordered table into a slot."""
-    start = fn.emit(f"load ptr, ptr {fn.pointer('%tables', 8 * table)}")
-    itemsize, run = BYTES[buffer.kind], buffer.contiguous or 0
-    run_bytes = itemsize * (buffer.shape[run] if run else 1)
-
-    def copy_run(axis: int, source: Vec, target: Any) -> None:
-        if axis >= run:
-            pointers = f"ptr {fn.pointer('%arena', target)}, ptr {fn.pointer(start, source * run_bytes)}"
-            fn.lines.append(f"call void @llvm.memcpy.p0.p0.i64({pointers}, i64 {run_bytes}, i1 false)")
-        else:
-            n, stride = buffer.shape[axis], buffer.layout[0][axis]
-            fn.loop(n, lambda i, _: copy_run(axis + 1, source * n + i, i * stride + target))
-
-    def copy_row(i: Any, _: Any) -> None:
-        copy_run(1, fn.load(fn.pointer("%rows", i * 8), "i64"), i * buffer.layout[0][0] + buffer.offset)
-
-    fn.loop(buffer.shape[0], copy_row)
+            for slot, target in stacked:
+                copy(fn, slot, target.row(row))
+        for slot, target in final:
+            copy(fn, slot, target)

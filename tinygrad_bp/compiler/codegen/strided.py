@@ -1,96 +1,109 @@
-"""Copying between evenly spaced blocks of the arena, whatever their layouts."""
+"""Write the loops that copy between two strided arrays in the arena, whatever their layouts."""
 
 import math
 import operator
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ...autograd.base.types import Shape
 from ...graph.nodes import Node
-from ..instructions.ir import BYTES, Function
-from ..planning.buffers import Buffer
-from ..planning.views import everywhere, is_view, through
+from ..instructions.ir import BYTES, Int, IRFunction
+from ..planning.buffers import Buffer, Buffers
+from ..planning.views import identity_access, resolve_views
 
-WIDEST = 32  # elements that are loaded at once; LLVM splits them into the vectors that the processor has
+MAX_LANES = 32  # elements that are loaded at once; LLVM splits them into the vectors that the processor has
 
 
-class Block(NamedTuple):
-    offset: Any  # a number of bytes, or a Vec where it depends on a loop's counter
-    shape: tuple[int, ...]
+class Strided(NamedTuple):
+    """An array in the arena, described as NumPy would describe it. Offset and strides are in bytes."""
+
+    offset: Int
+    shape: Shape
     strides: tuple[int, ...]
-    kind: str
+    lane_type: str
 
     @classmethod
-    def of(cls, buffer: Buffer) -> "Block":
-        return cls(buffer.offset, buffer.shape, buffer.layout[0], buffer.kind)
+    def of_buffer(cls, buffer: Buffer) -> "Strided":
+        return cls(buffer.offset, buffer.shape, buffer.strides, buffer.lane_type)
 
     @classmethod
-    def seen(cls, node: Node, buffers: dict[Node, Buffer]) -> "Block":
-        """Where the elements of a node lie, which may be a view."""
-        shape = node.shape
-        access = everywhere(shape)
-        while is_view(node):
-            node, access = node.inputs[0], through(node, access)
-        buffer, strides = buffers[node], [0] * len(shape)
-        offset = buffer.offset
-        for (start, moves), stride in zip(access, buffer.layout[0]):
-            offset += start * stride
-            for axis, step in moves:
+    def of_node(cls, node: Node, buffers: Buffers) -> "Strided":
+        """Where the elements of a node lie. It may be a view."""
+        base, access = resolve_views(node, identity_access(node.shape))
+        buffer = buffers[base]
+        offset, strides = buffer.offset, [0] * len(node.shape)
+        for index, stride in zip(access, buffer.strides):
+            offset += index.start * stride
+            for axis, step in index.terms:
                 strides[axis] += step * stride
-        return cls(offset, shape, tuple(strides), buffer.kind)
+        return cls(offset, node.shape, tuple(strides), buffer.lane_type)
 
-    def row(self, i: Any) -> "Block":
-        return Block(i * self.strides[0] + self.offset, self.shape[1:], self.strides[1:], self.kind)
+    def row(self, i: Int) -> "Strided":
+        return Strided(i * self.strides[0] + self.offset, self.shape[1:], self.strides[1:], self.lane_type)
 
-    def split_like(self, other: tuple[int, ...]) -> "Block | None":
-        """This block with its axes split wherever a reshape to `other` splits them, if they divide evenly."""
-        ends = [[1, *accumulate(reversed(shape), operator.mul)] for shape in (self.shape, other)]
-        cuts = sorted({*ends[0], *ends[1]})
-        if any(outer % inner for inner, outer in pairwise(cuts)):
-            return None
-        stride_from = dict(zip(ends[0], reversed(self.strides)))  # An axis of length 1 is overwritten.
+    def split_like(self, other: Shape) -> "Strided | None":
+        """This array with its axes split wherever a reshape to `other` splits them, if they divide evenly."""
+        # An axis begins where the axes after it end: at the product of their lengths.
+        own, others = ([1, *accumulate(reversed(shape), operator.mul)] for shape in (self.shape, other))
+        stride_from = dict(zip(own, reversed(self.strides)))  # An axis of length 1 is overwritten.
         shape, strides = [], []
-        for inner, outer in pairwise(cuts):
-            start = max(end for end in stride_from if end <= inner)
+        for inner, outer in pairwise(sorted({*own, *others})):
+            if outer % inner:
+                return None
+            start = max(begin for begin in stride_from if begin <= inner)
             shape.append(outer // inner)
             strides.append(stride_from[start] * (inner // start))
-        return Block(self.offset, tuple(shape[::-1]), tuple(strides[::-1]), self.kind)
+        return Strided(self.offset, tuple(shape[::-1]), tuple(strides[::-1]), self.lane_type)
 
 
-def copy(fn: Function, source: Block, target: Block, adding: bool = False) -> None:
+class _CopyAxis(NamedTuple):
+    target_stride: int
+    source_stride: int
+    length: int
+
+
+def copy(fn: IRFunction, source: Strided, target: Strided, add: bool = False) -> None:
+    """`target[...] = source`, or with `add`, `target += source`."""
     if not math.prod(target.shape):
         return
-    axes = _merged(sorted(zip(target.strides, source.strides, target.shape)))
-    neighbours = (BYTES[target.kind], BYTES[source.kind])
-    run = axes.pop(0)[2] if axes and axes[0][:2] == neighbours else 1
+    axes = _merged_axes(source, target)
+    target_size, source_size = BYTES[target.lane_type], BYTES[source.lane_type]
+    run = 1  # how many elements are contiguous in both
+    if axes and (axes[0].target_stride, axes[0].source_stride) == (target_size, source_size):
+        run = axes.pop(0).length
 
-    def move(to: Any, start: Any, lanes: int) -> None:
-        numbers = fn.load(fn.pointer("%arena", start), source.kind, lanes, key=object()).to(target.kind)
-        pointer = fn.pointer("%arena", to)
-        fn.store(numbers + fn.load(pointer, target.kind, lanes, key=object()) if adding else numbers, pointer)
+    def copy_vector(to: Int, start: Int, lanes: int) -> None:
+        numbers = fn.load(fn.in_arena(start), source.lane_type, lanes).to(target.lane_type)
+        fn.store(numbers, fn.in_arena(to), add=add)
 
-    def move_run(to: Any, start: Any) -> None:
-        steps = [WIDEST * size for size in neighbours]
-        fn.loop(run // WIDEST, lambda i, _: move(i * steps[0] + to, i * steps[1] + start, WIDEST))
-        done = run // WIDEST * WIDEST
-        for lanes in (2**bit for bit in range(WIDEST.bit_length() - 1) if run & 2**bit):
-            move(to + done * neighbours[0], start + done * neighbours[1], lanes)
-            done += lanes
+    def copy_axes(axes: list[_CopyAxis], to: Int, start: Int) -> None:
+        if axes:
+            *inner, axis = axes
+            for i in fn.loop(axis.length):
+                copy_axes(inner, i * axis.target_stride + to, i * axis.source_stride + start)
+            return
+        for i in fn.loop(run // MAX_LANES):
+            copy_vector(i * (MAX_LANES * target_size) + to, i * (MAX_LANES * source_size) + start, MAX_LANES)
+        done, lanes = run - run % MAX_LANES, 1
+        while done < run:  # The remainder takes one vector for each of its binary digits.
+            if run & lanes:
+                copy_vector(to + done * target_size, start + done * source_size, lanes)
+                done += lanes
+            lanes *= 2
 
-    def nest(axes: list[tuple[int, int, int]], to: Any, start: Any) -> None:
-        if not axes:
-            return move_run(to, start)
-        to_stride, stride, length = axes[-1]
-        fn.loop(length, lambda i, _: nest(axes[:-1], i * to_stride + to, i * stride + start))
-
-    nest(axes, target.offset, source.offset)
+    copy_axes(axes, target.offset, source.offset)
 
 
-def _merged(axes: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """Axes, innermost first, as (the target's stride, the source's, length). Those that run on become one."""
-    merged: list[tuple[int, int, int]] = []
-    for to_stride, stride, length in (axis for axis in axes if axis[2] != 1):
-        if merged and (to_stride, stride) == (merged[-1][0] * merged[-1][2], merged[-1][1] * merged[-1][2]):
-            merged[-1] = (*merged[-1][:2], merged[-1][2] * length)
-        else:
-            merged.append((to_stride, stride, length))
+def _merged_axes(source: Strided, target: Strided) -> list[_CopyAxis]:
+    """The axes to loop over, innermost first. One that continues the previous one is merged into it."""
+    merged: list[_CopyAxis] = []
+    for axis in sorted(map(_CopyAxis, target.strides, source.strides, target.shape)):
+        if axis.length == 1:
+            continue
+        if merged:
+            target_stride, source_stride, length = merged[-1]
+            if (axis.target_stride, axis.source_stride) == (target_stride * length, source_stride * length):
+                merged[-1] = _CopyAxis(target_stride, source_stride, length * axis.length)
+                continue
+        merged.append(axis)
     return merged

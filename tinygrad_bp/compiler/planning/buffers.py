@@ -1,4 +1,4 @@
-"""Where arrays live: all in one block of memory, the arena, at offsets fixed when compiling."""
+"""Memory layout. All arrays lie in one allocation, the arena, at offsets that are fixed when compiling."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,32 +6,32 @@ from functools import cached_property
 
 import numpy as np
 
-from ..instructions.elementwise import kind_of
-from ..instructions.ir import BYTES
+from ...autograd.base.types import DType, Shape
+from ...graph.nodes import Node
+from ..instructions.ir import BYTES, lane_type_of
 
 CACHE_LINE = 64
 
 
 @dataclass(eq=False)
 class Buffer:
-    """An array's place in the arena.
+    """An array's place in the arena. Its layout is final once `strides` or `nbytes` has been read.
 
     It is padded, so that loops may run past the end of an axis in whole vectors and tiles and need no
-    code for remainders. Reductions never take in the padding, so what lands there does not matter.
+    code for remainders. Reductions skip the padding, so what lands there does not matter.
     """
 
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    contiguous: int | None = None  # the axis whose elements are neighbours
-    padded: dict[int, int] = field(default_factory=dict)
-    offset: int = -1
+    shape: Shape
+    dtype: DType
+    contiguous: int | None = None  # the axis whose elements are neighbours; the others are in C order
+    padded: dict[int, int] = field(default_factory=dict)  # axis -> its length with padding
+    offset: int = -1  # until it is placed
 
     @cached_property
-    def kind(self) -> str:
-        return kind_of(self.dtype)
+    def lane_type(self) -> str:
+        return lane_type_of(self.dtype)
 
-    def settle(self) -> None:
-        """Fall back on NumPy's own order if nothing has asked for another."""
+    def default_to_c_order(self) -> None:
         if self.contiguous is None:
             self.contiguous = max((axis for axis, n in enumerate(self.shape) if n > 1), default=None)
 
@@ -39,47 +39,64 @@ class Buffer:
         self.padded[axis] = max(self.padded.get(axis, 0), round_up(self.shape[axis], multiple))
 
     @cached_property
-    def layout(self) -> tuple[tuple[int, ...], int]:
-        """The strides and the size, in bytes. Final once read."""
-        strides, size = [0] * len(self.shape), BYTES[self.kind]
+    def _layout(self) -> tuple[tuple[int, ...], int]:
+        strides, size = [0] * len(self.shape), BYTES[self.lane_type]
         for axis in sorted(range(len(self.shape)), key=lambda axis: (axis != self.contiguous, -axis)):
             strides[axis] = size
             size *= self.padded.get(axis, self.shape[axis])
             if size % 1024 == 0:
-                size += CACHE_LINE  # Rows a power of two apart would fight over the same cache sets.
+                size += CACHE_LINE  # Rows a power of two apart would compete for the same cache sets.
         return tuple(strides), size
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self._layout[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout[1]
+
     def view(self, arena: np.ndarray) -> np.ndarray:
-        dtype = np.float32 if self.kind == "float" else np.float64
-        return np.ndarray(self.shape, dtype, arena, self.offset, self.layout[0])
+        dtype = np.float32 if self.lane_type == "float" else np.float64
+        return np.ndarray(self.shape, dtype, arena, self.offset, self.strides)
 
     @cached_property
     def addresses(self) -> np.ndarray:
         """Each element's offset in the arena."""
-        along_axes = (np.arange(n) * stride for n, stride in zip(self.shape, self.layout[0]))
+        along_axes = (np.arange(n) * stride for n, stride in zip(self.shape, self.strides))
         return np.asarray(sum(np.ix_(*along_axes), self.offset))
 
 
+Buffers = dict[Node, Buffer]
+
+
 class Arena:
-    """Hands out offsets, reusing the room of buffers that are no longer read."""
+    """Hands out offsets, and reuses those of buffers that are no longer read."""
 
     def __init__(self) -> None:
         self.size = 0
-        self.reach = 0  # how far any loop reads, which may be past the last buffer
-        self.free: dict[int, list[int]] = {}
+        self.furthest_read = 0  # A whole vector or tile may read past the last buffer.
+        self.free: dict[int, list[int]] = {}  # size -> offsets
+        self.embedded: dict[int, np.ndarray] = {}  # offset -> an array to copy there before the first run
 
-    def reserve(self, size: int) -> int:
-        if self.free.get(size):
-            return self.free[size].pop()
-        return self.extend(size)
+    def place(self, buffer: Buffer) -> None:
+        free = self.free.get(buffer.nbytes)
+        buffer.offset = free.pop() if free else self.extend(buffer.nbytes)
+
+    def release(self, buffer: Buffer) -> None:
+        self.free.setdefault(buffer.nbytes, []).append(buffer.offset)
 
     def extend(self, size: int) -> int:
+        """The offset of `size` new bytes."""
         offset = round_up(self.size, CACHE_LINE if size > 8 else 8)
         self.size = offset + size
         return offset
 
-    def release(self, buffer: Buffer) -> None:
-        self.free.setdefault(buffer.layout[1], []).append(buffer.offset)
+    def embed(self, array: np.ndarray) -> int:
+        """The offset at which the code will find a copy of `array`."""
+        offset = self.extend(array.nbytes)
+        self.embedded[offset] = array
+        return offset
 
 
 def round_up(n: int, multiple: int) -> int:

@@ -1,8 +1,7 @@
-"""Group a graph's nodes into steps, so that most results never touch memory.
+"""Fusion: group a graph's nodes into steps, so that most intermediate results never touch memory.
 
-Nearly every step is a `Kernel`: loops over its result's elements, holding elementwise work and at
-most one reduction. A matrix product is a reduction like any other. The rest are `Call`s: irregular
-moves, large products, which go to NumPy's BLAS, and the loops of `scan`.
+Nearly every step is a `Kernel`: a loop nest over its result's elements, which holds elementwise ops and at
+most one reduction. A matrix product is a reduction like any other. The other steps are `Unfused`.
 """
 
 from __future__ import annotations
@@ -17,169 +16,192 @@ from ...graph.nodes import Node
 from ...graph.transforms.loops import loop as loop_op
 from ...graph.transforms.loops import output
 from ..instructions import elementwise
-from ..primitives import MOVES, REDUCTIONS
+from ..primitives import MOVES, REDUCTIONS, VIEW_WRITES, is_literal
 from .views import (
-    FIRST,
-    SPREADING,
+    ZERO,
     Access,
     Index,
     base_of,
     broadcast,
-    counter,
-    everywhere,
-    is_view,
-    through,
+    identity_access,
+    resolve_views,
     written_at,
 )
 
-BLAS_FROM = 2**25  # multiplications; beyond this, BLAS's cache blocking and threads win
-DEEPEST_FUSION = 40  # keeps recursion shallow on long scalar chains
-HEAVIEST_TAIL = 12  # the work after a reduction is written out once for each of its accumulators
+MIN_BLAS_PRODUCT = 2**25  # multiplications; beyond this, BLAS's cache blocking and threads win
+MIN_BLAS_SIDE = 48
+MAX_FUSION_DEPTH = 40  # keeps recursion shallow on long scalar chains
+MAX_EPILOGUE_COST = 12  # The work after a reduction is written out once for each of its accumulators.
 
 
 @dataclass(eq=False)
-class Term:
-    """A node as one kernel reads it. With `arguments` it is computed on the spot; without, it is loaded."""
+class Expr:
+    """An element of a node, as one kernel uses it: computed from `arguments` or, without any, loaded."""
 
     node: Node
     kernel: Kernel
-    access: Access
-    inner: bool  # inside the reduction's loops
-    depth: int
-    arguments: list[Term] | None = None
+    access: Access  # which element, in terms of the kernel's loops
+    in_reduction: bool = False  # whether it is needed inside the reduction's loops
+    depth: int = 0  # below the kernel's root
+    arguments: list[Expr] = field(default_factory=list)
 
     @property
     def loops(self) -> set[int]:
-        return {loop for index in self.access for loop, _ in index.moves}
+        """The loops that it depends on."""
+        return {loop for index in self.access for loop, _ in index.terms}
+
+    def axis_along(self, loop: int | None) -> int | None:
+        """The axis of the node that a loop runs along, or None if the loop stays on one element."""
+        return next((axis for axis, index in enumerate(self.access) if loop in dict(index.terms)), None)
+
+    def step_along(self, loop: int | None) -> int:
+        """How many elements apart two iterations of a loop read."""
+        return sum(step for index in self.access for other, step in index.terms if other == loop)
 
 
-@dataclass(eq=False)
 class Kernel:
-    node: Node
-    sizes: list[int]  # of its loops: one for each axis of `shape`, then the reduction's
-    terms: list[Term] = field(default_factory=list)  # the first is the result
-    reduction: Term | None = None
-    lane_loop: int | None = None  # the loop that runs along the vector registers
-    lanes: int = 1
-    tile: dict[int, int] = field(default_factory=dict)  # how many of a loop's passes are written side by side
-    cost: float = 0  # in instructions
-    transposes: bool = False  # it copies square blocks from one layout to another
+    """A loop nest that computes one node. Its loops are numbered: the output's, then the reduction's."""
 
-    @classmethod
-    def of(cls, node: Node) -> Kernel:
-        spreads = node.op in SPREADING
-        kernel = cls(node, list((node.inputs[0] if spreads else node).shape))
-        access = everywhere(kernel.shape)
-        kernel.terms.append(Term(node, kernel, written_at(node, access) if spreads else access, False, 0))
-        return kernel
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The elements that it computes: its result's or, if it spreads them out, its input's."""
-        return (self.node.inputs[0] if self.node.op in SPREADING else self.node).shape
-
-    @property
-    def outer_loops(self) -> list[int]:
-        return [loop for loop, n in enumerate(self.shape) if n != 1]
+    def __init__(self, node: Node) -> None:
+        self.node, self.results = node, [node]
+        writes_view = node.op in VIEW_WRITES
+        self.shape = node.inputs[0].shape if writes_view else node.shape  # what the output loops run over
+        self.sizes = list(self.shape)  # of all the loops
+        self.output_loops = [loop for loop, n in enumerate(self.shape) if n != 1]
+        self.unpadded_loops: list[int] = []  # These may not run past their ends: real elements lie there.
+        access = identity_access(self.shape)
+        if writes_view:
+            access = written_at(node, access)
+            batch_axes = len(node.shape) - len(node.options.get("widths") or node.options["stride"])
+            self.unpadded_loops = [loop for loop in self.output_loops if loop >= batch_axes]
+        self.root = Expr(node, self, access)
+        self.exprs = [self.root]
+        self.reduction: Expr | None = None
+        # The rest is set by scheduling.
+        self.vector_loop: int | None = None
+        self.lanes = 1
+        self.tile: dict[int, int] = {}  # loop -> how many times it is unrolled
+        self.cost = 0.0  # in instructions
+        self.transposes = False  # whether it only copies a buffer into another layout
 
     @property
-    def exact_loops(self) -> list[int]:
-        """The outer loops that may not run past their ends, as what they wrote there would be no padding."""
-        if self.node.op not in SPREADING:
-            return []
-        lead = len(self.node.shape) - len(self.node.options.get("widths") or self.node.options["stride"])
-        return [loop for loop in self.outer_loops if loop >= lead]
-
-    @property
-    def inner_loops(self) -> list[int]:
+    def reduction_loops(self) -> list[int]:
         return list(range(len(self.shape), len(self.sizes)))
 
     @property
-    def loads(self) -> list[Term]:
-        return [term for term in self.terms if term.arguments is None and not is_number(term.node)]
+    def loads(self) -> list[Expr]:
+        return [expr for expr in self.exprs if not expr.arguments and not is_literal(expr.node)]
 
     @property
     def sources(self) -> list[Node]:
-        return [term.node for term in self.loads]
-
-    @property
-    def results(self) -> list[Node]:
-        return [self.node]
-
-    def passes(self, loop: int) -> int:
-        return -(-self.sizes[loop] // self.span(loop))
+        return [load.node for load in self.loads]
 
     def span(self, loop: int) -> int:
-        """How many elements one pass of a loop covers."""
-        return self.tile.get(loop, 1) * (self.lanes if loop == self.lane_loop else 1)
+        """How many elements one iteration of a loop covers, once it is vectorised and unrolled."""
+        return self.tile.get(loop, 1) * (self.lanes if loop == self.vector_loop else 1)
 
-    def work(self, inner: bool) -> int:
-        """Roughly how many instructions one element takes, inside or after the reduction."""
-        computed = (t for t in self.terms if t.arguments and t.inner == inner and t is not self.reduction)
-        return sum(elementwise.cost(term.node) for term in computed)
+    def trip_count(self, loop: int) -> int:
+        return math.ceil(self.sizes[loop] / self.span(loop))
+
+    def work(self, in_reduction: bool) -> int:
+        """Roughly how many instructions one element takes, inside the reduction or after it."""
+        computed = [expr for expr in self.exprs if expr.arguments and expr is not self.reduction]
+        return sum(elementwise.cost(expr.node) for expr in computed if expr.in_reduction == in_reduction)
 
 
 @dataclass(eq=False)
-class Call:
+class Unfused:
+    """A step with code of its own: a move that is no view, a `scan`, or a product large enough for BLAS."""
+
     node: Node
-    results: list[Node]  # the node itself or, for a loop, those that take its results
+    results: list[Node]  # the node itself or, for a `scan`, its outputs
 
     @property
     def sources(self) -> list[Node]:
         return [base_of(x) for x in self.node.inputs]
 
 
-def is_number(node: Node) -> bool:
-    """Whether a node is a constant small enough to be written into the instructions."""
-    return node.data is not None and node.data.size == 1
+Step = Kernel | Unfused  # Each reads the buffers of its `sources` and writes those of its `results`.
+Uses = dict[Node, dict[tuple[Kernel, Access, bool], Expr]]  # the distinct ways in which kernels read a node
 
 
-def fuse(nodes: list[Node], results: list[Node]) -> list[Kernel | Call]:
-    """The steps that compute `results`. Working from the last node back, all its readers are known."""
-    uses: dict[Node, dict[object, Term]] = {}
+def fuse(nodes: list[Node], results: list[Node]) -> list[Step]:
+    """The steps that compute `results`. It works backwards, so that all the uses of a node are known."""
+    uses: Uses = {}
     stored = set(results)
-    steps: list[Kernel | Call] = []
-    taken: dict[Node, list[Node]] = {}  # from each loop
+    steps: list[Step] = []
+    loop_outputs: dict[Node, list[Node]] = {}
     for node in reversed(nodes):
-        readers = list(uses.pop(node, {}).values())
-        if not readers and node not in stored:
+        used_as = list(uses.pop(node, {}).values())
+        if not used_as and node not in stored:
             continue
         if node.op is output:
-            taken.setdefault(node.inputs[0], []).append(node)
+            loop_outputs.setdefault(node.inputs[0], []).append(node)
             stored.add(node.inputs[0])
-        elif _is_call(node):
-            steps.append(Call(node, taken.get(node, [node])))
+        elif node.op in MOVES or node.op is loop_op or _is_for_blas(node):
+            steps.append(Unfused(node, loop_outputs.get(node, [node])))
             stored.update(steps[-1].sources)
-        elif node not in stored and len(readers) == 1 and _fits_inside(readers[0]):
-            _expand(readers[0], uses)
+        elif node not in stored and len(used_as) == 1 and _can_inline(used_as[0]):
+            _inline(used_as[0], uses)
         else:
-            steps.append(kernel := Kernel.of(node))
-            _expand(kernel.terms[0], uses)
+            kernel = Kernel(node)
+            steps.append(kernel)
+            _inline(kernel.root, uses)
     return steps[::-1]
 
 
-def _is_call(node: Node) -> bool:
-    if node.op is array_ops.matmul and node.dtype.kind == "f":
-        a, b = node.inputs
-        sides = (*node.shape[-2:], a.shape[-1])
-        return a.dtype == b.dtype and len(sides) == 3 and min(sides) >= 48 and math.prod(sides) >= BLAS_FROM
-    return node.op in MOVES or node.op is loop_op
+def _is_for_blas(node: Node) -> bool:
+    if node.op is not array_ops.matmul or node.dtype.kind != "f" or len(node.shape) < 2:
+        return False
+    a, b = node.inputs
+    sides = (*node.shape[-2:], a.shape[-1])
+    return a.dtype == b.dtype and min(sides) >= MIN_BLAS_SIDE and math.prod(sides) >= MIN_BLAS_PRODUCT
 
 
-def _fits_inside(term: Term) -> bool:
+def _can_inline(expr: Expr) -> bool:
     """Whether a node can be computed where it is read, with none of its elements computed twice."""
-    kernel, node = term.kernel, term.node
-    loops = len(kernel.outer_loops) + len(kernel.inner_loops) * term.inner
-    if term.depth >= DEEPEST_FUSION or len(term.loops) < loops or node.op in SPREADING:
+    kernel, node = expr.kernel, expr.node
+    enclosing = kernel.output_loops + kernel.reduction_loops if expr.in_reduction else kernel.output_loops
+    if expr.depth >= MAX_FUSION_DEPTH or len(expr.loops) < len(enclosing) or node.op in VIEW_WRITES:
         return False
-    if node.op in REDUCTIONS and any(len(index.moves) > 1 for index in term.access):  # Windows may overlap.
+    if node.op not in REDUCTIONS:
+        return True
+    if any(len(index.terms) > 1 for index in expr.access):  # It is read through windows, which may overlap.
         return False
-    if node.op in REDUCTIONS and any(n != 1 for n in _reduced_sizes(node)):
-        return kernel.reduction is None and kernel.work(inner=False) <= HEAVIEST_TAIL
-    return True
+    if all(n == 1 for n in _reduced_sizes(node)):
+        return True
+    return kernel.reduction is None and kernel.work(in_reduction=False) <= MAX_EPILOGUE_COST
+
+
+def _inline(expr: Expr, uses: Uses) -> None:
+    """Have an Expr computed instead of loaded. Its kernel then uses the node's inputs."""
+    kernel, node = expr.kernel, expr.node
+    if node.op in REDUCTIONS:
+        indices = []
+        for n in _reduced_sizes(node):
+            if n == 1:
+                indices.append(ZERO)
+            else:
+                indices.append(Index.of_loop(len(kernel.sizes)))
+                kernel.sizes.append(n)
+                kernel.reduction = expr
+        accesses = _reduction_accesses(node, expr.access, indices)
+    elif node.op in VIEW_WRITES:
+        accesses = [identity_access(kernel.shape)]
+    else:
+        accesses = [broadcast(expr.access, x.shape) for x in node.inputs]
+    in_reduction = expr.in_reduction or expr is kernel.reduction
+    for x, access in map(resolve_views, node.inputs, accesses):
+        known, key = uses.setdefault(x, {}), (kernel, access, in_reduction)
+        if key not in known:
+            known[key] = Expr(x, kernel, access, in_reduction)
+            kernel.exprs.append(known[key])
+        known[key].depth = max(known[key].depth, expr.depth + 1)
+        expr.arguments.append(known[key])
 
 
 def _summed_letters(node: Node) -> dict[str, int]:
+    """The einsum letters that a `contract` sums over, with their lengths."""
     left, right, result = re.split(",|->", node.options["subscripts"])
     lengths = zip(left + right, node.inputs[0].shape + node.inputs[1].shape)
     return {letter: n for letter, n in lengths if letter not in result}
@@ -192,46 +214,19 @@ def _reduced_sizes(node: Node) -> list[int]:
     return [shape[-1]] if node.op is array_ops.matmul else [shape[axis] for axis in node.options["axis"]]
 
 
-def _expand(term: Term, uses: dict[Node, dict[object, Term]]) -> None:
-    """Have a term computed in its kernel, which makes the kernel a reader of its inputs."""
-    kernel, node = term.kernel, term.node
-    if node.op in REDUCTIONS:
-        counters = []
-        for n in _reduced_sizes(node):
-            counters.append(FIRST if n == 1 else counter(len(kernel.sizes)))
-            if n != 1:
-                kernel.sizes.append(n)
-                kernel.reduction = term
-        accesses = _reduction_accesses(node, term.access, counters)
-    elif node.op in SPREADING:
-        accesses = [everywhere(kernel.shape)]
-    else:
-        accesses = [broadcast(term.access, x.shape) for x in node.inputs]
-    inner = term.inner or term is kernel.reduction
-    term.arguments = []
-    for x, access in zip(node.inputs, accesses):
-        while is_view(x):
-            x, access = x.inputs[0], through(x, access)
-        readers, key = uses.setdefault(x, {}), (kernel, access, inner)
-        if key not in readers:
-            readers[key] = Term(x, kernel, access, inner, 0)
-            kernel.terms.append(readers[key])
-        readers[key].depth = max(readers[key].depth, term.depth + 1)
-        term.arguments.append(readers[key])
-
-
-def _reduction_accesses(node: Node, access: Access, counters: list[Index]) -> list[Access]:
+def _reduction_accesses(node: Node, access: Access, indices: list[Index]) -> list[Access]:
+    """Where a reduction reads each input, for its result at `access` and its reduced axes at `indices`."""
     if node.op is contract:
-        *terms, result = re.split(",|->", node.options["subscripts"])
-        at = dict(zip([*result, *_summed_letters(node)], [*access, *counters]))
-        return [tuple(at[letter] for letter in term) for term in terms]
+        *operands, result = re.split(",|->", node.options["subscripts"])
+        index_of = dict(zip([*result, *_summed_letters(node)], [*access, *indices]))
+        return [tuple(index_of[letter] for letter in operand) for operand in operands]
     if node.op is array_ops.matmul:
-        (a, b), (k,), batch = (x.shape for x in node.inputs), counters, list(access)
-        column = [batch.pop()] if len(b) > 1 else []
-        row = [batch.pop()] if len(a) > 1 else []
-        return [broadcast((*batch, *row, k), a), broadcast((*batch, k, *column), b)]
-    reduced = dict(zip(node.options["axis"], counters))
+        a, b = node.inputs
+        batch = list(access)
+        column = [batch.pop()] if len(b.shape) > 1 else []
+        row = [batch.pop()] if len(a.shape) > 1 else []
+        return [broadcast((*batch, *row, *indices), a.shape), broadcast((*batch, *indices, *column), b.shape)]
+    reduced = dict(zip(node.options["axis"], indices))
     kept = (index for axis, index in enumerate(access) if not (node.options["keepdims"] and axis in reduced))
-    return [
-        tuple(reduced[axis] if axis in reduced else next(kept) for axis in range(len(node.inputs[0].shape)))
-    ]
+    axes = range(len(node.inputs[0].shape))
+    return [tuple(reduced[axis] if axis in reduced else next(kept) for axis in axes)]

@@ -1,8 +1,9 @@
-"""Choose which loop of each kernel runs along the vector registers, and how many passes go side by side.
+"""Scheduling: choose which loop of each kernel is vectorised, and which loops are unrolled into a tile.
 
-A vector load needs its axis to be contiguous, so each choice also asks for a layout of the buffers
-that it reads and writes. A buffer wanted in two layouts must be copied. Costs are in vector
-instructions, and need only be good enough to rank the choices.
+A tile keeps several sums going in registers and reuses what they load, as a matrix product needs.
+A vector load needs its axis to be contiguous, so each schedule also asks for a layout of the buffers
+that it reads and writes. A buffer that is wanted in two layouts must be copied. Costs are in vector
+instructions, and need only be good enough to rank the schedules.
 """
 
 import math
@@ -11,161 +12,161 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...functions.products import contract
-from ...graph.nodes import Node
-from .buffers import Buffer
-from .fusion import Kernel, Term
+from .buffers import Buffer, Buffers
+from .fusion import Kernel
 
 RELAYOUT_COST = 8  # per vector
-LONG_CHAIN = 20  # instructions, as in exp or tanh
-LONG_SWEEP = 4096  # passes of a reduction
-LATENCY = 8  # an accumulator takes this long to be ready again, so fewer accumulators are no faster
+LONG_CHAIN = 20  # instructions that wait for one another, as in exp or tanh
+LONG_REDUCTION = 4096  # iterations
+LATENCY = 8  # An accumulator takes this long to be ready again, so fewer accumulators are no faster.
+
+Tile = dict[int, int]  # loop -> how many times it is unrolled
 
 
-class Choice(NamedTuple):
+class Schedule(NamedTuple):
     cost: float
-    lane_loop: int
+    vector_loop: int
     lanes: int
-    tile: dict[int, int]
+    tile: Tile
     layouts: set[tuple[Buffer, int]]  # each buffer's axis that must be contiguous
 
 
 def lanes_for(size: int, widest: int) -> int:
-    """The vector length for a loop of this size: a short one needs no more than it can fill."""
+    """The vector length for a loop: the power of two that covers it, up to the widest."""
     return min(widest, 1 << max(size - 1, 0).bit_length())
 
 
-def lane_axis(term: Term, lane_loop: int | None) -> int | None:
-    """The axis of a term's node that runs along the registers, or None if all lanes see one element."""
-    return next((axis for axis, index in enumerate(term.access) if lane_loop in dict(index.moves)), None)
-
-
-def lane_step(term: Term, lane_loop: int | None) -> int:
-    """How many elements apart two lanes read."""
-    return sum(step for index in term.access for loop, step in index.moves if loop == lane_loop)
-
-
-def schedule(kernels: list[Kernel], buffers: dict[Node, Buffer], lanes: int, accumulators: int) -> float:
-    """Set each kernel's `lane_loop` and `tile`, and each buffer's `contiguous` axis. Returns the cost."""
-    options = {k: found for k in kernels if (found := _choices(k, buffers, lanes, accumulators))}
-    # Improving one kernel at a time can get stuck, so start from a few places.
-    starts: list[dict[Kernel, Choice]] = [
-        {},
-        *({k: found[i] for k, found in options.items()} for i in (0, -1)),
-    ]
-    cost, chosen = min((_improved(start, options, lanes) for start in starts), key=lambda outcome: outcome[0])
-    for kernel, choice in chosen.items():
-        kernel.lane_loop, kernel.lanes, kernel.tile = choice.lane_loop, choice.lanes, choice.tile
-        kernel.cost = choice.cost
-        if choice.lane_loop in kernel.outer_loops:
-            buffers[kernel.node].contiguous = choice.lane_loop
-    for choice in chosen.values():
-        for buffer, axis in choice.layouts:
-            buffer.contiguous = axis if buffer.contiguous is None else buffer.contiguous
+def schedule(kernels: list[Kernel], buffers: Buffers, lanes: int, accumulators: int) -> float:
+    """Set each kernel's `vector_loop` and `tile`, and each buffer's `contiguous` axis. Returns the cost."""
+    candidates = {kernel: _candidates(kernel, buffers, lanes, accumulators) for kernel in kernels}
+    candidates = {kernel: found for kernel, found in candidates.items() if found}
+    # The search can get stuck, so it starts from nothing, from the first candidates and from the last.
+    first, last = ({kernel: found[i] for kernel, found in candidates.items()} for i in (0, -1))
+    outcomes = [_local_search(start, candidates, lanes) for start in ({}, first, last)]
+    cost, chosen = min(outcomes, key=lambda outcome: outcome[0])
+    for kernel, best in chosen.items():
+        kernel.cost, kernel.vector_loop, kernel.lanes, kernel.tile, _ = best
+        if best.vector_loop in kernel.output_loops:
+            buffers[kernel.node].contiguous = best.vector_loop
+    for best in chosen.values():  # Where no writer has decided a layout, the first reader does.
+        for buffer, axis in best.layouts:
+            if buffer.contiguous is None:
+                buffer.contiguous = axis
     return cost + len(kernels)
 
 
-def _improved(
-    chosen: dict[Kernel, Choice], options: dict[Kernel, list[Choice]], lanes: int
-) -> tuple[float, dict[Kernel, Choice]]:
-    wanted: dict[Buffer, Counter[int]] = defaultdict(Counter)
+def _local_search(
+    chosen: dict[Kernel, Schedule], candidates: dict[Kernel, list[Schedule]], lanes: int
+) -> tuple[float, dict[Kernel, Schedule]]:
+    """Give one kernel at a time its best schedule, given the layouts that the others want."""
+    votes: dict[Buffer, Counter[int]] = defaultdict(Counter)  # how many kernels want each axis contiguous
 
-    def count(choice: Choice, change: int) -> None:
-        for buffer, axis in choice.layouts:
-            wanted[buffer][axis] += change
+    def vote(schedule: Schedule, change: int) -> None:
+        for buffer, axis in schedule.layouts:
+            votes[buffer][axis] += change
 
-    def copying(buffer: Buffer, extra: Iterable[int] = ()) -> float:
-        axes = {*(+wanted[buffer]), *extra, buffer.contiguous} - {None}
+    def relayout_cost(buffer: Buffer, also_wanted: Iterable[int] = ()) -> float:
+        axes = {axis for axis, count in votes[buffer].items() if count}.union(also_wanted)
+        if buffer.contiguous is not None:
+            axes.add(buffer.contiguous)
         if len(axes) < 2 or 0 in buffer.shape:
             return 0
-        side = min(lanes, *(buffer.shape[axis] for axis in axes if axis is not None))
+        side = min(lanes, *(buffer.shape[axis] for axis in axes))
         return RELAYOUT_COST * (math.prod(buffer.shape) / side + side) * (len(axes) - 1)
 
-    for choice in chosen.values():
-        count(choice, 1)
-    for kernel in [*options, *reversed(options), *options]:
+    def full_cost(schedule: Schedule) -> float:
+        extra = (relayout_cost(buffer, [axis]) - relayout_cost(buffer) for buffer, axis in schedule.layouts)
+        return schedule.cost + sum(extra)
+
+    for schedule in chosen.values():
+        vote(schedule, 1)
+    for kernel in [*candidates, *reversed(candidates), *candidates]:
         if kernel in chosen:
-            count(chosen[kernel], -1)
-        chosen[kernel] = min(
-            options[kernel],
-            key=lambda c: (
-                c.cost + sum(copying(buffer, [axis]) - copying(buffer) for buffer, axis in c.layouts)
-            ),
-        )
-        count(chosen[kernel], 1)
-    return sum(choice.cost for choice in chosen.values()) + sum(map(copying, list(wanted))), chosen
+            vote(chosen[kernel], -1)
+        chosen[kernel] = min(candidates[kernel], key=full_cost)
+        vote(chosen[kernel], 1)
+    return sum(schedule.cost for schedule in chosen.values()) + sum(map(relayout_cost, votes)), chosen
 
 
-def _choices(kernel: Kernel, buffers: dict[Node, Buffer], lanes: int, accumulators: int) -> list[Choice]:
-    result, outer = buffers[kernel.node], kernel.outer_loops
-    choices = []
-    for loop in [*outer[:-1], *kernel.inner_loops, *outer[-1:]]:
-        if loop in kernel.exact_loops or (loop in outer and result.contiguous not in (None, loop)):
+def _candidates(kernel: Kernel, buffers: Buffers, lanes: int, accumulators: int) -> list[Schedule]:
+    """A schedule for each loop that can be vectorised. That of the output's last axis comes last."""
+    result, outputs, loads = buffers[kernel.node], kernel.output_loops, kernel.loads
+    is_long_chain = kernel.reduction is None and LONG_CHAIN <= kernel.work(False) < 4 * LONG_CHAIN
+    is_one_long_sum = not outputs and math.prod(kernel.sizes) > LONG_REDUCTION
+    candidates = []
+    for loop in [*outputs[:-1], *kernel.reduction_loops, *outputs[-1:]]:
+        if loop in kernel.unpadded_loops or (loop in outputs and result.contiguous not in (None, loop)):
             continue
-        layouts = {(buffers[term.node], lane_axis(term, loop)) for term in kernel.loads}
-        layouts.add((result, loop if loop in outer else None))
+        axes = [(buffers[load.node], load.axis_along(loop)) for load in loads]
+        layouts = {(buffer, axis) for buffer, axis in axes if axis is not None}
+        if loop in outputs:
+            layouts.add((result, loop))
         width = lanes_for(kernel.sizes[loop], lanes)
         cost, tile = _best_tile(kernel, loop, width, accumulators)
-        if any(lane_step(term, loop) > 1 for term in kernel.loads):
+        if any(load.step_along(loop) > 1 for load in loads):
             cost *= width  # The lanes are fetched one by one.
-        cost *= 1 if outer[-1:] == [loop] else 1.02  # NumPy's own order is quicker to copy in and out.
-        long_chain = kernel.reduction is None and LONG_CHAIN <= kernel.work(inner=False) < 4 * LONG_CHAIN
-        if long_chain or (not outer and math.prod(kernel.sizes) > LONG_SWEEP):
+        if loop not in outputs[-1:]:
+            cost *= 1.02  # C order is quicker to copy in and out, so it wins a tie.
+        if is_long_chain or is_one_long_sum:
             # LLVM splits a wide vector into interleaved ones, which hides the wait between instructions.
-            vectors = -(-kernel.sizes[loop] // width)
-            width *= math.gcd(vectors, 4)
-        wanted = {(buffer, axis) for buffer, axis in layouts if axis is not None}
-        choices.append(Choice(cost, loop, width, tile, wanted))
-    return choices
+            width *= math.gcd(math.ceil(kernel.sizes[loop] / width), 4)
+        candidates.append(Schedule(cost, loop, width, tile, layouts))
+    return candidates
 
 
-def _best_tile(kernel: Kernel, lane_loop: int, lanes: int, accumulators: int) -> tuple[float, dict[int, int]]:
-    """Side-by-side passes keep several sums going and share their loads, as a matrix product needs."""
-    passes = [-(-n // lanes) if loop == lane_loop else n for loop, n in enumerate(kernel.sizes)]
-    outer = kernel.outer_loops
-    per_result = 1 + kernel.work(inner=False) + sum(not term.inner for term in kernel.loads)
+def _best_tile(kernel: Kernel, vector_loop: int, lanes: int, accumulators: int) -> tuple[float, Tile]:
+    """The cheapest tile that fits in the registers, and the kernel's cost with it."""
+    trips = [math.ceil(n / lanes) if loop == vector_loop else n for loop, n in enumerate(kernel.sizes)]
+    outputs = kernel.output_loops
+    per_result = 1 + kernel.work(in_reduction=False) + sum(not load.in_reduction for load in kernel.loads)
     if kernel.reduction is None:
-        return math.prod(passes) * (per_result + 1), {}
-    if lane_loop not in outer:
+        return math.prod(trips) * (per_result + 1), {}
+    if vector_loop not in outputs:
         per_result += 3 * lanes.bit_length()  # adding up the lanes
-    depth = math.prod(passes[loop] for loop in kernel.inner_loops)
-    work = 1 + kernel.work(inner=True)
-    loads = [term.loops for term in kernel.loads if term.inner]
+    depth = math.prod(trips[loop] for loop in kernel.reduction_loops)
+    work = 1 + kernel.work(in_reduction=True)
+    operand_loops = [load.loops for load in kernel.loads if load.in_reduction]
 
-    def loaded(tile: dict[int, int]) -> list[int]:
-        return [math.prod(n for loop, n in tile.items() if loop in loops) for loops in loads]
+    def loads_per_operand(tile: Tile) -> list[int]:
+        return [math.prod(n for loop, n in tile.items() if loop in loops) for loops in operand_loops]
 
-    def cost(tile: dict[int, int]) -> float:
-        sums, loading = math.prod(tile.values()), sum(loaded(tile))
-        tiles = math.prod(-(-passes[loop] // tile.get(loop, 1)) for loop in outer)
-        per_pass = max(sums * work, loading, LATENCY) + loading / 8 + 0.5
-        return tiles * (depth * per_pass + sums * per_result) + sums * (work + per_result)  # code size counts
+    def cost(tile: Tile) -> float:
+        sums, loads = math.prod(tile.values()), sum(loads_per_operand(tile))
+        tiles = math.prod(math.ceil(trips[loop] / tile.get(loop, 1)) for loop in outputs)
+        per_iteration = max(sums * work, loads, LATENCY) + loads / 8 + 0.5
+        code_size = sums * (work + per_result)
+        return tiles * (depth * per_iteration + sums * per_result) + code_size
 
-    most, exact = max(1, accumulators // work), kernel.exact_loops
-    sides = {
-        loop: [n for n in range(1, min(passes[loop], most) + 1) if loop not in exact or passes[loop] % n == 0]
-        for loop in sorted(outer, key=lambda loop: loop == lane_loop)
-    }
-    # A product also holds one operand's part, and one number of the other. Spilling any halves the speed.
+    max_sums = max(1, accumulators // work)
+    factors = {}  # loop -> how many times it may be unrolled
+    for loop in sorted(outputs, key=lambda loop: loop == vector_loop):
+        factors[loop] = list(range(1, min(trips[loop], max_sums) + 1))
+        if loop in kernel.unpadded_loops:
+            factors[loop] = [n for n in factors[loop] if trips[loop] % n == 0]
+    # Registers also hold one operand's vectors, and one number of the other. A spill halves the speed.
     registers = 16 if accumulators < 16 else 32
     if kernel.reduction.node.op is not contract:
-        tiles = _tiles(dict(list(sides.items())[-2:]), most)
-        best = min((t for t in tiles if math.prod(t.values()) + t.get(lane_loop, 0) < registers), key=cost)
+        tiles = _tiles({loop: factors[loop] for loop in list(factors)[-2:]}, max_sums)
+        best = min((t for t in tiles if math.prod(t.values()) + t.get(vector_loop, 0) < registers), key=cost)
         return cost(best), best
-    # A convolution's operands share few loops, so any may be the ones to tile. Its images outgrow the cache:
-    # a tile should take few vectors from them, and a long sum should read along their cache lines.
-    tiles = [tile for tile in _tiles(sides, most) if sum(n > 1 for n in tile.values()) <= 3]
+    # A convolution's operands have few loops in common, so any three may be tiled. Its images outgrow the
+    # cache: a tile should take few vectors from them, and a long sum should read along their cache lines.
+    tiles = [tile for tile in _tiles(factors, max_sums) if sum(n > 1 for n in tile.values()) <= 3]
     best = min(
-        (tile for tile in tiles if math.prod(tile.values()) + min(loaded(tile)) < registers),
-        key=lambda tile: cost(tile) * (1 + tile.get(lane_loop, 1) / 50),
+        (tile for tile in tiles if math.prod(tile.values()) + min(loads_per_operand(tile)) < registers),
+        key=lambda tile: cost(tile) * (1 + tile.get(vector_loop, 1) / 50),
     )
-    held = min(zip(loaded(best), map(list, loads)))[1]  # The part that is held must vary fastest.
-    best = {loop: n for loop, n in sorted(best.items(), key=lambda side: side[0] in held) if n > 1}
-    return cost(best) * (2 if lane_loop in outer and depth > LONG_SWEEP else 1), best
+    # The operand with the fewest loads stays in registers, so its loops must vary fastest.
+    _, fastest = min(zip(loads_per_operand(best), map(list, operand_loops)))
+    best = {loop: best[loop] for loop in sorted(best, key=lambda loop: loop in fastest) if best[loop] > 1}
+    return cost(best) * (2 if vector_loop in outputs and depth > LONG_REDUCTION else 1), best
 
 
-def _tiles(sides: dict[int, list[int]], most: int) -> list[dict[int, int]]:
-    """Every choice of a side for each loop, whose product is at most `most`."""
-    tiles: list[tuple[int, dict[int, int]]] = [(1, {})]
-    for loop, lengths in sides.items():
-        tiles = [(size * n, tile | {loop: n}) for size, tile in tiles for n in lengths if size * n <= most]
+def _tiles(factors: dict[int, list[int]], max_sums: int) -> list[Tile]:
+    """Every choice of a factor for each loop, whose product is at most `max_sums`."""
+    tiles: list[tuple[int, Tile]] = [(1, {})]
+    for loop, allowed in factors.items():
+        tiles = [
+            (sums * n, tile | {loop: n}) for sums, tile in tiles for n in allowed if sums * n <= max_sums
+        ]
     return [tile for _, tile in tiles]
