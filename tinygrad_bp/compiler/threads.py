@@ -120,15 +120,11 @@ def _pool(process: int) -> _ThreadPool:
 class JobState:
     """Python's side of a Machine's job state. `worker` is the compiled @worker, whose code `owner` holds."""
 
-    def __init__(
-        self, arena: np.ndarray, offset: int, worker: Callable[[int, int], None], owner: object
-    ) -> None:
+    def __init__(self, arena: np.ndarray, offset: int, worker: Callable[..., None], owner: object) -> None:
         self.worker, self.owner = worker, owner
         self.words = arena[offset : offset + JOB_STATE_BYTES].view(np.uint64)
-        os_yield = (
-            ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
-        )
-        self.words[YIELD_WORD] = ctypes.cast(os_yield, ctypes.c_void_p).value or 0
+        yield_ = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+        self.words[YIELD_WORD] = ctypes.cast(yield_, ctypes.c_void_p).value or 0
         self.addresses = arena.ctypes.data, self.words.ctypes.data
         self.workers = min(usable_cores(), MAX_CHUNKS) - 1
 

@@ -81,14 +81,12 @@ class IRFunction:
         return self.vec(instruction, lane_type, lanes, key=array or object())
 
     def load_strided(self, pointer: str, stride: int, lane_type: str, lanes: int, array: object) -> Vec:
-        pointers = self.vec(
-            f"getelementptr i8, ptr {pointer}, {self.ramp(lanes, stride, 'i64')}", "ptr", lanes
-        )
+        offsets = self.ramp(lanes, stride, "i64")
+        pointers = self.vec(f"getelementptr i8, ptr {pointer}, {offsets}", "ptr", lanes)
         alignment, mask = self.constant(BYTES[lane_type], "i32"), self.constant(1, "i1", lanes)
+        arguments = [pointers, alignment, mask, self.constant(0, lane_type, lanes)]
         gather = f"llvm.masked.gather.v{lanes}{FLOAT_TYPES[lane_type]}.v{lanes}p0"
-        return self.call(
-            gather, [pointers, alignment, mask, self.constant(0, lane_type, lanes)], lane_type, lanes, array
-        )
+        return self.call(gather, arguments, lane_type, lanes, array)
 
     def store(self, value: Vec, pointer: str, array: object = None, add: bool = False) -> None:
         """Write memory or, with `add`, add to it. `array` is as for `load`."""
@@ -103,15 +101,11 @@ class IRFunction:
         self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
         self.lines.append(f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 0, i64 {size}, i1 false)")
 
-    def memcpy(self, target: str, source: str, size: int) -> None:
+    def memcpy(self, to: str, source: str, size: int) -> None:
         self.declarations.add("declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
-        self.lines.append(
-            f"call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, i64 {size}, i1 false)"
-        )
+        self.lines.append(f"call void @llvm.memcpy.p0.p0.i64(ptr {to}, ptr {source}, i64 {size}, i1 false)")
 
-    def call(
-        self, name: str, arguments: Sequence[Vec], lane_type: str, lanes: int, key: object = None
-    ) -> Vec:
+    def call(self, name: str, arguments: list[Vec], lane_type: str, lanes: int, key: object = None) -> Vec:
         result = type_of(lane_type, lanes)
         self.declarations.add(f"declare {result} @{name}({', '.join(a.type for a in arguments)})")
         return self.vec(f"call {result} @{name}({', '.join(map(str, arguments))})", lane_type, lanes, key)
@@ -122,7 +116,7 @@ class IRFunction:
         To pass values from one iteration to the next, and out of the loop, the body replaces the items of
         the list `carried`. A count that is a Vec must be at least 1.
         """
-        if isinstance(count, int) and count <= 1:
+        if not isinstance(count, Vec) and count <= 1:
             yield from range(count)
             return
         carried = carried or []
@@ -154,9 +148,7 @@ class IRFunction:
         return self.vec(phi, usual.lane_type, usual.lanes)
 
 
-def _arithmetic(
-    for_floats: str, for_integers: str, reflected: bool = False
-) -> Callable[[Vec, Vec | float], Vec]:
+def _arithmetic(for_floats: str, for_integers: str, reflected: bool = False) -> Callable[..., Vec]:
     def method(self: Vec, other: Vec | float) -> Vec:
         a, b = (self.like(other), self) if reflected else (self, self.like(other))
         instruction = for_floats if self.lane_type in FLOAT_TYPES else for_integers
@@ -172,13 +164,8 @@ class Vec:
     __slots__ = ("fn", "lane_type", "lanes", "name", "type")
 
     def __init__(self, fn: IRFunction, name: str, lane_type: str, lanes: int) -> None:
-        self.fn, self.name, self.lane_type, self.lanes, self.type = (
-            fn,
-            name,
-            lane_type,
-            lanes,
-            type_of(lane_type, lanes),
-        )
+        self.fn, self.name, self.lane_type, self.lanes = fn, name, lane_type, lanes
+        self.type = type_of(lane_type, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -207,12 +194,9 @@ class Vec:
         return self.intrinsic("fabs")
 
     def intrinsic(self, name: str, *others: Vec | float) -> Vec:
-        suffix = (
-            FLOAT_TYPES[self.lane_type] if self.lanes == 1 else f"v{self.lanes}{FLOAT_TYPES[self.lane_type]}"
-        )
-        return self.fn.call(
-            f"llvm.{name}.{suffix}", [self, *map(self.like, others)], self.lane_type, self.lanes
-        )
+        prefix = "" if self.lanes == 1 else f"v{self.lanes}"
+        name = f"llvm.{name}.{prefix}{FLOAT_TYPES[self.lane_type]}"
+        return self.fn.call(name, [self, *map(self.like, others)], self.lane_type, self.lanes)
 
     def muladd(self, factor: Vec | float, addend: Vec | float) -> Vec:
         """`self * factor + addend`, in one instruction where the processor has it."""

@@ -193,10 +193,7 @@ def power(x: Vec, p: Vec) -> Vec:
         magnitude = _extended_exp(p * high, p.muladd(low, p.intrinsic("fma", high, -(p * high))))
     magnitude = where(x == 0, where(p > 0, 0, where(p < 0, math.inf, x.like(1))), magnitude)
     is_whole, is_even = (_round_product(p, factor)[0] == p * factor for factor in (1, 0.5))
-    result = where(
-        is_whole,
-        where(is_even, magnitude, magnitude.intrinsic("copysign", x)),
-        where(x < 0, math.nan, magnitude),
-    )
+    signed = where(is_even, magnitude, magnitude.intrinsic("copysign", x))
+    result = where(is_whole, signed, where(x < 0, math.nan, magnitude))
     usual = (abs(x) < math.inf) & (abs(p) <= MAX_EXPONENT)
     return x.fn.where_rare(usual ^ 1, lambda: from_libm("pow")(x, p), result)

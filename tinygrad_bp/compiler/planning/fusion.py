@@ -1,4 +1,4 @@
-"""Fusion: group a graph's nodes into steps, so that most intermediate results never touch memory.
+"""Fusion: group a graph's nodes into fewer, larger steps, so that most results never touch memory.
 
 Nearly every step is a `Kernel`: a loop nest over its result's elements, which holds elementwise ops and at
 most one reduction. A matrix product is a reduction like any other. The other steps are `Unfused`.

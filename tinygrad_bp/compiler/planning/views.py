@@ -4,7 +4,8 @@ An `Access` says which element of an array a loop nest touches, with an `Index` 
 reading `x.T[2:]` at (i, j) is reading `x` at (j, 2 + i).
 """
 
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -95,7 +96,9 @@ def written_at(node: Node, access: Access) -> Access:
     return *access[:lead], *(index.scaled(1, before) for index, (before, _) in zip(access[lead:], widths))
 
 
-def _through_index(parts: tuple[Any, ...], shape: Shape, access: Access) -> Access:
+def _through_index(
+    parts: tuple[int | slice | EllipsisType | None, ...], shape: Shape, access: Access
+) -> Access:
     found: list[Index] = []
     remaining = iter(access)
     for part in parts:
