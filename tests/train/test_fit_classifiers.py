@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 
 import tinygrad_bp as bp
 from tinygrad_bp import nn, optim
-from tinygrad_bp.train import batches, problem
 
 RNG = np.random.default_rng(0)
 X, ROW_WEIGHTS = RNG.normal(size=(23, 3)), RNG.uniform(0.5, 3, 23)
@@ -112,19 +111,27 @@ def test_images_of_bytes_are_learned():
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_the_scores_of_many_tokens_are_measured_a_block_at_a_time(reduction, monkeypatch):
-    monkeypatch.setattr(problem, "NUMBERS_AT_ONCE", 10_000)
-    monkeypatch.setattr(batches, "ROWS_AT_ONCE", 64)
-    rng, model = np.random.default_rng(0), nn.Embedding(50, 50, rng=0)
-    (x, y), weights = rng.integers(50, size=(2, 5000, 8)), rng.uniform(1, 2, 5000)
-    loss = partial(nn.cross_entropy, weight=np.arange(50), reduction=reduction)
-    tracemalloc.start()
-    history = standing_still(
-        model, x, y, loss, batch_size=64, sample_weight=weights, validation=(x, y), compile=False
+def test_the_scores_of_many_tokens_are_measured_a_block_at_a_time(reduction):
+    rng, model = np.random.default_rng(0), nn.Embedding(400, 400, rng=0).astype(np.float32)
+    (x, y), weights = rng.integers(400, size=(2, 100, 8)), rng.uniform(1, 2, 100)
+    loss = partial(nn.cross_entropy, weight=np.arange(400), reduction=reduction)
+    copies = 350  # of the table, whose loss is then known from one of them
+    long_x, long_y, times = (
+        np.tile(x, (copies, 1)),
+        np.tile(y, (copies, 1)),
+        1 if reduction == "mean" else copies,
     )
+    options = {
+        "batch_size": 64,
+        "sample_weight": np.tile(weights, copies),
+        "validation": (x, y),
+        "compile": False,
+    }
+    tracemalloc.start()
+    history = bp.fit(model, long_x, long_y, optim.SGD(model.parameters(), 0), loss, epochs=1, **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < model(x).data.nbytes / 2
-    assert_allclose([history.final_loss, history.loss[0]], loss(model(x), y, weights).item())
-    assert_allclose(history.val_loss[0], loss(model(x), y).item())
+    assert peak < copies * model(x).data.nbytes / 2
+    assert_allclose([history.final_loss, history.loss[0]], times * loss(model(x), y, weights).item(), 1e-5)
+    assert_allclose(history.val_loss[0], loss(model(x), y).item(), 1e-5)
     assert_allclose(history.val_accuracy[0], np.mean(model(x).data.argmax(-1) == y))

@@ -11,6 +11,8 @@ SQUARES = [
     nn.mse_loss,
     nn.sse_loss,
     lambda p, t: 0.5 * nn.mse_loss(p, t),
+    lambda p, t: 1.01 * nn.mse_loss(p, t),
+    lambda p, t: nn.sse_loss(p, t) / 101,
     lambda p, t: np.square(t - p).mean(),
     lambda p, t: 100 * ((p - t) * (p - t)).mean(),
     lambda p, t: ((p - t) ** 2).sum() / len(t),

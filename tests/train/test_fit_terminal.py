@@ -1,5 +1,6 @@
 """`fit` in a process of its own: Ctrl-C and the progress bar."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -14,8 +15,11 @@ pty = pytest.importorskip("pty", reason="needs POSIX terminals and signals")
 termios = pytest.importorskip("termios")
 
 SETUP = """
+import itertools
 import signal
+import itertools
 import numpy as np
+import itertools
 import tinygrad_bp as bp
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 X = np.linspace(-1, 1, 20)
@@ -76,7 +80,9 @@ def test_a_short_run_shows_nothing_in_a_terminal():
 
 @pytest.mark.parametrize(("progress", "shows"), [("auto", False), (False, False), (True, True)])
 def test_a_log_file_gets_a_bar_only_on_request(progress, shows, compile, capsys, monkeypatch):
-    monkeypatch.setattr("tinygrad_bp.train.progress.SECONDS_BEFORE_SHOWING", 0)
+    monkeypatch.setattr(
+        "time.perf_counter", itertools.count().__next__
+    )  # Each look at the clock takes a second.
     descend(line(), epochs=5, progress=progress, compile=compile)
     printed = capsys.readouterr()
     assert ("5/5" in printed.err) == shows

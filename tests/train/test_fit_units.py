@@ -116,6 +116,23 @@ def test_inputs_that_the_model_also_compares_are_left_in_their_units():
     assert history.loss[-1] == pytest.approx(history.final_loss)
 
 
+def test_forward_sees_the_users_own_numbers(compile):
+    class Noisy(nn.Module):
+        def __init__(self):
+            self.net, self.noise = (
+                nn.MLP([1, 10, 1], rng=0),
+                10 * np.random.default_rng(0).normal(size=X.shape),
+            )
+
+        def forward(self, x):
+            y = self.net(x + self.noise if self.training else x)
+            return np.maximum(y, 100) if self.training else y
+
+    model = Noisy()
+    bp.fit(model, X, Y, loss=nn.huber_loss, compile=compile)
+    assert error(model) < 0.01 * Y.var() and "forward" not in vars(model.net[0])
+
+
 def test_class_numbers_are_not_scaled():
     labels, model = np.arange(64) // 8, nn.MLP([1, 10, 8], rng=0)
     bp.fit(model, X, labels, loss=nn.cross_entropy, epochs=300)

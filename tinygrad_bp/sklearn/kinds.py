@@ -18,7 +18,7 @@ from ..optim.schedules import Schedule
 from ..train.data import Table
 from ..train.fit import fit
 from ..train.history import History
-from ..train.second_order import step_cost
+from ..train.loops.second_order import step_cost
 from .modules import Clip, Dense, Ramps, SoftClip
 
 LM_BUDGET = 1e8  # multiplications in a Levenberg-Marquardt step, for a network that nobody asked for

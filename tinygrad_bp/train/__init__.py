@@ -1,4 +1,4 @@
-"""Training: `fit`, its history and stop rules."""
+"""Training. Start at `fit.py`, which has the loop over epochs; `problem.py` has the step that it repeats."""
 
 from .fit import fit
 from .history import History

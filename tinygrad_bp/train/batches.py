@@ -1,7 +1,6 @@
 """How many rows a model is given at once: in a step, and when it is only measured."""
 
 import copy
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -9,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..autograd import no_grad
+from ..autograd.base.types import Operand
+from ..autograd.internals.storage import array_of
+from ..autograd.internals.traversal import ancestors
+from ..autograd.value import leaf
 from ..graph.guards.state import Guards
 from ..graph.guards.watch import Watch
-from ..graph.rows.independence import for_any_rows, independent_rows, with_row_count
-from ..graph.rows.rules import Rows, has_row_rule
+from ..graph.rows.independence import independent_rows
 from ..nn.module import Module
 from ..nn.normalisation import BatchNorm
 
@@ -21,11 +23,11 @@ FEWEST_ROWS_AT_ONCE = 64
 NUMBERS_AT_ONCE = 2**22  # in any one array
 
 
-def holds_a(kind: type, model: Any) -> bool:
+def holds_a(kind: type, model: object) -> bool:
     return isinstance(model, Module) and any(isinstance(m, kind) for _, m in model.named_modules())
 
 
-def batch_sizes(model: Any, rows: int, wanted: int | None) -> tuple[int, int]:
+def batch_sizes(model: object, rows: int, wanted: int | None) -> tuple[int, int]:
     """The rows of a full batch, and of an odd last one, or 0."""
     size = min(wanted or rows, rows)
     if rows % size == 1 and holds_a(BatchNorm, model):  # One row has no variance, so it joins the others.
@@ -34,35 +36,45 @@ def batch_sizes(model: Any, rows: int, wanted: int | None) -> tuple[int, int]:
 
 
 class Blocks:
-    """How many rows to measure a model on at once, so that memory stays bounded. Traces of it tell."""
+    """Runs a model on a block of rows at a time, where it treats rows apart, so that memory stays bounded."""
 
-    def __init__(self, model: Callable[[Any], Any], x: np.ndarray) -> None:
+    def __init__(self, model: Callable[..., Any], x: np.ndarray) -> None:
         self.model, self.size = model, ROWS_AT_ONCE
-        self._to_trace: dict[bool, Callable[[Any], Any]] = {}  # in each mode
+        self._rows_at_once: dict[tuple[int, bool], int] = {}  # by the table's length, and the model's mode
         if len(x) > FEWEST_ROWS_AT_ONCE and (x.ndim > 2 or x.dtype.kind != "f"):
-            with suppress(Exception):  # What a trace cannot follow is never measured in blocks.
-                self.size = self._for_large_rows(x)
-
-    def _for_large_rows(self, x: np.ndarray) -> int:
-        """Images and tokens grow into large arrays, so fewer of those are measured at once."""
-        graph = for_any_rows(self._traceable(x), x, [97], has_row_rule)
-        sizes = [
-            math.prod(with_row_count(node.shape, 1)) for node in graph.steps if Rows in map(type, node.shape)
-        ]
-        return int(np.clip(NUMBERS_AT_ONCE // max([1, *sizes]), FEWEST_ROWS_AT_ONCE, ROWS_AT_ONCE))
+            # Images and tokens grow into large arrays, so their blocks have fewer rows.
+            with suppress(Exception):  # A real fault shows when the model runs on all the rows.
+                fitting = NUMBERS_AT_ONCE // _numbers_per_row(model, x)
+                self.size = int(np.clip(fitting, FEWEST_ROWS_AT_ONCE, ROWS_AT_ONCE))
 
     def rows_at_once(self, x: np.ndarray) -> int:
         """All rows, unless there are many and the model, in the mode that it is in, treats each apart."""
-        with suppress(Exception):  # A real fault shows when the model runs on all the rows.
-            if len(x) > self.size and independent_rows(self._traceable(x), x, self.size):
-                return self.size
-        return len(x)
+        key = len(x), getattr(self.model, "training", False)
+        if key not in self._rows_at_once:
+            self._rows_at_once[key] = len(x)
+            with suppress(Exception):  # What a trace cannot follow may mix the rows.
+                if len(x) > self.size and independent_rows(_safe_to_trace(self.model, x), x, self.size):
+                    self._rows_at_once[key] = self.size
+        return self._rows_at_once[key]
 
-    def _traceable(self, x: np.ndarray) -> Callable[[Any], Any]:
-        training = getattr(self.model, "training", False)
-        if training not in self._to_trace:
-            self._to_trace[training] = _safe_to_trace(self.model, x)
-        return self._to_trace[training]
+    @no_grad()
+    def predict(self, x: np.ndarray) -> Operand:
+        rows = self.rows_at_once(x)
+        if rows == len(x):
+            return self.model(x)
+        parts = [array_of(self.model(x[start : start + rows])) for start in range(0, len(x), rows)]
+        return leaf(np.concatenate(parts), False)
+
+    def stride_for_scores(self, x: np.ndarray) -> int:
+        """1 if the outputs for all of `x` fit in memory; otherwise n, where those of every nth row do."""
+        if self.rows_at_once(x) == len(x):
+            return 1
+        return np.size(self.predict(x[:1])) * len(x) // NUMBERS_AT_ONCE + 1
+
+
+def _numbers_per_row(model: Callable[..., Any], x: np.ndarray) -> int:
+    """In the input, or in the largest array that the model makes from it."""
+    return max(x[0].size, *(node.size // 2 for node in ancestors(model(x[:2])) if node.op))
 
 
 def _safe_to_trace(model: Callable[[Any], Any], x: np.ndarray) -> Callable[[Any], Any]:

@@ -6,18 +6,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..autograd.base.convert import as_floats, as_numbers, position
+from ..autograd.base.types import ArrayLike, Operand
 from ..autograd.internals.storage import array_of
 from ..nn.losses import row_weights
 
 IDS = np.dtype(np.int64)
 
 
+class InputForm(NamedTuple):
+    """A way in which a model may want its inputs."""
+
+    dtype: np.dtype
+    keeps_vector: bool = False  # Otherwise a vector becomes a column.
+
+
 class Table(NamedTuple):
     """Inputs, targets and, if the user gave any, row weights."""
 
-    x: Any
-    y: Any
-    weights: Any = None
+    x: Operand
+    y: Operand
+    weights: Operand = None
 
     @property
     def rows(self) -> int:
@@ -27,12 +35,29 @@ class Table(NamedTuple):
     def total_weight(self) -> float:
         return self.rows if self.weights is None else float(self.weights.sum(dtype=float))
 
-    def take(self, rows: Any) -> "Table":
+    def take(self, rows: slice | np.ndarray) -> "Table":
         return Table(self.x[rows], self.y[rows], None if self.weights is None else self.weights[rows])
 
 
-def checked_table(
-    x: Any, y: Any, weights: Any, dtype: np.dtype, x_dtype: np.dtype, prefix: str = ""
+def checked_tables(
+    x: ArrayLike,
+    y: ArrayLike,
+    weights: ArrayLike | None,
+    validation: object,
+    dtype: np.dtype,
+    form: InputForm,
+    rng: "np.random.Generator",
+) -> tuple[Table, Table | None]:
+    """The training rows and the validation rows, from `fit`'s arguments."""
+    train, held_out = _split(_checked_table(x, y, weights, dtype, form.dtype), validation, dtype, rng)
+    if form.keeps_vector:
+        train = train._replace(x=train.x[:, 0])
+        held_out = held_out._replace(x=held_out.x[:, 0]) if held_out else None
+    return train, held_out
+
+
+def _checked_table(
+    x: Any, y: Any, weights: ArrayLike | None, dtype: np.dtype, x_dtype: np.dtype, prefix: str = ""
 ) -> Table:
     """Finite, contiguous arrays with one row per sample. Integer targets stay so, to serve as labels."""
     _check_same_index(x, y, prefix)
@@ -54,17 +79,21 @@ def checked_table(
     return table if table.weights.all() else table.take(table.weights > 0)
 
 
-def input_forms(x: Any, dtype: np.dtype, has_embedding: bool = False) -> list[tuple[np.dtype, bool]]:
-    """How a model may want its inputs, likeliest first: the dtype, and whether a vector stays one.
+def input_forms(x: ArrayLike, dtype: np.dtype, has_embedding: bool) -> list[InputForm]:
+    """The forms to try, likeliest first.
 
     Integers are measurements, unless the model has an Embedding, or fails on floats as it indexes with them.
     """
     given = as_numbers(array_of(x), "X")
+    are_integers, is_vector = given.dtype.kind in "iu", given.ndim == 1
     if has_embedding:
-        return [(IDS if given.dtype.kind in "iu" else dtype, given.ndim == 1), (dtype, False)]
-    if given.dtype.kind not in "iu":
-        return [(dtype, False)]
-    return [(dtype, False), *[(IDS, True)] * (given.ndim == 1), (IDS, False)]
+        return [InputForm(IDS if are_integers else dtype, is_vector), InputForm(dtype)]
+    forms = [InputForm(dtype)]
+    if are_integers and is_vector:
+        forms.append(InputForm(IDS, keeps_vector=True))
+    if are_integers:
+        forms.append(InputForm(IDS))
+    return forms
 
 
 def _check_same_index(x: Any, y: Any, prefix: str) -> None:
@@ -111,15 +140,14 @@ def check_same_columns(x: Any, y: Any, validation: Any) -> None:
             )
 
 
-def split(
-    table: Table, validation: Any, dtype: np.dtype, rng: "np.random.Generator"
+def _split(
+    table: Table, validation: object, dtype: np.dtype, rng: "np.random.Generator"
 ) -> tuple[Table, Table | None]:
-    """The training rows and the validation rows, for `fit`'s `validation` argument."""
     if validation is None:
         return table, None
     if isinstance(validation, tuple | list) and len(validation) in (2, 3):
         x, y, weights = (*validation, None)[:3]
-        held_out = checked_table(x, y, weights, dtype, table.x.dtype, "The validation ")
+        held_out = _checked_table(x, y, weights, dtype, table.x.dtype, "The validation ")
         if held_out.x.shape[1:] != table.x.shape[1:]:
             raise ValueError(f"The validation X has shape {held_out.x.shape}, but X has {table.x.shape}.")
         return table, held_out

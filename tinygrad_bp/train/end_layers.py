@@ -1,47 +1,32 @@
 """Finding, in a model's graph, the linear layers that it starts and ends with."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from .. import nn
 from ..autograd import Value, array_ops
-from ..autograd.internals.storage import array_of, assign
 from ..autograd.internals.traversal import ancestors, parents
 from ..autograd.value import leaf
 from .problem import Problem
 
 
-class Layer:
-    """The two parameters of `x @ weight.T + bias`."""
-
-    def __init__(self, weight: Value, bias: Value) -> None:
-        self.weight, self.bias = weight, bias
-
-    def __iter__(self) -> Any:
-        return iter((self.weight, self.bias))
-
-    def numbers(self) -> tuple[np.ndarray, np.ndarray]:
-        return array_of(self.weight).astype(float), array_of(self.bias).astype(float)
-
-    def set(self, weight: np.ndarray, bias: np.ndarray) -> None:
-        assign(self.weight, weight.astype(self.weight.dtype))
-        assign(self.bias, bias.astype(self.bias.dtype))
-
-
 class Ends(NamedTuple):
-    first: list[Layer]  # all that reads the inputs; empty if anything but a linear layer does
-    last: list[Layer]  # the layer that gives the outputs, if one does
+    first: list[nn.Linear]  # all that reads the inputs; empty if anything but a Linear does
+    last: list[nn.Linear]  # the layer that gives the outputs, if one does
 
 
 def end_layers(problem: Problem) -> Ends:
     """Only layers whose weight and bias are trained, and are used nowhere else, count."""
-    rows = problem.train.x[:2] if problem.independent_rows else problem.train.x
+    rows = problem.train.x
+    if problem.blocks.rows_at_once(rows) < len(rows):
+        rows = rows[:2]
     x = leaf(rows, True) if rows.dtype.kind == "f" else rows
     try:
         output = problem.model(x)
     except Exception:  # The model needs a plain array, whose uses the graph does not show.
-        output = problem.model(x := rows)
+        x, output = rows, problem.model(rows)
     if not isinstance(output, Value):
         return Ends([], [])
     users = defaultdict(list)
@@ -50,30 +35,35 @@ def end_layers(problem: Problem) -> Ends:
             users[parent].append(node)
     trained = {p for p in problem.optimizer.params if p.requires_grad and len(users[p]) == 1}
     # A loss may penalise the weights or call the model itself, and it means them in the user's units.
-    trained -= set(ancestors(problem.loss_of(leaf(problem.prediction, True), problem.sample)))
-    layers = {
-        node: Layer(*node.inputs[1:])
-        for node in ancestors(output)
-        if node.op is array_ops.linear and all(isinstance(p, Value) and p in trained for p in node.inputs[1:])
-    }
+    trained -= set(ancestors(problem.loss(leaf(problem.prediction, True), problem.sample)))
+
+    def layer_of(node: Value) -> nn.Linear | None:
+        module = node.scope[0] if node.scope and node.op is array_ops.linear else None
+        is_plain = getattr(getattr(module, "forward", None), "__func__", None) is nn.Linear.forward
+        return module if is_plain and trained.issuperset(node.inputs[1:]) else None
 
     def readers(node: Value) -> list[Value]:
         return [end for user in users[node] for end in (readers(user) if _only_reshapes(user) else [user])]
 
-    first = readers(x) if isinstance(x, Value) else []
-    widths = {layers[node].weight.shape[1] if node in layers else 0 for node in first}
-    starts = len(widths) == 1 and 0 not in widths and rows[0].size % max(widths) == 0
-    last = output
-    while _only_reshapes(last):
-        last = last.inputs[0]
-    ends = last in layers and output.ndim <= 2 and last.shape == (len(rows), problem.train.y[0].size)
-    ends = ends and output.shape[:1] == (len(rows),)
-    return Ends([layers[node] for node in first] if starts else [], [layers[last]] if ends else [])
+    ends = Ends([], [])
+    first = [layer_of(node) for node in readers(x)] if isinstance(x, Value) else []
+    widths = {layer.in_features for layer in first if layer is not None}
+    if None not in first and len(widths) == 1 and rows[0].size % widths.pop() == 0:
+        ends.first.extend(layer for layer in first if layer is not None)
+    node = output
+    while _only_reshapes(node):
+        node = node.inputs[0]
+    gives_one_row_each = node.shape == (len(rows), problem.train.y[0].size) and output.shape[:1] == (
+        len(rows),
+    )
+    if (last := layer_of(node)) is not None and gives_one_row_each and output.ndim <= 2:
+        ends.last.append(last)
+    return ends
 
 
 def _only_reshapes(node: Value) -> bool:
     """As `x.reshape(...)` and a column's `x[:, 0]` do."""
     if node.op is array_ops.index and node.size == node.inputs[0].size:
         places = np.arange(node.size).reshape(node.inputs[0].shape)
-        return np.array_equal(places[(node.options or {})["index"]].ravel(), places.ravel())
+        return np.array_equal(places[node.options["index"]].ravel(), places.ravel())
     return node.op is array_ops.reshape

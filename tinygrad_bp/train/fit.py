@@ -1,54 +1,56 @@
-"""`fit`: the whole training loop in one call."""
+"""`fit`: the whole training loop in one call. It sets up a `Problem` and a loop, and then runs the epochs."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from numbers import Real
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import nn, optim
+from ..autograd import Value
 from ..autograd.base.mode import set_mode
-from ..nn.module import Modes, evaluating
+from ..autograd.base.types import ArrayLike
+from ..nn.module import evaluating
 from ..nn.randomness import generator
-from ..optim.optimizer import Optimizer
+from ..optim.optimizer import GradientOptimizer, Optimizer
 from ..optim.settings import checked, checked_count
-from .auto import AutoLoop
 from .batches import holds_a
-from .data import Table, check_same_columns, checked_table, input_forms, split
-from .eager import EagerLoop
+from .checkpoints import Checkpoint, Checkpoints
+from .checks import check_problem, check_settings
+from .data import InputForm, Table, check_same_columns, checked_tables, input_forms
 from .history import History
-from .loss_reader import declared
-from .native import NativeLoop
-from .problem import Problem
+from .loops.auto import AutoLoop
+from .loops.compiled import CompiledLoop
+from .loops.eager import EagerLoop, Order
+from .loops.second_order import SecondOrderLoop, is_deterministic, is_small
+from .loss_info import SQUARED_ERRORS, Loss
+from .problem import Model, Problem
 from .progress import Progress
-from .run import Run
-from .second_order import SQUARED_ERRORS, SecondOrderLoop, check_steady, is_small, is_steady_in_training
-from .stopping import StopRules
-from .units import RawUnitsLoop, StandardUnits, why_nothing_was_learned
+from .stopping import BLOWN_UP_AT_THE_END, DivergenceError, Report, StopRules
+from .units import StandardUnits, StandardUnitsLoop, why_nothing_was_learned
 
 
 def fit(
-    model: Callable[..., Any],
-    X: Any,
-    Y: Any,
+    model: Model,
+    X: ArrayLike,
+    Y: ArrayLike,
     optimizer: Optimizer | None = None,
     loss: Callable[..., Any] = nn.mse_loss,
     epochs: int = 1000,
     goal: float | None = None,
     batch_size: int | None = None,
     shuffle: bool = True,
-    validation: Any = None,
+    validation: float | Sequence[ArrayLike] | None = None,
     compile: bool | str = "auto",
     progress: bool | str = "auto",
     *,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     patience: int = 20,
     min_change: float | None = None,
     time_limit: float | None = None,
-    callback: Callable[[History], Any] | None = None,
-    rng: Any = None,
+    callback: Callable[[History], object] | None = None,
+    rng: "int | np.random.Generator | None" = None,
 ) -> History:
     """Train `model` to map the rows of `X` to the rows of `Y`, and say how it went.
 
@@ -80,13 +82,11 @@ def fit(
             was the cause, `.loss` is the graph of the step where it began, for `diagnose`.
         KeyboardInterrupt: On Ctrl-C, with the run so far in its `.history` and in `model.history`.
     """
-    deadline = time.perf_counter() + (
-        np.inf if time_limit in (None, np.inf) else checked("time_limit", time_limit)
-    )
-    _check_settings(model, optimizer, loss, callback, goal, compile=compile, progress=progress)
+    seconds = np.inf if time_limit in (None, np.inf) else checked("time_limit", time_limit)
+    deadline = time.perf_counter() + seconds
+    check_settings(model, optimizer, loss, callback, goal, compile=compile, progress=progress)
     epochs, patience = checked_count("epochs", epochs, least=0), checked_count("patience", patience)
     batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
-
     min_change = None if min_change is None else checked("min_change", min_change)
     check_same_columns(X, Y, validation)
     params = optimizer.params if optimizer else model.parameters()  # type: ignore[attr-defined]
@@ -94,41 +94,34 @@ def fit(
     # One draw, however long the run: later random numbers must not depend on which loop ran.
     seed = generator(rng).integers(2**63)
 
-    def set_up(x_dtype: np.dtype, vector: bool) -> tuple[Problem, "np.random.Generator"]:
-        rng = np.random.default_rng(seed)
-        train, held_out = split(checked_table(X, Y, sample_weight, dtype, x_dtype), validation, dtype, rng)
-        if vector:
-            train = train._replace(x=train.x[:, 0])
-            held_out = held_out and held_out._replace(x=held_out.x[:, 0])
+    def set_up(form: InputForm) -> tuple[Problem, "np.random.Generator"]:
+        own_rng = np.random.default_rng(seed)
+        train, held_out = checked_tables(X, Y, sample_weight, validation, dtype, form, own_rng)
         chosen = optimizer or _default_optimizer(model, loss, train, batch_size, compile)
-        return Problem(
-            model, loss, chosen, train, held_out, batch_size, goal is not None, callback is not None
-        ), rng
+        problem = Problem(model, loss, chosen, train, held_out, batch_size)
+        problem.measures_train_loss, problem.has_callback = goal is not None, callback is not None
+        check_problem(problem)
+        return problem, own_rng
 
-    # Divergence has an error of its own.
-    with (
-        set_mode(grad_enabled=True, jit_disabled=True),
-        np.errstate(all="ignore"),
-        ExitStack() as unless_it_starts,
-    ):
-        unless_it_starts.enter_context(evaluating(model))
-        problem, rng = _first_that_works(set_up, input_forms(X, dtype, holds_a(nn.Embedding, model)))
-        history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
-        second_order = isinstance(problem.optimizer, optim.LevenbergMarquardt)
-        if second_order and optimizer is not None:  # The default was chosen for a steady model alone.
-            check_steady(problem)
-        # The user's own SGD or Adam takes the very steps that its settings describe.
-        units = StandardUnits(problem) if second_order or optimizer is None else None
-        loop = _loop(problem, units, history, compile, epochs)
+    # Overflows get no warning, since divergence has an error of its own.
+    with set_mode(grad_enabled=True, jit_disabled=True), np.errstate(all="ignore"):
+        with evaluating(model):  # If anything is refused, the model keeps its mode.
+            problem, own_rng = _first_that_works(set_up, input_forms(X, dtype, holds_a(nn.Embedding, model)))
+            history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
+            second_order = isinstance(problem.optimizer, optim.LevenbergMarquardt)
+            if second_order and optimizer is not None:
+                _check_second_order(problem, compile)
+            # The user's own SGD or Adam takes the very steps that its settings describe.
+            units = StandardUnits(problem) if second_order or optimizer is None else None
+            loop = _choose_loop(problem, units, history, compile, epochs)
+        problem.modes.set(False)  # and so it stays, ready to predict, but for the steps themselves
+
         if min_change is None:
-            # Levenberg-Marquardt's steps are also tiny while its damping falls, and it has a stop of its own.
-            # A schedule may rise from zero.
+            # Levenberg-Marquardt has a stop of its own, and a schedule may rise from zero.
             min_change = 0 if second_order or getattr(optimizer, "schedule", None) else 1e-12
         rules = StopRules(goal, min_change, patience if problem.validation else None, problem.initial_loss)
-        shuffler = rng if shuffle and problem.batch_size < problem.train.rows else None
-        unless_it_starts.close()
-        Modes(model).set(False)  # and so it stays, ready to predict, but for the steps themselves
-        Run(loop, rules, history, epochs, shuffler, deadline, callback, Progress(progress, epochs)).complete()
+        shuffler = own_rng if shuffle and problem.batch_size < problem.train.rows else None
+        _Run(loop, rules, history, epochs, shuffler, deadline, callback).train(Progress(progress, epochs))
         if history.epochs and history.stop_reason != "goal":
             history.learned_nothing = why_nothing_was_learned(problem, history.final_loss, units)
     # Validation may have gone back to an earlier epoch.
@@ -136,76 +129,193 @@ def fit(
     return history
 
 
-def _first_that_works(set_up: Callable[..., Any], forms: list[tuple[np.dtype, bool]]) -> Any:
-    """Set up with floats or, if the model cannot index by those, with integers."""
-    errors: list[Exception] = []
-    for form in forms:
+@dataclass
+class _Run:
+    """The loop over epochs, with the same bookkeeping for eager, compiled and second-order training."""
+
+    loop: EagerLoop
+    rules: StopRules
+    history: History
+    epochs: int
+    shuffler: "np.random.Generator | None"
+    deadline: float
+    callback: Callable[[History], object] | None
+    first_nan: Value | None = None  # the loss of the step where a NaN began
+
+    def train(self, progress: Progress) -> None:
+        """Train until a rule says stop. However that ends, leave the model with good weights."""
+        problem, history = self.loop.problem, self.history
+        self.checkpoints = checkpoints = Checkpoints(self.loop)
+        # In a notebook nobody catches an interrupt, so the model keeps that history, until its next fit.
+        attributes = vars(problem.model) if isinstance(problem.model, nn.Module) else {}
+        if getattr(attributes.get("history"), "stop_reason", None) == "interrupted":
+            del attributes["history"]
+        if self.rules.goal is not None and problem.initial_loss <= self.rules.goal:
+            history.stop_reason = "goal"
         try:
-            return set_up(*form)
+            while not history.stop_reason:
+                history.stop_reason = self._some_epochs() if history.epochs < self.epochs else "epochs"
+                progress.show(history)
+        except KeyboardInterrupt as interrupt:
+            self._finish_interrupted()
+            interrupt.history = history  # type: ignore[attr-defined]
+            if isinstance(attributes.get("history", history), History):
+                attributes["history"] = history
+            raise
+        except BaseException:
+            checkpoints.go_to(checkpoints.best or checkpoints.latest)
+            raise
+        finally:
+            progress.close()
+            problem.optimizer.zero_grad()
+        self._finish()
+
+    def _some_epochs(self) -> str:
+        """Run one epoch or, if compiled, many. Returns the reason to stop, or "" to go on."""
+        loop, history, checkpoints = self.loop, self.history, self.checkpoints
+        done = history.epochs
+        count = 1 if self.callback else min(loop.epochs_at_once(), self.epochs - done)
+        orders = self._row_orders(count)
+        if self.callback:  # It may have changed the weights.
+            checkpoints.latest = checkpoints.now()
+        start = checkpoints.latest.snapshot
+
+        report = loop.run(count, orders)
+        kept, reason = self.rules.judge(report, done)
+        if kept < count:
+            checkpoints.go_to(Checkpoint(start, kept, orders))
+        checkpoints.latest = checkpoints.now()
+        if reason == "diverged" and isinstance(loop.problem.optimizer, GradientOptimizer):
+            self.first_nan = loop.first_nan(None if orders is None else orders[kept], self.rules.diverged)
+            checkpoints.go_to(checkpoints.latest)
+
+        self._record(report, kept)
+        best = self.rules.best_epoch - done
+        if best > 0:
+            checkpoints.best = checkpoints.latest if best == kept else Checkpoint(start, best, orders)
+            history.best_epoch = self.rules.best_epoch
+        if kept:
+            checkpoints.before_latest = Checkpoint(start, kept - 1, orders)
+            if self._callback_says_stop():
+                return reason or "callback"
+        if reason or loop.has_converged:
+            return reason or "settled"
+        return "time" if history.epochs < self.epochs and time.perf_counter() > self.deadline else ""
+
+    def _row_orders(self, count: int) -> Order:
+        if self.shuffler is None:
+            return None
+        orders = np.tile(np.arange(self.loop.problem.train.rows), (count, 1))
+        return self.shuffler.permuted(orders, axis=1, out=orders)
+
+    def _record(self, report: Report, kept: int) -> None:
+        problem, history = self.loop.problem, self.history
+        history.loss += report.loss[:kept].tolist()
+        if problem.is_correct:
+            history.accuracy += _accuracies(report.correct[:kept], problem.train)
+        if problem.validation:
+            history.val_loss += report.val_loss[:kept].tolist()
+        if problem.validation and problem.is_correct:
+            history.val_accuracy += _accuracies(report.val_correct[:kept], problem.validation)
+
+    def _callback_says_stop(self) -> bool:
+        if self.callback is None:
+            return False
+        with set_mode(jit_disabled=False):
+            answer = self.callback(self.history)
+        # Only True stops: a lambda that draws or logs returns whatever its last call did.
+        return isinstance(answer, bool | np.bool_) and bool(answer)
+
+    def _finish(self) -> None:
+        problem, history, checkpoints = self.loop.problem, self.history, self.checkpoints
+        if checkpoints.best:
+            checkpoints.go_to(checkpoints.best)
+        history.final_loss = problem.score(problem.train).loss
+        # A loss summed during an epoch does not see what the epoch's last step did.
+        if self.rules.diverged(history.final_loss, limit=BLOWN_UP_AT_THE_END):
+            history.stop_reason, history.best_epoch = "diverged", None
+            checkpoints.go_to(checkpoints.before_latest)
+            for record in (history.loss, history.val_loss, history.accuracy, history.val_accuracy):
+                del record[-1:]
+            history.final_loss = problem.score(problem.train).loss
+        if history.stop_reason == "diverged":
+            raise DivergenceError(history, self.first_nan)
+
+    def _finish_interrupted(self) -> None:
+        """After Ctrl-C, which may come in the middle of a step: keep unfinished work only if it helped."""
+        problem, history, checkpoints = self.loop.problem, self.history, self.checkpoints
+        history.stop_reason = "interrupted"
+        unfinished, unfinished_loss = checkpoints.now(), problem.score(problem.train).loss
+        checkpoints.go_to(checkpoints.best or checkpoints.latest)
+        history.final_loss = problem.score(problem.train).loss
+        if checkpoints.best is None and unfinished_loss < history.final_loss:
+            checkpoints.go_to(unfinished)
+            history.final_loss = unfinished_loss
+
+
+def _accuracies(correct: np.ndarray, table: Table) -> list[float]:
+    return np.minimum(correct / table.total_weight, 1).tolist()
+
+
+def _first_that_works(
+    set_up: Callable[[InputForm], tuple[Problem, "np.random.Generator"]], forms: list[InputForm]
+) -> tuple[Problem, "np.random.Generator"]:
+    """Set up with floats or, if the model cannot index by those, with integers."""
+    first, *others = forms
+    try:
+        return set_up(first)
+    except (IndexError, TypeError) as error:
+        errors: list[Exception] = [] if others else [error]
+    for form in others:
+        try:
+            return set_up(form)
         except (IndexError, TypeError, ValueError) as error:
-            if not errors and isinstance(error, ValueError):
-                raise
             errors.append(error)
-    raise errors[:2][-1]  # what the model says about the inputs as they were given
-
-
-def _loop(
-    problem: Problem, units: StandardUnits | None, history: History, compile: bool | str, epochs: int
-) -> EagerLoop:
-    if units and units.layers:
-        if units.last and isinstance(problem.optimizer, optim.Adam):
-            problem.optimizer.eps *= (
-                min(1.0, float(units.y.spread[0])) ** 2
-            )  # Small targets, small gradients.
-        return RawUnitsLoop(units, _loop(units.standard_problem(), None, history, compile, epochs))
-    if not isinstance(problem.optimizer, optim.LevenbergMarquardt):
-        return _first_order_loop(problem, history, compile, epochs)
-    if compile is True or problem.batch_size < problem.train.rows:
-        raise ValueError(
-            "Levenberg-Marquardt takes all rows in each step and is not compiled. "
-            f"Leave out {'compile=True' if compile is True else 'batch_size'}, or train with optim.Adam."
-        )
-    return SecondOrderLoop(problem, history)
-
-
-def _first_order_loop(problem: Problem, history: History, compile: bool | str, epochs: int) -> EagerLoop:
-    if compile == "auto":
-        return AutoLoop(problem, history, epochs)
-    history.compiled, history.compile_reason = bool(compile), f"compile={compile} was given"
-    if not compile:
-        return EagerLoop(problem)
-    loop = NativeLoop(problem)
-    loop.compile()
-    return loop
+    raise errors[0]  # what the model says about the inputs as they were given
 
 
 def _default_optimizer(
-    model: Any, loss: Any, train: Table, batch_size: int | None, compile: bool | str
+    model: Any, loss: Callable[..., Any], train: Table, batch_size: int | None, compile: bool | str
 ) -> Optimizer:
     params = model.parameters()
-    possible = declared(loss) in SQUARED_ERRORS and batch_size is None and compile is not True
     if (
-        possible
+        Loss(loss).ours in SQUARED_ERRORS
+        and batch_size is None
+        and compile is not True
         and is_small(train.y.size, sum(p.size for p in params))
-        and is_steady_in_training(model, train.x)
+        and is_deterministic(model, train.x)
     ):
         return optim.LevenbergMarquardt(params)
     # A whole-batch gradient has no noise, so it bears longer steps.
     return optim.Adam(params, lr=1e-2 if batch_size is None else 1e-3)
 
 
-def _check_settings(model: Any, optimizer: Any, loss: Any, callback: Any, goal: Any, **switches: Any) -> None:
-    if isinstance(model, type) or not (isinstance(model, nn.Module) or (callable(model) and optimizer)):
-        raise TypeError("fit needs a Module such as nn.MLP([1, 5, 1]), or a function with an optimizer=.")
-    if not (optimizer is None or isinstance(optimizer, Optimizer)):
-        raise TypeError(
-            f"optimizer must be an object built from model.parameters(), not {optimizer!r}: "
-            "optim.LevenbergMarquardt(...), optim.Adam(...) or optim.SGD(...)."
+def _check_second_order(problem: Problem, compile: bool | str) -> None:
+    if not is_deterministic(problem.model, problem.train.x):
+        raise ValueError(
+            "Levenberg-Marquardt needs the same outputs from the same weights, but this model's differ "
+            "from call to call. Take out its dropout, noise or running statistics, or train with optim.Adam."
         )
-    if not callable(loss) or not (callback is None or callable(callback)):
-        raise TypeError("loss and callback must be functions, as in loss=nn.mse_loss.")
-    if goal is not None and not (isinstance(goal, Real) and np.isfinite(float(goal))):
-        raise ValueError(f"goal must be a finite number or None, not {goal!r}.")
-    for name, setting in switches.items():
-        if setting not in (True, False, "auto"):
-            raise ValueError(f'{name} must be True, False or "auto", not {setting!r}.')
+    if compile is True or problem.batch_size < problem.train.rows:
+        raise ValueError(
+            "Levenberg-Marquardt takes all rows in each step and is not compiled. "
+            f"Leave out {'compile=True' if compile is True else 'batch_size'}, or train with optim.Adam."
+        )
+
+
+def _choose_loop(
+    problem: Problem, units: StandardUnits | None, history: History, compile: bool | str, epochs: int
+) -> EagerLoop:
+    if units and units.layers:
+        with units.layers_scaling():
+            return StandardUnitsLoop(units, _choose_loop(problem, None, history, compile, epochs))
+    if isinstance(problem.optimizer, optim.LevenbergMarquardt):
+        return SecondOrderLoop(problem, history)
+    if compile == "auto":
+        return AutoLoop(problem, history, epochs)
+    history.compiled, history.compile_reason = bool(compile), f"compile={compile} was given"
+    if not compile:
+        return EagerLoop(problem)
+    loop = CompiledLoop(problem)
+    loop.compile()
+    return loop

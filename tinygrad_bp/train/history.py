@@ -40,7 +40,7 @@ class History:
     learned_nothing: str = ""
     """If the model ends no better than one answer for all rows, the likely cause; otherwise empty."""
     accuracy: list[float] = field(default_factory=list)
-    """Per epoch, the share of right answers, found as `loss` is. Empty unless the loss is a cross-entropy."""
+    """Per epoch, the fraction of right answers, found as `loss` is. Only for a cross-entropy loss."""
     val_accuracy: list[float] = field(default_factory=list)
     """The same on the validation rows, after each epoch."""
 
@@ -57,8 +57,9 @@ class History:
         return len(self.loss)
 
     def __repr__(self) -> str:
+        epochs = "epoch" if self.epochs == 1 else "epochs"
         lines = [
-            f"{self.optimizer} stopped after {self.epochs} epoch{'s' * (self.epochs != 1)} because "
+            f"{self.optimizer} stopped after {self.epochs} {epochs} because "
             f"{STOP_REASONS[self.stop_reason]}. Final loss {self.final_loss:.6g}."
             if self.stop_reason
             else f"{self.optimizer} is at epoch {self.epochs}."

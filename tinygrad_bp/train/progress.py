@@ -1,6 +1,7 @@
 """The progress bar, which costs nothing until a run turns out to be long."""
 
 import sys
+import time
 from typing import Any
 
 from .history import History
@@ -13,11 +14,11 @@ class Progress:
         someone_watches = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self.wanted = someone_watches if progress == "auto" else bool(progress)
         self.delay = SECONDS_BEFORE_SHOWING if progress == "auto" else 0.0
-        self.epochs = epochs
+        self.epochs, self.began = epochs, time.perf_counter()
         self.bar: Any = None
 
-    def show(self, history: History, seconds: float) -> None:
-        if not (self.wanted and seconds >= self.delay and history.loss):
+    def show(self, history: History) -> None:
+        if not (self.wanted and time.perf_counter() - self.began >= self.delay and history.loss):
             return
         if self.bar is None:
             from tqdm import tqdm

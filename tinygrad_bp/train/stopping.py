@@ -1,15 +1,27 @@
 """The stop rules. They judge many epochs at once, because a compiled loop runs many at once."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from ..autograd import Value
+from ..autograd.base.types import Operand
 from .history import History
 
 BLOWN_UP = 1e12  # times the first loss: no run comes back from that, though it may stay finite for long
 BLOWN_UP_AT_THE_END = 1e6  # with no epochs left to come back in
+
+
+class Report(NamedTuple):
+    """What a loop says of the epochs that it ran. Each field has one number for each epoch."""
+
+    loss: np.ndarray
+    val_loss: np.ndarray
+    change: np.ndarray  # the squared length of the weights' change
+    size: np.ndarray  # the squared length of the weights
+    correct: np.ndarray  # how many rows a classifier got right
+    val_correct: np.ndarray
 
 
 class DivergenceError(FloatingPointError):
@@ -34,7 +46,7 @@ class DivergenceError(FloatingPointError):
             f"Training diverged in epoch {epoch}: {cause} The model keeps its last finite weights."
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.history, self.loss)  # so that it can come back from a worker process
 
 
@@ -47,19 +59,20 @@ class StopRules:
     best_val_loss: float = np.inf
     best_epoch: int = 0
 
-    def diverged(self, loss: Any, size: Any = 0.0, limit: float = BLOWN_UP) -> Any:
+    def diverged(self, loss: Operand, size: Operand = 0.0, limit: float = BLOWN_UP) -> Operand:
         sound = (abs(loss) < limit * max(abs(self.initial_loss), 1.0)) & (size < np.inf)  # False for NaN
-        return sound ^ True
+        return sound ^ True  # "not", for a bool and for an array alike
 
-    def judge(self, report: np.ndarray, done: int) -> tuple[int, str | None]:
+    def judge(self, report: Report, done: int) -> tuple[int, str]:
         """How many reported epochs to keep, after `done` earlier ones; and why to stop there."""
-        # One epoch at a time, as in the eager loop, is judged ten times as fast in plain floats.
-        loss, val_loss, change, size = report[0, :4].tolist() if len(report) == 1 else report.T[:4]
+        count = len(report.loss)
+        # One epoch, as from the eager loop, is judged ten times as fast in plain floats.
+        loss, val_loss, change, size = (x.item() if count == 1 else x for x in report[:4])
         met = {"diverged": self.diverged(loss, size)}
         if self.goal is not None:
             met["goal"] = loss <= self.goal
         if self.patience is not None:
-            epochs = np.arange(done + 1, done + 1 + len(report))
+            epochs = np.arange(done + 1, done + 1 + count)
             lowest = np.fmin.accumulate(np.append(self.best_val_loss, val_loss))
             best = np.maximum.accumulate(np.where(val_loss < lowest[:-1], epochs, self.best_epoch))
             met["validation"] = epochs - best >= self.patience
@@ -67,9 +80,9 @@ class StopRules:
                 # The best epoch's weights are kept, so they must meet it.
                 met["goal"] = met["goal"] & (best == epochs)
         met["settled"] = change < self.min_change**2 * size
-        kept, reason = len(report), None
+        kept, reason = count, ""
         for rule, when in met.items():
-            if when is not False and np.any(when) and (reason is None or np.argmax(when) + 1 < kept):
+            if when is not False and np.any(when) and (not reason or np.argmax(when) + 1 < kept):
                 kept, reason = int(np.argmax(when)) + 1, rule
         if reason == "diverged":
             kept -= 1

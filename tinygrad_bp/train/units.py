@@ -1,31 +1,35 @@
-"""Training on raw units exactly as if the data had been scaled.
+"""Training on raw units exactly as if the data had been standardised.
 
 Optimisers treat all weights alike, so far from ±1 the hidden units saturate and the fit goes flat. A first or
-last `Linear` can absorb any change of units: steps are taken in standard ones, and between them the model
-is in the user's.
+last `Linear` can absorb any change of units. During the steps it holds weights for standard units, and scales
+its own inputs or outputs to match, so the rest of `forward` sees the user's own numbers. Between the steps
+its weights are in the user's units.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from .. import nn
-from ..autograd import Value, no_grad
+from .. import nn, optim
+from ..autograd import Value
+from ..autograd.base.types import DType, Operand
+from ..autograd.internals.inputs import as_operand
 from ..autograd.internals.storage import array_of, assign
-from .data import Table
-from .eager import EagerLoop
-from .end_layers import Layer, end_layers
+from ..autograd.value import leaf
+from .end_layers import end_layers
+from .loops.eager import EagerLoop, Order
 from .problem import Problem
-from .second_order import is_deterministic
+from .stopping import Report
+
+Weights = tuple[np.ndarray, np.ndarray]  # a Linear's weight and bias
 
 
 class Scale:
     """The mean and the spread of a table's columns, and whether they are far from ±1."""
 
-    def __init__(self, data: np.ndarray, width: int, dtype: Any, shared: bool = False) -> None:
+    def __init__(self, data: np.ndarray, width: int, dtype: DType, shared: bool = False) -> None:
         columns = data.reshape(-1, width)
         mean, variance = columns.mean(0, dtype=float), columns.var(0, dtype=float)
         spread = np.sqrt(np.full(width, variance.mean()) if shared else variance)
@@ -35,17 +39,13 @@ class Scale:
         spread = np.where(varies, spread, 1 if shared else np.maximum(abs(mean), 1))
         self.mean, self.spread = mean.astype(dtype), spread.astype(dtype)
 
-    def standard(self, data: np.ndarray) -> np.ndarray:
-        return ((data.reshape(-1, self.mean.size) - self.mean) / self.spread).reshape(data.shape)
-
 
 def odd_units(problem: Problem) -> tuple[bool, bool]:
     """Whether the inputs, and the targets, are measurements far from ±1."""
     x, y, dtype = problem.train.x, problem.train.y, problem.optimizer.params[0].dtype
-    return (
-        x.dtype.kind == "f" and Scale(x, x.shape[-1], dtype).is_odd,
-        Scale(y, y[0].size, dtype, shared=True).is_odd and problem.takes_errors,
-    )
+    odd_x = x.dtype.kind == "f" and Scale(x, x.shape[-1], dtype).is_odd
+    odd_y = Scale(y, y[0].size, dtype, shared=True).is_odd
+    return odd_x, odd_y and problem.loss.compares_directly(problem.prediction, problem.sample)
 
 
 class StandardUnits:
@@ -57,98 +57,103 @@ class StandardUnits:
         first, last = end_layers(problem) if odd_x or odd_y else ([], [])
         self.first, self.last = first if odd_x else [], last if odd_y else []
         if self.first:
-            self.x = Scale(train.x, self.first[0].weight.shape[1], train.x.dtype)
-            self.first = self.first if self._inputs_are_absorbed() else []
+            self.x = Scale(train.x, self.first[0].in_features, train.x.dtype)
         if self.last:  # One spread for all outputs keeps the balance between them.
             self.y = Scale(train.y, train.y[0].size, self.last[0].weight.dtype, shared=True)
+            if isinstance(problem.optimizer, optim.Adam):  # Small targets give small gradients.
+                problem.optimizer.eps *= min(1.0, float(self.y.spread[0])) ** 2
         self.layers = list(dict.fromkeys(self.first + self.last))
-        self.params = [p for layer in self.layers for p in layer]
-        self.already_standard = [layer for layer in self.layers if self._suits_standard_units(layer)]
+        self.forwards = [self._scaling_forward(layer) for layer in self.layers]
+        self.params = [p for layer in self.layers for p in _parameters(layer)]
+        # The weights as last seen, in both units. Converting back and forth would add rounding at each step.
+        self.raw = [leaf(array_of(p), False) for p in self.params]
+        self.standard = [leaf(array_of(p), False) for p in self.params]
+        starts = [x for layer in self.layers for x in self._starting_weights(layer)]
+        _assign_all(self.standard, starts)
+        problem.add_state(self.raw + self.standard)
 
-    def standard_problem(self) -> Problem:
-        """The same job for a model in standard units. Its losses are still in the user's."""
-        problem = copy(self.problem)
-        if self.first:
-            problem.train = self._with_standard_inputs(problem.train)
-            problem.validation = problem.validation and self._with_standard_inputs(problem.validation)
-        if self.last:
-            to_raw = nn.Rescale(-self.y.mean / self.y.spread, self.y.spread)
-            as_vector = [np.ravel] if problem.prediction.ndim == 1 else []
-            problem.model = nn.Sequential(problem.model, to_raw, *as_vector)
-        return problem
-
-    def _with_standard_inputs(self, table: Table) -> Table:
-        return table._replace(x=self.x.standard(table.x))
+    def _scaling_forward(self, layer: nn.Linear) -> Callable[[Operand], Value]:
+        x, y = self.x if layer in self.first else None, self.y if layer in self.last else None
+        return partial(_forward, layer, x, y)
 
     @contextmanager
-    def in_force(self) -> Iterator[None]:
-        """Within this block, the model maps scaled inputs to scaled targets."""
-        latest = self.problem.in_both_units
-        if latest and all(np.array_equal(array_of(p), old) for p, (old, _) in zip(self.params, latest)):
-            for p, (_, standard) in zip(self.params, latest):
-                assign(p, standard)  # Converting back and forth would add rounding at each step.
-        else:
-            for layer in self.layers:
-                if latest or layer not in self.already_standard:
-                    layer.set(*self._to_standard(layer))
+    def layers_scaling(self) -> Iterator[None]:
+        """Within this block, the first layers scale their inputs and the last its outputs."""
+        for layer, forward in zip(self.layers, self.forwards):
+            vars(layer)["forward"] = forward
         try:
             yield
         finally:
-            standards = [array_of(p) for p in self.params]
             for layer in self.layers:
-                layer.set(*self._to_raw(layer))
-            self.problem.in_both_units = [
-                (array_of(p), standard) for p, standard in zip(self.params, standards)
-            ]
+                del vars(layer)["forward"]
 
-    def _to_standard(self, layer: Layer) -> tuple[Any, Any]:
-        weight, bias = layer.numbers()
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Within this block, those layers also hold weights for standard units."""
+        if all(np.array_equal(array_of(p), array_of(old)) for p, old in zip(self.params, self.raw)):
+            _assign_all(self.params, list(map(array_of, self.standard)))
+        else:  # A callback has changed them.
+            _assign_all(self.params, [x for layer in self.layers for x in self._to_standard(layer)])
+        try:
+            with self.layers_scaling():
+                yield
+        finally:
+            _assign_all(self.standard, list(map(array_of, self.params)))
+            _assign_all(self.params, [x for layer in self.layers for x in self._to_raw(layer)])
+            _assign_all(self.raw, list(map(array_of, self.params)))
+
+    def _to_standard(self, layer: nn.Linear) -> Weights:
+        weight, bias = _weights(layer)
         if layer in self.first:
             weight, bias = weight * self.x.spread, bias + weight @ self.x.mean
         if layer in self.last:
             weight, bias = weight / self.y.spread[:, None], (bias - self.y.mean) / self.y.spread
         return weight, bias
 
-    def _to_raw(self, layer: Layer) -> tuple[Any, Any]:
-        weight, bias = layer.numbers()
+    def _to_raw(self, layer: nn.Linear) -> Weights:
+        weight, bias = _weights(layer)
         if layer in self.last:
             weight, bias = weight * self.y.spread[:, None], bias * self.y.spread + self.y.mean
-        return self._for_raw_inputs(weight, bias) if layer in self.first else (weight, bias)
+        if layer in self.first:
+            weight = weight / self.x.spread
+            bias = bias - weight @ self.x.mean
+        return weight, bias
 
-    def _for_raw_inputs(self, weight: Any, bias: Any) -> tuple[Any, Any]:
-        weight = weight / self.x.spread
-        return weight, bias - weight @ self.x.mean
-
-    def _suits_standard_units(self, layer: Layer) -> bool:
-        """Whether to take a layer's numbers as standard ones, as an initialiser's are, whatever they meant.
+    def _starting_weights(self, layer: nn.Linear) -> Weights:
+        """A trained layer's weights are converted. A new one's were drawn for standard units, and stay.
 
         Weights that predict no better than the mean have nothing to preserve, so they are read in whichever
         units give them the more ordinary size. A new network may beat the mean by luck, so better weights
         can be read anew too, but the better they are, the further out of scale they must be.
         """
-        loss, baseline = self.problem.initial_loss, self.problem.loss_of_the_mean(self.problem.prediction)
+        loss, baseline = self.problem.initial_loss, self.problem.baseline_loss(self.problem.prediction)
         margin = 1.25
         if loss < baseline:
             margin = max(2, 0.4 * baseline / loss) if loss > 0 else np.inf
-        return _oddness(*self._to_standard(layer)) > margin * _oddness(*layer.numbers())
+        converted, as_they_are = self._to_standard(layer), _weights(layer)
+        return as_they_are if _oddness(*converted) > margin * _oddness(*as_they_are) else converted
 
-    def _inputs_are_absorbed(self) -> bool:
-        """The graph does not show every use of the inputs: `x > 3000` leaves no node."""
-        model, x = self.problem.model, self.problem.train.x
-        x = x[:: len(x) // 256 + 1] if self.problem.independent_rows else x
-        if not is_deterministic(model, x):
-            return True
-        start = self.problem.snapshot()
-        try:
-            with no_grad():
-                expected = array_of(model(self.x.standard(x)))
-                for layer in self.first:
-                    layer.set(*self._for_raw_inputs(*layer.numbers()))
-                return bool(abs(array_of(model(x)) - expected).max() <= 0.01 * abs(expected).max())
-        except (ValueError, IndexError):  # The model takes them for ids too.
-            return False
-        finally:
-            self.problem.restore(start)
+
+def _forward(layer: nn.Linear, inputs: Scale | None, outputs: Scale | None, x: Operand) -> Value:
+    if inputs:
+        x = (as_operand(x, "The input") - inputs.mean) / inputs.spread
+    y = nn.Linear.forward(layer, x)
+    return y * outputs.spread + outputs.mean if outputs else y
+
+
+def _parameters(layer: nn.Linear) -> list[Value]:
+    assert layer.bias is not None
+    return [layer.weight, layer.bias]
+
+
+def _weights(layer: nn.Linear) -> Weights:
+    weight, bias = _parameters(layer)
+    return array_of(weight).astype(float), array_of(bias).astype(float)
+
+
+def _assign_all(values: list[Value], arrays: list[np.ndarray]) -> None:
+    for value, array in zip(values, arrays):
+        assign(value, array.astype(value.dtype, copy=False))
 
 
 def _oddness(weight: np.ndarray, bias: np.ndarray) -> float:
@@ -159,8 +164,8 @@ def _oddness(weight: np.ndarray, bias: np.ndarray) -> float:
     return float(max(1, gain / most, least / gain) * max(1, np.sqrt((bias**2).mean()) / gain))
 
 
-class RawUnitsLoop(EagerLoop):
-    """Runs a loop over the standard problem, and shows everyone else the model in the user's units."""
+class StandardUnitsLoop(EagerLoop):
+    """Runs another loop in standard units, and shows everyone else the model in the user's."""
 
     def __init__(self, units: StandardUnits, loop: EagerLoop) -> None:
         super().__init__(units.problem)
@@ -169,25 +174,21 @@ class RawUnitsLoop(EagerLoop):
     def epochs_at_once(self) -> int:
         return self.loop.epochs_at_once()
 
-    def run(self, count: int, orders: np.ndarray | None) -> np.ndarray:
+    def run(self, count: int, orders: Order) -> Report:
         with self.units.in_force():
             report = self.loop.run(count, orders)
-        self.settled = self.loop.settled
+        self.has_converged = self.loop.has_converged
         return report
 
-    def first_fault(self, order: np.ndarray | None, is_huge: Callable[[float], bool]) -> Value | None:
-        start = self.problem.snapshot()
-        try:
-            with self.units.in_force():
-                return self.loop.first_fault(order, is_huge)
-        finally:
-            self.problem.restore(start)
+    def first_nan(self, order: Order, is_huge: Callable[[float], bool]) -> Value | None:
+        with self.units.in_force():
+            return self.loop.first_nan(order, is_huge)
 
 
 def why_nothing_was_learned(problem: Problem, final_loss: float, scaled: StandardUnits | None) -> str:
     """Empty if the model predicts better than a constant does, or if there was nothing to tell apart."""
     y = problem.train.y
-    baseline = problem.loss_of_the_mean()
+    baseline = problem.baseline_loss()
     if not final_loss >= baseline - 0.01 * abs(baseline) or (y == y[0]).all():
         return ""
     absorbed = (scaled.first, scaled.last) if scaled else ([], [])

@@ -12,7 +12,6 @@ import pytest
 import tinygrad_bp as bp
 from tinygrad_bp import Value, nn, optim
 from tinygrad_bp.compiler import machine
-from tinygrad_bp.train import native
 
 pytest.importorskip("llvmlite")
 
@@ -80,16 +79,20 @@ def test_float32_stays_float32():
         ({"validation": 0.3, "patience": 15, "batch_size": 4}, "validation"),
     ],
 )
-@pytest.mark.parametrize("measured_natively", [native.MEASURED_NATIVELY, 0])
-def test_it_stops_on_the_same_epoch(options, reason, measured_natively, monkeypatch):
-    monkeypatch.setattr(native, "MEASURED_NATIVELY", measured_natively)
+def test_it_stops_on_the_same_epoch(options, reason):
     assert assert_both_loops_agree(nn.MLP([3, 9, 2]), epochs=5000, **options).stop_reason == reason
 
 
-def test_an_epoch_too_long_for_one_call_is_run_in_slices(monkeypatch):
-    monkeypatch.setattr(machine, "SECONDS_PER_CALL", 0)
-    monkeypatch.setattr(native, "MOST_ROWS_AT_ONCE", 0)
-    assert_both_loops_agree(nn.MLP([3, 4, 2]), batch_size=5)
+def test_an_epoch_too_long_for_one_call_is_run_in_slices():
+    x, y = np.tile(X, (400, 1)), np.tile(Y, (400, 1))
+    model, optimizer = nn.MLP([3, 150, 150, 2]), lambda params: optim.SGD(params, 1e-3)
+    assert_both_loops_agree(model, x, y, optimizer, epochs=1, batch_size=101)
+
+
+def test_tables_too_long_for_the_compiled_code_are_measured_between_epochs():
+    x, y = np.tile(X, (400, 1)), np.tile(LABELS, 400)
+    options = {"loss": nn.cross_entropy, "batch_size": 500, "goal": 0, "validation": (x, y), "epochs": 3}
+    assert len(set(assert_both_loops_agree(nn.Linear(3, 2), x, y, **options).val_loss)) == 3
 
 
 def test_frozen_shared_and_unused_parameters():

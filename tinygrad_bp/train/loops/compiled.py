@@ -1,0 +1,250 @@
+"""Running epochs as machine code.
+
+An epoch has three stages, each a traced function: "step" for each full batch, "last_step" for an odd last
+batch, and "end", which reports on the epoch. The compiler's driver calls them in turn. What they pass to each
+other is held in Values, as the weights are, and between calls of `run` the Values hold all the numbers.
+"""
+
+import time
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...autograd import TraceError, Value, ops
+from ...autograd.base.types import Operand
+from ...autograd.internals.storage import array_of, assign, assign_grad
+from ...autograd.value import leaf
+from ...compiler.machine import SECONDS_PER_CALL, EpochMachine, check_llvm
+from ...compiler.stage import Stage, StateSlots
+from ...graph.guards.purity import pure_trace
+from ...graph.guards.state import Guards
+from ...graph.nodes import Grad, Graph
+from ...graph.trace import trace
+from ..data import Table
+from ..problem import Problem, Score
+from ..stopping import Report
+from .eager import EagerLoop, Order, movement
+
+MOST_BLOCKS_MEASURED = 4  # in the "end" stage; a longer table is measured from Python, a block at a time
+MOST_ROWS_AT_ONCE = 2**17  # bounds the memory of the row orders and the report
+OPS_THAT_PASS_NAN_ON = (
+    ops.add,
+    ops.subtract,
+    ops.multiply,
+    ops.divide,
+    ops.negative,
+    ops.sqrt,
+    ops.with_data,
+)
+
+
+class TracedStage(NamedTuple):
+    graph: Graph
+    arguments: dict[Hashable, np.ndarray]  # the columns of its tables, by the names of their slots
+    guards: Guards
+
+
+class CompiledLoop(EagerLoop):
+    """Building one traces the steps, and `compile` does the rest.
+
+    Without `whole_epochs` it leaves out the odd last batch and the measuring, for `rest_of_epoch` alone.
+    """
+
+    def __init__(self, problem: Problem, whole_epochs: bool = True) -> None:
+        super().__init__(problem)
+        self.whole_epochs = whole_epochs
+        self.has_one_batch = problem.batch_size == problem.train.rows
+        self.measured: dict[str, Table] = {}  # after each epoch
+        if whole_epochs and problem.measures_train_loss:
+            self.measured["train"] = problem.train
+        if whole_epochs and problem.validation:
+            self.measured["validation"] = problem.validation
+        most = MOST_BLOCKS_MEASURED * problem.blocks.size
+        self.too_long = {name: table for name, table in self.measured.items() if table.rows > most}
+        self.total_loss, self.total_correct = _variable(0), _variable(0)
+        self.old_weights = [leaf(array_of(p), False) for p in problem.optimizer.params]
+        self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
+        self._trace_steps(nan_safe=False)
+
+    # The stages.
+
+    def _step(self, batch: Table, weight_in_epoch: Value) -> list[Operand]:
+        with self.problem.training():
+            _, score = self.problem.step(batch)
+        self.total_loss.data += score.loss.astype(np.float64) * weight_in_epoch.data
+        if self.problem.is_correct:
+            self.total_correct.data += score.correct
+        return []
+
+    def _end(self, **tables: Table) -> list[Operand]:
+        """One epoch's entry in each field of the Report."""
+        problem = self.problem
+        scores = {"train": Score(self.total_loss.data, self.total_correct.data), "validation": Score(np.nan)}
+        for name, table in tables.items():
+            prediction = problem.model(table.x)
+            scores[name] = Score(problem.loss(prediction, table).data, problem.correct_in(prediction, table))
+        weights = [array_of(p) for p in problem.optimizer.params]
+        change, size = movement([array_of(old) for old in self.old_weights], weights)
+        self._start_epoch(Score())
+        train, validation = scores["train"], scores["validation"]
+        report = [train.loss, validation.loss, change, size, train.correct, validation.correct]
+        return [(x + np.float64(0)).astype(np.float64) for x in report]
+
+    def _start_epoch(self, total: Score) -> None:
+        self.total_loss.data, self.total_correct.data = np.float64(total.loss), np.float64(total.correct)
+        for old, p in zip(self.old_weights, self.problem.optimizer.params):
+            assign(old, array_of(p))
+
+    # Tracing and compiling.
+
+    def _trace_steps(self, nan_safe: bool) -> None:
+        problem = self.problem
+        self.nan_safe = nan_safe
+        self.traced = {
+            "step": self._trace_step("train" if self.has_one_batch else "step", problem.batch_size)
+        }
+        if problem.last_batch and self.whole_epochs:
+            self.traced["last_step"] = self._trace_step("last_step", problem.last_batch)
+
+    def _trace_step(self, table: str, rows: int) -> TracedStage:
+        weight = _variable(self.problem.weight_in_epoch(rows))  # So tables of other lengths share the code.
+        batch = self.problem.train.take(slice(rows))
+        return self._trace(lambda **tables: self._step(tables[table], weight), {table: batch})
+
+    def _trace(self, stage: Callable[..., list[Operand]], tables: dict[str, Table]) -> TracedStage:
+        arguments: dict[Hashable, np.ndarray] = {
+            (field, name): column
+            for name, table in tables.items()
+            for field, column in table._asdict().items()
+            if column is not None
+        }
+
+        def on_columns(*columns: Operand) -> list[Operand]:
+            given = dict(zip(arguments, columns))
+            return stage(**{name: Table(*(given.get((f, name)) for f in Table._fields)) for name in tables})
+
+        def make() -> Graph:
+            return trace(on_columns, list(arguments.values()), self.nan_safe, ["the data"] * len(arguments))
+
+        graph, guards = pure_trace(make, self.problem.roots, "the training step")
+        return TracedStage(graph, arguments, guards)
+
+    def compile(self) -> None:
+        check_llvm()
+        problem, slot_of = self.problem, StateSlots().slot_of
+        short_tables = {name: table for name, table in self.measured.items() if name not in self.too_long}
+        self.traced["end"] = self._trace(self._end, short_tables)
+        stages = {}
+        for name, (graph, arguments, _) in self.traced.items():
+            self._drop_gradients(graph)
+            outputs: list[Hashable] = list(Report._fields) if name == "end" else []
+            stages[name] = stage = Stage.of(graph, list(arguments), outputs, slot_of)
+            stage.logged = outputs
+            if name != "end" and not self.has_one_batch:
+                stage.fed = list(arguments)
+        self.machine = EpochMachine(stages, problem.train.rows, problem.batch_size, problem.last_batch)
+        self.seconds_per_epoch = self.machine.seconds_per_epoch
+        graphs = [stage.graph for stage in stages.values()]
+        self.reads = {state: slot_of(state, x) for graph in graphs for state, x in graph.captured.items()}
+        self.writes = {
+            state: slot_of(state, x) for graph in graphs for state, x in graph.assigned.items() if x
+        }
+        own = {self.total_loss, self.total_correct, *self.old_weights}
+        self.writes = {state: slot for state, slot in self.writes.items() if state not in own}
+        problem.add_state([state for state in self.writes if isinstance(state, Value)])
+        self._load_data()
+
+    def _drop_gradients(self, graph: Graph) -> None:
+        """Nothing reads a step's gradients afterwards, unless a callback does."""
+        params = set(self.problem.optimizer.params)
+        if any(state.value in params for state in graph.none_grads if state in graph.assigned):
+            raise TraceError("The optimiser keeps gradients from one step to the next. Pass compile=False.")
+        shown = params if self.problem.has_callback else set()
+        graph.assigned = {
+            state: x
+            for state, x in graph.assigned.items()
+            if not isinstance(state, Grad) or state.value in shown
+        }
+        # A NaN that goes on into the weights shows in the report, and needs no check of its own.
+        spoil_weights = {node for state, node in graph.assigned.items() if state in params}
+        for node in reversed(graph.steps):
+            if node in spoil_weights and node.op in OPS_THAT_PASS_NAN_ON:
+                spoil_weights.update(node.inputs)
+        graph.nan_checks = [
+            x for x in graph.nan_checks if not (x.op is ops.not_equal and x.inputs[0] in spoil_weights)
+        ]
+        if any(isinstance(state, Grad) for state in graph.pruned().captured):
+            raise TraceError("The step reads a .grad that is left from before it. Pass compile=False.")
+
+    def _recompile(self, nan_safe: bool) -> None:
+        self._trace_steps(nan_safe)
+        self.compile()
+
+    # Running.
+
+    def guards_hold(self) -> bool:
+        return all(stage.guards.hold() for stage in self.traced.values())
+
+    def epochs_at_once(self) -> int:
+        if self.too_long:
+            return 1
+        most = MOST_ROWS_AT_ONCE // max(self.problem.train.rows, 16)
+        return max(1, min(most, int(self.seconds_at_once / self.seconds_per_epoch)))
+
+    def run(self, count: int, orders: Order) -> Report:
+        if not self.guards_hold():  # A callback has changed something that the step reads.
+            self._recompile(self.nan_safe)
+        report = self._run_machine(count, orders, 0, Score())
+        if report is None:
+            return super().run(count, orders)
+        self.seconds_at_once = min(2 * self.seconds_at_once, SECONDS_PER_CALL)
+        if "train" in self.too_long:
+            report.loss[-1], report.correct[-1] = self.problem.score(self.too_long["train"])
+        if "validation" in self.too_long:
+            report.val_loss[-1], report.val_correct[-1] = self.problem.score(self.too_long["validation"])
+        return report
+
+    def rest_of_epoch(self, order: Order, steps_done: int, total: Score) -> Score | None:
+        """The epoch's total after its remaining steps; or None, if Python must take them."""
+        report = self._run_machine(1, None if order is None else order[None], steps_done, total)
+        return None if report is None else Score(report.loss[0], report.correct[0])
+
+    def _run_machine(self, count: int, orders: Order, steps_done: int, total: Score) -> Report | None:
+        """None, with nothing changed, if the data fail a runtime check. Python then has the words for it."""
+        if self.problem.has_callback:  # It may have refilled the arrays.
+            self._load_data()
+        self._start_epoch(total)
+        for value, slot in self.reads.items():
+            self.machine.slots[slot][...] = array_of(value)
+        began = time.perf_counter()
+        report = Report(*self.machine.run(count, orders, steps_done).T)
+        self.seconds_per_epoch = (time.perf_counter() - began) / count
+        failed = self.machine.failed_a_check()
+        if not self.nan_safe and (failed or _turns_nan_at_once(report.size)):
+            self._recompile(nan_safe=True)  # The NaN may be a mere 0 × inf, which the convention makes 0.
+            return self._run_machine(count, orders, steps_done, total)
+        if failed:
+            return None
+        for state, slot in self.writes.items():
+            array = np.array(self.machine.slots[slot], order="C")[()]
+            if isinstance(state, Grad):
+                assign_grad(state.value, array)
+            else:
+                assign(state, array)
+        return report
+
+    def _load_data(self) -> None:
+        self.machine.feed([column for column in self.problem.train if column is not None])
+        for stage in self.traced.values():
+            for slot, column in stage.arguments.items():
+                self.machine.slots[slot][...] = column
+
+
+def _variable(number: float) -> Value:
+    return Value(number, requires_grad=False)
+
+
+def _turns_nan_at_once(sizes: np.ndarray) -> bool:
+    """Whether the weights turned NaN without overflowing first, which would be plain divergence."""
+    return bool(np.isnan(sizes[-1]) and np.isnan(sizes[np.isfinite(sizes).argmin()]))
