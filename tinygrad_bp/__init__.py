@@ -71,8 +71,8 @@ __all__ = [
     "vmap",
 ]
 
-# The floors above the engine load on first use, so a program pays only for what it calls.
-_FLOORS = {
+# The layers above the engine load on first use, so a program pays only for what it calls.
+_LAZY = {
     "nn.compiled": ("jit",),
     "graph": ("vmap", "scan", "jacobian", "hessian", "jvp"),
     "nn.randomness": ("manual_seed",),
@@ -97,9 +97,9 @@ _FLOORS = {
 def __getattr__(name: str) -> Any:
     if name in ("nn", "optim"):
         return importlib.import_module(f"{__name__}.{name}")
-    for floor, names in _FLOORS.items():
+    for package, names in _LAZY.items():
         if name in names:
-            globals()[name] = getattr(importlib.import_module(f"{__name__}.{floor}"), name)
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{package}"), name)
             return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -81,15 +81,18 @@ def evaluate(f, x, flat):
 @pytest.mark.parametrize(
     "f", [*INDEPENDENT.values(), *MIXED.values()], ids=[*INDEPENDENT, *(f"mixed {name}" for name in MIXED)]
 )
-def test_jacobian_matches_central_differences(f, rows, monkeypatch):
-    monkeypatch.setattr(row_jacobian, "BLOCK_ROWS", 16)
-    monkeypatch.setattr(row_jacobian, "BLOCK", 1)
+def test_jacobian_matches_central_differences(f, rows):
     x, flat = draw(rows)
     residuals, params = evaluate(f, x, flat)
     ends = [[np.ravel(evaluate(f, x, flat + h)[0].data) for h in side * np.eye(12)] for side in (1e-6, -1e-6)]
     with np.errstate(all="ignore"):
         found = Jacobian(params).matrix(residuals)
     np.testing.assert_allclose(found, np.subtract(*ends).T / 2e-6, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_so_does_a_jacobian_of_several_blocks(name):
+    test_jacobian_matches_central_differences(INDEPENDENT[name], 12_001)
 
 
 @pytest.mark.parametrize("name", INDEPENDENT)

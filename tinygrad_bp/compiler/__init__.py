@@ -3,6 +3,7 @@
 From a call to running code:
 
 1. `function.py` looks for a compiled version that fits the call. If none does, `version.py` traces one.
+   `calls.py` flattens the arguments and results, and `state.py` moves the weights in and out.
 2. `stage.py` decomposes the graph into the ops of `primitives.py`, and names the arrays that go in and out.
    `checks.py` turns its runtime checks into a count of failures, since machine code cannot raise.
 3. `planning/` fuses the ops into loop nests (kernels), vectorises and tiles them, and lays out memory.

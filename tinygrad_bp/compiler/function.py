@@ -1,4 +1,9 @@
-"""A function that runs as machine code: finding the compiled version for a call, or making one."""
+"""A function under `jit`: finding the compiled version for a call, or making one.
+
+A call is compiled again when no version has its key (the arguments' shapes, dtypes and settings), when a
+variable that the function reads has changed (the guards), or when a Value that it reads has another shape or
+dtype, or has gained or lost its gradient (the state).
+"""
 
 import copy
 import functools
@@ -12,18 +17,20 @@ from types import MethodType
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from ..autograd import Value
 from ..autograd.base.convert import FLOATS, as_numbers
 from ..autograd.base.mode import mode
-from ..autograd.base.trees import flatten
+from ..autograd.base.trees import Structure, flatten
 from ..graph.guards.purity import Impure
-from .version import ARRAYS, Version, call_in_python
+from .calls import ARRAYS, call_in_python, needs_grad
+from .version import Version
 
 MOST_VERSIONS = 32
 MOST_BYTES = 2**28  # in the versions that are kept beside the two latest
 MOST_TRACES_IN_A_ROW = 8
-PLAIN = {np.ndarray, np.float64, float}
+PLAIN = {np.ndarray, np.float64, float}  # Arguments of these types need no flattening.
 
 
 class Compiled:
@@ -50,11 +57,15 @@ class Compiled:
         nesting = None
         if kwargs or not PLAIN.issuperset(map(type, args)):
             leaves, nesting = flatten((args, kwargs))
-        number = np.float32 if float in map(type, leaves) and _all_float32(leaves) else np.float64
-        items = [x if type(x) is np.ndarray and x.dtype in FLOATS else _prepared(x, number) for x in leaves]
-        key = (nesting, *[(x.shape, x.dtype) if type(x) is np.ndarray else _key(x) for x in items])
+        float_type = _float_type(leaves) if float in map(type, leaves) else np.float64
+        items, key = [], [nesting]
+        for x in leaves:
+            if type(x) is not ndarray or x.dtype not in FLOATS:
+                x = _prepared(x, float_type)
+            items.append(x)
+            key.append((x.shape, x.dtype) if type(x) is ndarray else _key(x))
         with self._lock:
-            version = self._cached(key) or self._traced(key, items, nesting)
+            version = self._cached(tuple(key)) or self._traced(tuple(key), items, nesting)
             if version:
                 return version(items)
         return call_in_python(f, items, nesting)
@@ -73,7 +84,7 @@ class Compiled:
                     return version
         return None
 
-    def _traced(self, key: Hashable, items: list[Any], nesting: Any) -> Version | None:
+    def _traced(self, key: Hashable, items: list[Any], nesting: Structure) -> Version | None:
         """A new version, or None if this call is for plain Python."""
         if key in self._python_only or self._is_backing_off():
             return None
@@ -81,7 +92,7 @@ class Compiled:
             version = Version(self.__wrapped__, key, items, nesting, jit=Compiled)
         except Exception as error:
             # A function may update its trainable arguments, or use their .grad, and only Python can.
-            if isinstance(error, Impure) or not any(isinstance(x, Value) and x.requires_grad for x in items):
+            if isinstance(error, Impure) or not any(map(needs_grad, items)):
                 raise
             self._python_only.add(key)
             return None
@@ -137,22 +148,24 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _prepared(x: Any, number: type) -> Any:
+def _prepared(x: Any, float_type: type) -> Any:
     """An argument as an array or Value to trace, or unchanged if it is a setting."""
     if type(x) is float:
-        return number(x)  # As in NumPy, it does not widen float32.
+        return float_type(x)
     if not isinstance(x, Value) and (isinstance(x, list | complex) or hasattr(x, "__array__")):
         array = as_numbers(x, "An argument of a compiled function")
         return array.astype(float) if array.dtype.kind == "f" and array.dtype not in FLOATS else array
     return x
 
 
-def _all_float32(arguments: Any) -> bool:
-    return {x.dtype.char for x in arguments if isinstance(x, ARRAYS)} & {"f", "d"} == {"f"}
+def _float_type(arguments: list[Any]) -> type:
+    """As in NumPy, a Python float does not widen float32."""
+    widths = {x.dtype.char for x in arguments if isinstance(x, ARRAYS)} & {"f", "d"}
+    return np.float32 if widths == {"f"} else np.float64
 
 
 def _key(x: Any) -> tuple[Any, ...]:
     if isinstance(x, ARRAYS):
-        return x.shape, x.dtype, type(x), isinstance(x, Value) and x.requires_grad
+        return x.shape, x.dtype, type(x), needs_grad(x)
     # Its version keeps an unhashable setting alive, and guards its contents.
     return type(x), x if isinstance(x, Hashable) else id(x)

@@ -27,7 +27,7 @@ from .loops.second_order import SecondOrderLoop, is_deterministic, is_small
 from .loss_info import SQUARED_ERRORS, Loss
 from .problem import Model, Problem
 from .progress import Progress
-from .stopping import BLOWN_UP_AT_THE_END, DivergenceError, Report, StopRules
+from .stopping import BLOWN_UP_AT_THE_END, DivergenceError, EpochReport, StopRules
 from .units import StandardUnits, StandardUnitsLoop, why_nothing_was_learned
 
 
@@ -208,7 +208,7 @@ class _Run:
         orders = np.tile(np.arange(self.loop.problem.train.rows), (count, 1))
         return self.shuffler.permuted(orders, axis=1, out=orders)
 
-    def _record(self, report: Report, kept: int) -> None:
+    def _record(self, report: EpochReport, kept: int) -> None:
         problem, history = self.loop.problem, self.history
         history.loss += report.loss[:kept].tolist()
         if problem.is_correct:

@@ -13,7 +13,7 @@ BLOWN_UP = 1e12  # times the first loss: no run comes back from that, though it 
 BLOWN_UP_AT_THE_END = 1e6  # with no epochs left to come back in
 
 
-class Report(NamedTuple):
+class EpochReport(NamedTuple):
     """What a loop says of the epochs that it ran. Each field has one number for each epoch."""
 
     loss: np.ndarray
@@ -63,7 +63,7 @@ class StopRules:
         sound = (abs(loss) < limit * max(abs(self.initial_loss), 1.0)) & (size < np.inf)  # False for NaN
         return sound ^ True  # "not", for a bool and for an array alike
 
-    def judge(self, report: Report, done: int) -> tuple[int, str]:
+    def judge(self, report: EpochReport, done: int) -> tuple[int, str]:
         """How many reported epochs to keep, after `done` earlier ones; and why to stop there."""
         count = len(report.loss)
         # One epoch, as from the eager loop, is judged ten times as fast in plain floats.

@@ -21,7 +21,7 @@ from ..autograd.value import leaf
 from .end_layers import end_layers
 from .loops.eager import EagerLoop, Order
 from .problem import Problem
-from .stopping import Report
+from .stopping import EpochReport
 
 Weights = tuple[np.ndarray, np.ndarray]  # a Linear's weight and bias
 
@@ -174,7 +174,7 @@ class StandardUnitsLoop(EagerLoop):
     def epochs_at_once(self) -> int:
         return self.loop.epochs_at_once()
 
-    def run(self, count: int, orders: Order) -> Report:
+    def run(self, count: int, orders: Order) -> EpochReport:
         with self.units.in_force():
             report = self.loop.run(count, orders)
         self.has_converged = self.loop.has_converged

@@ -22,7 +22,7 @@ class TraceError(TypeError):
             mode.trace.error = self  # The user's code may catch it, and the trace must fail all the same.
 
 
-class Trace(Protocol):
+class TraceProtocol(Protocol):
     """What the engine asks of a trace, which `graph/trace.py` implements and explains."""
 
     error: Exception | None
@@ -39,7 +39,7 @@ class Trace(Protocol):
 class Mode(threading.local):
     def __init__(self) -> None:
         self.grad_enabled = True  # False inside `no_grad()`
-        self.trace: Trace | None = None  # set while `jit`, `vmap` or an export traces a function
+        self.trace: TraceProtocol | None = None  # set while `jit`, `vmap` or an export traces a function
         self.scope: Scope | None = None  # the Modules that are being called, for drawings
         self.differentiating = False  # inside `grad` and its kin
         self.jit_disabled = False  # as inside `fit`, which needs the graph of every op

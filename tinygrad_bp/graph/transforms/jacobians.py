@@ -33,7 +33,6 @@ from ..nodes import Node
 from ..trace import trace
 from .batching import nan_safe_if_needed, run_batched
 
-FEW_SEEDS = 8  # Up to this many plain backward passes are quicker than tracing one.
 ELEMENTS_AT_ONCE = 2**17  # in one gradient: enough to hide Python's overhead, few enough to stay in the cache
 
 
@@ -95,12 +94,11 @@ def _reverse_mode(y: Value, inputs: list[Value], create_graph: bool) -> list[Ope
 
     if not y.size:
         return [np.zeros((0, *x.shape), x.dtype) for x in inputs]
-    if y.size > FEW_SEEDS or create_graph or mode.trace is not None:
-        with contextlib.suppress(TypeError):  # A user's rule may work on real arrays alone.
-            chunks = nan_safe_if_needed(mapped)
-            return [column[0] if len(column) == 1 else np.concatenate(column) for column in zip(*chunks)]
-    passes = [vjp(unit_seeds(i, 1)[0]) for i in range(y.size)]
-    return [np.concatenate([g[None] for g in column]) for column in zip(*passes)]
+    try:
+        chunks = nan_safe_if_needed(mapped)
+    except TypeError:  # A user's rule may work on real arrays alone.
+        chunks = [[g[None] for g in vjp(unit_seeds(i, 1)[0])] for i in range(y.size)]
+    return [column[0] if len(column) == 1 else np.concatenate(column) for column in zip(*chunks)]
 
 
 @np.errstate(all="ignore")

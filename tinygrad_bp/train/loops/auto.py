@@ -14,7 +14,7 @@ from ...graph.guards.watch import Watch
 from ..data import Table
 from ..history import History
 from ..problem import Problem, Score
-from ..stopping import Report
+from ..stopping import EpochReport
 from .compiled import CompiledLoop
 from .eager import EagerLoop, Order
 
@@ -46,7 +46,7 @@ class AutoLoop(EagerLoop):
     def epochs_at_once(self) -> int:
         return self.compiled.epochs_at_once() if self.compiled and self.compiled.whole_epochs else 1
 
-    def run(self, count: int, orders: Order) -> Report:
+    def run(self, count: int, orders: Order) -> EpochReport:
         if not (self.compiled.guards_hold() if self.compiled else all(x.hold() for x in self.guards)):
             self._start_over("the callback changes something that the step reads")
             self.had_effects.clear()

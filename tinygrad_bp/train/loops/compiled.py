@@ -23,7 +23,7 @@ from ...graph.nodes import Grad, Graph
 from ...graph.trace import trace
 from ..data import Table
 from ..problem import Problem, Score
-from ..stopping import Report
+from ..stopping import EpochReport
 from .eager import EagerLoop, Order, movement
 
 MOST_BLOCKS_MEASURED = 4  # in the "end" stage; a longer table is measured from Python, a block at a time
@@ -138,7 +138,7 @@ class CompiledLoop(EagerLoop):
         stages = {}
         for name, (graph, arguments, _) in self.traced.items():
             self._drop_gradients(graph)
-            outputs: list[Hashable] = list(Report._fields) if name == "end" else []
+            outputs: list[Hashable] = list(EpochReport._fields) if name == "end" else []
             stages[name] = stage = Stage.of(graph, list(arguments), outputs, slot_of)
             stage.logged = outputs
             if name != "end" and not self.has_one_batch:
@@ -192,7 +192,7 @@ class CompiledLoop(EagerLoop):
         most = MOST_ROWS_AT_ONCE // max(self.problem.train.rows, 16)
         return max(1, min(most, int(self.seconds_at_once / self.seconds_per_epoch)))
 
-    def run(self, count: int, orders: Order) -> Report:
+    def run(self, count: int, orders: Order) -> EpochReport:
         if not self.guards_hold():  # A callback has changed something that the step reads.
             self._recompile(self.nan_safe)
         report = self._run_machine(count, orders, 0, Score())
@@ -210,7 +210,7 @@ class CompiledLoop(EagerLoop):
         report = self._run_machine(1, None if order is None else order[None], steps_done, total)
         return None if report is None else Score(report.loss[0], report.correct[0])
 
-    def _run_machine(self, count: int, orders: Order, steps_done: int, total: Score) -> Report | None:
+    def _run_machine(self, count: int, orders: Order, steps_done: int, total: Score) -> EpochReport | None:
         """None, with nothing changed, if the data fail a runtime check. Python then has the words for it."""
         if self.problem.has_callback:  # It may have refilled the arrays.
             self._load_data()
@@ -218,7 +218,7 @@ class CompiledLoop(EagerLoop):
         for value, slot in self.reads.items():
             self.machine.slots[slot][...] = array_of(value)
         began = time.perf_counter()
-        report = Report(*self.machine.run(count, orders, steps_done).T)
+        report = EpochReport(*self.machine.run(count, orders, steps_done).T)
         self.seconds_per_epoch = (time.perf_counter() - began) / count
         failed = self.machine.failed_a_check()
         if not self.nan_safe and (failed or _turns_nan_at_once(report.size)):

@@ -9,7 +9,7 @@ from ...autograd.base.types import Operand
 from ...autograd.internals.storage import array_of
 from ..data import Table
 from ..problem import Problem, Score
-from ..stopping import Report
+from ..stopping import EpochReport
 
 MOST_STEPS_REPLAYED = 50_000
 
@@ -28,7 +28,7 @@ class EagerLoop:
         """How many epochs `run` should get. More than one means that it can be rewound and run again."""
         return 1
 
-    def run(self, count: int, orders: Order) -> Report:
+    def run(self, count: int, orders: Order) -> EpochReport:
         """Train for `count` epochs."""
         problem, params, rows = self.problem, self.problem.optimizer.params, []
         for i in range(count):
@@ -37,7 +37,7 @@ class EagerLoop:
             validation = self.score(problem.validation) if problem.validation else Score(np.nan)
             change, size = movement(before, [array_of(p) for p in params])
             rows.append((train.loss, validation.loss, change, size, train.correct, validation.correct))
-        return Report(*np.array(rows, float).T)
+        return EpochReport(*np.array(rows, float).T)
 
     def epoch(self, order: Order) -> Score:
         """One pass over the rows."""
