@@ -1,7 +1,11 @@
 """The engine: ops, the graph of Values, and the backward pass. It imports NumPy alone.
 
-Read `op.py`, `ops.py`, `value.py` and `backward.py`, in that order: they are all that a forward and a
-backward pass need. `array_ops.py` has more ops, and the folders have the rest:
+Read `op.py`, `ops.py`, `value.py` and `backward.py`, in that order. They hold the two passes:
+
+    a * b         → apply(ops.multiply, a, b) → op.forward → node
+    y.backward()  → propagate → input_grads → op.rules, and then each gradient is added to its `.grad`
+
+`array_ops.py` has more ops, and the folders have the details that those files call by name:
 
 - `base/`: types, converting data, and the current thread's mode
 - `numpy_api/`: the operators, methods and indexing that make a Value feel like an array

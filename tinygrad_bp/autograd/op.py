@@ -23,6 +23,7 @@ class Op:
     A rule is a vector-Jacobian product (VJP). It is called as `rule(g, y, *inputs, **options)`, where `g` is
     the gradient of the result `y`, and returns the gradient of its input. Write rules with arithmetic and
     `np.*` calls: the same rule then runs on arrays, on Values (higher derivatives) and under the compiler.
+    `jit` and the exports trace the forward too, so write it in the same way if it is to compile.
     Rules never undo broadcasting; the backward pass does. `None` marks an input with no derivative.
 
     >>> cube = Op("cube", lambda x: x**3, lambda g, y, x: g * 3 * x**2, slope="3·{x}²")
@@ -33,7 +34,7 @@ class Op:
     that contains `{g}` is the input's whole gradient, as in `"{g} @ {b}ᵀ"`. `{n}` counts the terms along
     `axis`. `kind` says which inputs an element of the result depends on:
 
-    - `"elementwise"`: those at the same position, after broadcasting
+    - `"elementwise"`, the default: those at the same position, after broadcasting
     - `"move"`: one; the op only copies elements, and its rules look at shapes alone
     - `"axis"`: those along the option `axis`
     - `"product"`: it is a sum of products of the inputs
@@ -71,6 +72,8 @@ class Op:
         self.with_rules = tuple(i for i, rule in enumerate(rules) if rule)
         self.without_rules = tuple(i for i, rule in enumerate(rules) if not rule)
         self.module: str = sys._getframe(1).f_globals.get("__name__", "__main__")
+        # Our own ops are trusted: their arrays are not copied, their forward must return a NumPy array or
+        # scalar, and `vmap` believes their `kind`. A user's are checked.
         self.built_in = self.module.startswith("tinygrad_bp.")
         if not self.built_in:
             user_ops.check_signatures(name, () if variadic else rules)

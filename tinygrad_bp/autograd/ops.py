@@ -2,6 +2,10 @@
 
 In a rule, `g` is the incoming gradient, `y` the op's result, and the rest are its inputs.
 Forwards use `operator` where they can: on scalars it is ten times as fast as a ufunc.
+
+To add an op, declare it here if it is elementwise, in `array_ops.py` with its `kind` if it is not, or in
+`functions/` if it stands for a NumPy function. That is enough: a forward made of other ops compiles and
+exports. A method for it, such as `x.tanh()`, is one more line in `numpy_api/methods.py`.
 """
 
 import operator
@@ -76,7 +80,7 @@ identity = Op("identity", lambda x: x, lambda g, y, x: g, formula="{x}", slope="
 # The backward pass gives every gradient its Value's dtype, so this rule has nothing to do.
 astype = Op("astype", lambda x, dtype: x.astype(dtype), lambda g, y, x, dtype: g, formula="{x}", slope="1")
 detach = Op("detach", lambda x: x, None)
-# A Value with other data in it, as it was before an update or will be after one. It is still that Value.
+# The forward gives `data`, and the gradient goes to `x`: a Value as it was before an update, or after one.
 with_data = Op("with_data", lambda x, data: data, lambda g, y, x, data: g, None, slope="1")
 # fmt: on
 

@@ -17,11 +17,12 @@ from .base.types import ArrayLike, Operand
 from .internals import pickling
 from .internals.in_place import InPlaceOperators
 from .internals.inputs import explain_shapes, stacked, unpack
-from .internals.nan_safe import gradients_of
+from .internals.nan_safe import propagate_nan_safe
 from .internals.storage import accumulate, array_of, snapshot_of
 from .internals.traversal import parents, why_detached
 from .op import Op
 
+NO_OPTIONS: dict[str, Any] = {}  # Options are never changed, so all Values without any can have this one.
 next_serial = itertools.count().__next__
 
 
@@ -40,7 +41,7 @@ def apply(op: Op, /, *inputs: Any, **options: Any) -> Any:
         tune_allocator(result, *args)
     if not mode.grad_enabled:
         is_float = type(result) is float64 or result.dtype.kind == "f"
-        return node(result, op, (), (), (), options, "no_grad()") if is_float else result
+        return node(result, op, detached_by="no_grad()") if is_float else result
     if True in needs_input_grad:
         return node(result, op, inputs, (result, *args), needs_input_grad, options)
     return constant(result, op, inputs, args, options)
@@ -48,11 +49,11 @@ def apply(op: Op, /, *inputs: Any, **options: Any) -> Any:
 
 def node(
     data: Operand,
-    op: Op | None,
-    inputs: tuple[Any, ...],
-    saved: tuple[Operand, ...],
-    needs_input_grad: tuple[bool, ...],
-    options: dict[str, Any],
+    op: Op | None = None,
+    inputs: tuple[Any, ...] = (),
+    saved: tuple[Operand, ...] = (),
+    needs_input_grad: tuple[bool, ...] = (),
+    options: dict[str, Any] = NO_OPTIONS,
     detached_by: str | None = None,
 ) -> Value:
     """A new node of the graph. `object.__new__` skips the checks that `Value(...)` makes on its data."""
@@ -67,13 +68,13 @@ def node(
     value.needs_input_grad = needs_input_grad
     value.options = options
     value.serial = next_serial()
-    value.origin = call_site(3)
+    value.origin = call_site(3)  # past this function, `apply` and the operator
     return value
 
 
 def leaf(array: Operand, requires_grad: bool) -> Value:
     """A Value with no inputs, around an array that nobody will write to. Nothing is copied or converted."""
-    value = node(array, None, (), (), (), {})
+    value = node(array)
     value.requires_grad = requires_grad
     return value
 
@@ -83,7 +84,7 @@ def constant(result: Operand, op: Op, inputs: tuple[Any, ...], args: list[Operan
     if result.dtype.kind != "f":
         return result
     if reason := why_detached(op, inputs):
-        return node(result, op, (), (), (), {}, reason)  # It lets go of the graph behind it.
+        return node(result, op, detached_by=reason)  # It lets go of the graph behind it.
     value = node(result, op, inputs, (result, *args), (), options)
     value.requires_grad = False
     return value
@@ -140,14 +141,18 @@ class Value(InPlaceOperators):
         return value if cls is Value else pickling.as_subclass(value, cls)
 
     def backward(self, seed: ArrayLike | None = None) -> None:
-        """Add to the `.grad` of every Value that this one depends on. An array needs its own, `seed`."""
+        """Add to the `.grad` of every Value that this one depends on, computed ones included.
+
+        For an array, pass `seed`, the gradient of this Value itself (PyTorch's `gradient=`). The graph is
+        kept, so a second call adds again.
+        """
         if not self.requires_grad:
             why = f"comes from {self.detached_by}" if self.detached_by else "is made of constants"
             raise ValueError(
                 f"backward() has no gradient to find: this Value {why}. "
                 "Compute it from Values that have requires_grad=True, outside no_grad()."
             )
-        accumulate(gradients_of(self, seed_for(self, seed)))
+        accumulate(propagate_nan_safe(self, seed_for(self, seed)))
 
     @property
     def source(self) -> tuple[str, int]:

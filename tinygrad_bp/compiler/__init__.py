@@ -1,6 +1,6 @@
-"""`bp.jit`: compile a traced graph to machine code with LLVM, and run it. This package knows ops, not layers.
+"""Compiling a traced graph to machine code with LLVM, and running it. This package knows ops, not layers.
 
-From a call to running code:
+From a call of `bp.jit(f)` to running code:
 
 1. `function.py` looks for a compiled version that fits the call. If none does, `version.py` traces one.
    `calls.py` flattens the arguments and results, and `state.py` moves the weights in and out.
@@ -11,5 +11,6 @@ From a call to running code:
 5. `machine.py` has LLVM compile the IR, allocates the memory, and calls the code. Long kernels run in
    parallel, through `threads.py`, on as many cores as `cores.py` finds.
 
+`fit` does not use `jit`: it enters at step 2, from `train/loops/compiled.py`, and runs an `EpochMachine`.
 `backward.py` differentiates a compiled call. `payoff.py` estimates whether compiling is worth its time.
 """

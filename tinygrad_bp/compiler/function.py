@@ -30,7 +30,7 @@ from .version import Version
 MOST_VERSIONS = 32
 MOST_BYTES = 2**28  # in the versions that are kept beside the two latest
 MOST_TRACES_IN_A_ROW = 8
-PLAIN = {np.ndarray, np.float64, float}  # Arguments of these types need no flattening.
+PLAIN_ARGUMENT_TYPES = {np.ndarray, np.float64, float}  # These need no flattening.
 
 
 class Compiled:
@@ -55,9 +55,10 @@ class Compiled:
             return f(*args, **kwargs)
         leaves: Any = args
         nesting = None
-        if kwargs or not PLAIN.issuperset(map(type, args)):
+        if kwargs or not PLAIN_ARGUMENT_TYPES.issuperset(map(type, args)):
             leaves, nesting = flatten((args, kwargs))
         float_type = _float_type(leaves) if float in map(type, leaves) else np.float64
+        # The key has the nesting, then the shape and dtype of each array, or the value of each setting.
         items, key = [], [nesting]
         for x in leaves:
             if type(x) is not ndarray or x.dtype not in FLOATS:
@@ -65,7 +66,7 @@ class Compiled:
             items.append(x)
             key.append((x.shape, x.dtype) if type(x) is ndarray else _key(x))
         with self._lock:
-            version = self._cached(tuple(key)) or self._traced(tuple(key), items, nesting)
+            version = self._cached(tuple(key)) or self._compile_new(tuple(key), items, nesting)
             if version:
                 return version(items)
         return call_in_python(f, items, nesting)
@@ -84,14 +85,14 @@ class Compiled:
                     return version
         return None
 
-    def _traced(self, key: Hashable, items: list[Any], nesting: Structure) -> Version | None:
+    def _compile_new(self, key: Hashable, items: list[Any], nesting: Structure) -> Version | None:
         """A new version, or None if this call is for plain Python."""
         if key in self._python_only or self._is_backing_off():
             return None
         try:
             version = Version(self.__wrapped__, key, items, nesting, jit=Compiled)
         except Exception as error:
-            # A function may update its trainable arguments, or use their .grad, and only Python can.
+            # With a trainable argument, Python does what a trace cannot, such as updating that argument.
             if isinstance(error, Impure) or not any(map(needs_grad, items)):
                 raise
             self._python_only.add(key)
@@ -105,9 +106,10 @@ class Compiled:
         if self._misses_in_a_row == MOST_TRACES_IN_A_ROW:
             variable = f"`{self._last_change}`" if self._last_change else "a variable that it reads"
             warnings.warn(
-                f"{self!r} had to be traced for {MOST_TRACES_IN_A_ROW} calls in a row, so it now runs as "
-                f"plain Python. An integer argument, a shape or {variable} changes before every "
-                "call. Pass a number that varies as a float or an array, or keep it in a Value.",
+                f"{self!r} had to be traced for {MOST_TRACES_IN_A_ROW} calls in a row, so for a while "
+                f"such calls run as plain Python. An integer argument, a shape or {variable} "
+                "changes before every call. Pass a number that varies as a float or an array, or keep it "
+                "in a Value.",
                 RuntimeWarning,
                 stacklevel=3,
             )

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..autograd import Op, Value
-from ..autograd.base.mode import rules_out, runtime_check
+from ..autograd.base.mode import assume_false, runtime_check
 from ..autograd.base.types import Operand
 from ..autograd.internals.storage import grad_of
 from ..autograd.value import leaf
@@ -59,7 +59,7 @@ class Interpreter:
                 raise ValueError("A label, index or weight is out of range.")
         for node in graph.nan_checks:
             found = results[slots[node]]
-            if not rules_out(found if isinstance(found, Tracer) else found.any()):
+            if not assume_false(found if isinstance(found, Tracer) else found.any()):
                 raise NaNInGradient
         return [results[slots[node]] for node in graph.outputs]
 

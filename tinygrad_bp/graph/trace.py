@@ -221,7 +221,7 @@ class Trace:
     def add_check(self, condition: Tracer) -> None:
         self.runtime_checks.append(self.node_for(condition))
 
-    def rules_out(self, found_nan: Tracer) -> bool:
+    def assume_false(self, found_nan: Tracer) -> bool:
         """Whether to assume that the condition is false, which the graph then checks at each run."""
         if not self.nan_safe:
             self.nan_checks.append(self.node_for(found_nan))

@@ -20,10 +20,13 @@ def jit(f: Any) -> Any:
     gradient = jit(grad(lambda x: np.tanh(x).sum()))
     ```
 
-    `f` is traced, and again only for new shapes or dtypes, or when a variable that it reads has changed.
-    Integers, text and other objects are settings: each new one is traced anew. The Values that it closes
-    over are read at every call, and those that it sets are updated, so it may be a whole training step.
-    It may not branch on its numbers, change other Python state, or read a clock, a file or random numbers.
+    Arrays and floats are inputs. Integers, text and other objects are settings. `f` is traced again for each
+    new setting, for arguments of a new shape, dtype, type or nesting, and when a variable that it reads has
+    changed. The Values that it closes over, an optimiser's rates among them, are read at every call, and
+    those that it sets are updated, so it may be a whole training step.
+
+    It may not change other Python state, or read a clock, a file or random numbers. Nor may it branch on its
+    numbers, unless an argument is a Value that needs a gradient: what cannot be traced then runs in Python.
 
     A result that wants a gradient comes as a Value. All others are arrays, as is everything from a step
     that calls `backward()` itself, or under `no_grad()`. Needs the `fast` extra.

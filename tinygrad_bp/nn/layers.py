@@ -1,10 +1,10 @@
 """The basic layers, and the containers that put layers together.
 
-To add a layer, subclass `Module` as `Linear` does:
+To add a layer, subclass `Module`; or `Activation`, for one that applies a single op to each element.
 
 1. In `__init__`, check the arguments and keep each parameter as a Value. Draw from `generator(rng)`.
-2. In `forward`, convert the input with `as_input`, and compute with operators and `np.*` functions.
-   Gradients, compiling and exporting follow from those.
+2. In `forward`, convert the input by `as_input(x, like=self.weight)`, which keeps float32 so, and compute
+   with operators and `np.*` functions. Gradients, compiling and exporting follow from those.
 3. List it in `nn/__init__.py` and `docs/api.md`. Pickles and model files then name its module, its class and
    its attributes, so those must not change after a release.
 """
@@ -136,7 +136,7 @@ class Rescale(Module):
 
 
 class Activation(Module):
-    """A layer that applies one op to each element."""
+    """A layer that applies one op to each element. `diagnose` checks those in its `CHECKED_ACTIVATIONS`."""
 
     op: Op
 
@@ -297,7 +297,7 @@ def _nguyen_widrow_for_sigmoid(inputs: int, outputs: int, rng: "np.random.Genera
 
 
 # For each of MLP's activations, its layer and the initialiser of the Linear before it.
-ACTIVATIONS: dict[str, tuple[type[Activation], Initialiser]] = {
+MLP_ACTIVATIONS: dict[str, tuple[type[Activation], Initialiser]] = {
     "tanh": (Tanh, nguyen_widrow),
     "sigmoid": (Sigmoid, _nguyen_widrow_for_sigmoid),
     "relu": (ReLU, he),
@@ -326,9 +326,11 @@ class MLP(Sequential):
             raise ValueError(
                 f"MLP needs a list of sizes from input to output, like [1, 5, 1], not {sizes!r}."
             )
-        if activation not in ACTIVATIONS:
-            raise ValueError(f"MLP has no activation {activation!r}. Choose from {', '.join(ACTIVATIONS)}.")
-        layer_class, hidden_init = ACTIVATIONS[activation]
+        if activation not in MLP_ACTIVATIONS:
+            raise ValueError(
+                f"MLP has no activation {activation!r}. Choose from {', '.join(MLP_ACTIVATIONS)}."
+            )
+        layer_class, hidden_init = MLP_ACTIVATIONS[activation]
         rng = generator(rng)
         layers: list[Module] = []
         for inputs, outputs in pairwise(sizes[:-1]):

@@ -20,7 +20,7 @@ import numpy as np
 
 from ..autograd import Value, array_ops, ops
 from ..autograd.base.types import Operand
-from ..autograd.internals.nan_safe import gradients_of
+from ..autograd.internals.nan_safe import propagate_nan_safe
 from ..autograd.internals.storage import array_of
 from ..autograd.internals.traversal import ancestors, inputs_needing_grad, parents
 from ..autograd.value import leaf, seed_for
@@ -43,7 +43,7 @@ def refuse_probabilities(
     root = loss(output)
     if not root.requires_grad:
         return
-    nodes, gradients = ancestors(root), gradients_of(root, seed_for(root))
+    nodes, gradients = ancestors(root), propagate_nan_safe(root, seed_for(root))
     # The full search is slow, so first try just the few nodes that could be probabilities.
     if not classifications(nodes, {x: g for x, g in gradients.items() if in_unit_range(_result(x))}):
         return
@@ -210,7 +210,7 @@ def adds_up_to_one(node: Value, terms: Operand, derivatives: Operand, axis: tupl
         return False
 
     def largest_gradient(coefficients: np.ndarray) -> float:
-        gradients = gradients_of(node, (coefficients * derivatives).astype(node.dtype))
+        gradients = propagate_nan_safe(node, (coefficients * derivatives).astype(node.dtype))
         return max(abs(g).max(initial=0) for x, g in gradients.items() if not x.inputs)
 
     # Rounding leaves some gradient, so compare it with that of an unevenly weighted sum.

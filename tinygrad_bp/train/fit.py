@@ -68,7 +68,8 @@ def fit(
         shuffle: Take the rows in a new random order each epoch.
         validation: `(X, Y)`, or the fraction of rows to hold out. Training stops after `patience` epochs
             without a new lowest validation loss, and the model keeps the weights that gave the lowest.
-        compile: Run as machine code: True, False, or "auto" for when it is safe and pays.
+        compile: Run as machine code: True, False, or "auto" for when it is safe and pays; see
+            `history.compile_reason`. Levenberg-Marquardt is never compiled, so True makes Adam the default.
         progress: Show a bar: True, False, or "auto" for long runs in a terminal or notebook.
         sample_weight: How much each row counts.
         min_change: Stop once an epoch moves the weights by less than this fraction of their length.

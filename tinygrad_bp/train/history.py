@@ -33,8 +33,9 @@ class History:
     goal: float | None = None
     optimizer: str = ""
     compiled: bool = False
-    """Whether the loop ran as machine code."""
+    """Whether the loop was running as machine code when training ended."""
     compile_reason: str = ""
+    """Why it was, or was not."""
     effective_parameters: float | None = None
     """Under Bayesian regularisation, how many parameters the data pin down."""
     learned_nothing: str = ""

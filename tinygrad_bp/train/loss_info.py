@@ -13,7 +13,7 @@ import numpy as np
 
 from ..autograd import Value
 from ..autograd.base.types import Operand, Shape
-from ..autograd.internals.nan_safe import gradients_of
+from ..autograd.internals.nan_safe import propagate_nan_safe
 from ..autograd.internals.storage import array_of
 from ..autograd.internals.traversal import ancestors
 from ..autograd.value import leaf, seed_for
@@ -81,7 +81,7 @@ class Loss:
         errors = (1 + abs(y).max()) * (2 + np.sin(steps)) * (1 - 2 * (steps % 2))
         p = leaf((y + errors).reshape(np.shape(prediction)), True)
         loss = self(p, table)
-        grads = gradients_of(loss, seed_for(loss)) if loss.requires_grad else {}
+        grads = propagate_nan_safe(loss, seed_for(loss)) if loss.requires_grad else {}
         ops = [node.op for node in grads if node.op]
         if p not in grads or not all(op.name in ALGEBRAIC_OPS or op.kind == "move" for op in ops):
             return None
@@ -133,7 +133,7 @@ class Loss:
     def _largest_gradient(self, prediction: Operand, table: Table) -> float:
         p = leaf(prediction.astype(float), True)
         loss = self(p, table)
-        grads = gradients_of(loss, seed_for(loss)) if loss.requires_grad else {}
+        grads = propagate_nan_safe(loss, seed_for(loss)) if loss.requires_grad else {}
         return float(np.max(abs(grads.get(p, 0.0))))
 
 

@@ -62,7 +62,7 @@ def recorded_uses(op):
         if any(isinstance(x, Value) for x in inputs):
             node = apply(op, *inputs, **options)
             if isinstance(node, Value) and node.inputs:
-                yield node, {f"x{slot}": np.asarray(x) for slot, x in enumerate(node.saved[1:])}
+                yield node, {f"x{argnum}": np.asarray(x) for argnum, x in enumerate(node.saved[1:])}
 
 
 def assert_agrees(found, expected, formula):
@@ -82,8 +82,8 @@ def test_printed_formulas_give_what_the_op_and_its_rules_do(op):
             formula = text.formula(node, list(arrays))
             assert_agrees(evaluated(formula, axis, **arrays), y, formula)
         g = np.random.default_rng(1).normal(size=y.shape)
-        for slot, sent in enumerate(contributions(node, g.astype(y.dtype)[()])):
-            if sent is None or not (printed := text.contribution(node, slot, "y", list(arrays))):
+        for argnum, sent in enumerate(contributions(node, g.astype(y.dtype)[()])):
+            if sent is None or not (printed := text.contribution(node, argnum, "y", list(arrays))):
                 continue
             formula, note = printed[0], "".join(printed[1:])
             lined_up = {"grad": g, "y": y}

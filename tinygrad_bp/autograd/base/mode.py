@@ -33,7 +33,7 @@ class TraceProtocol(Protocol):
     def storage_of(self, value: Any) -> Any: ...
     def still_has(self, value: Any, array: Operand) -> bool: ...
     def add_check(self, condition: Operand) -> None: ...
-    def rules_out(self, rare_case: Operand) -> bool: ...
+    def assume_false(self, condition: Operand) -> bool: ...
 
 
 class Mode(threading.local):
@@ -74,8 +74,12 @@ def runtime_check(condition: Operand) -> bool:
     return bool(condition.all())
 
 
-def rules_out(rare_case: Operand) -> bool:
-    """Whether a case that needs a slower way, such as a NaN in a gradient, can be passed over."""
-    if mode.trace is not None and isinstance(rare_case, TracerBase):
-        return mode.trace.rules_out(rare_case)
-    return not rare_case
+def assume_false(condition: Operand) -> bool:
+    """Whether a rare condition, such as a NaN in a gradient, may be taken as false.
+
+    A trace cannot know, so it says yes and records a check. If that ever fails, the function is traced again
+    with `nan_safe`, and then the answer is no.
+    """
+    if mode.trace is not None and isinstance(condition, TracerBase):
+        return mode.trace.assume_false(condition)
+    return not condition

@@ -12,7 +12,7 @@ import numpy as np
 from .. import ops
 from ..array_ops import with_axes
 from ..backward import Node
-from ..base.mode import mode, rules_out
+from ..base.mode import assume_false, mode
 from ..base.types import Operand
 from ..internals.storage import array_of
 from ..op import Op
@@ -42,7 +42,7 @@ def curvatures(gradients: Gradients, gradients_of: Callable[[Node], Gradients]) 
         is_cone = node.op in HALF_SQUARES and node.needs_input_grad and getattr(g, "requires_grad", False)
         if is_cone and HALF_SQUARES[node.op](*node.saved[1:], **node.options):
             at_tip = (node.saved[0] == 0) & (array_of(g) == 0)
-            if not rules_out(at_tip.any()):
+            if not assume_false(at_tip.any()):
                 tips[node] = at_tip.astype(g.dtype)
     if not tips:
         return {}

@@ -11,14 +11,14 @@ from numpy import ndarray
 
 from ..array_ops import SparseGrad, with_axes
 from ..backward import InputGrads, Node, input_grads, like_input, propagate
-from ..base.mode import mode, rules_out
+from ..base.mode import assume_false, mode
 from ..base.types import Operand
 from ..ops import relu
 from .storage import array_of
 
 
-def gradients_of(root: Node, seed: Operand) -> dict[Node, Operand]:
-    """`propagate`, under the convention."""
+def propagate_nan_safe(root: Node, seed: Operand) -> dict[Node, Operand]:
+    """`propagate`; and if a NaN appears, once more with 0 × NaN and 0 × inf taken as 0."""
     grads = propagate(root, seed)
     # A compiled function does not keep its inner gradients, so it looks at the leaves' alone.
     visible = grads.values() if mode.trace is None else [grads[x] for x in grads if not x.needs_input_grad]
@@ -29,7 +29,7 @@ def any_nan(grads: Iterable[Operand]) -> bool:
     """Whether a backward pass that gave these gradients must be run again."""
     if mode.trace is None:
         return any(map(has_nan, grads))
-    return not all(rules_out(has_nan(g)) for g in grads)
+    return not all(assume_false(has_nan(g)) for g in grads)
 
 
 def has_nan(x: Operand) -> Operand:

@@ -46,7 +46,7 @@ def _traced(watch: Watch, make: Callable[[], Graph], name: str) -> Graph:
             if (numbers := evaluated(space.get(key))) is not None:
                 space[key], stored = numbers, key
     if stored:
-        raise _refusal(name, watch.on(stored, f"changes `{stored}`"))
+        raise _refusal(name, watch.at_line_of(stored, f"changes `{stored}`"))
     return graph
 
 

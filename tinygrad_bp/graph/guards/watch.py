@@ -64,20 +64,23 @@ class Watch:
             sys.setprofile(hook)
             try:
                 result = function() if self._is_seeing() else _at_a_debuggers_prompt(function)
-            finally:  # cProfile's own hook is written in C, and only it can put that back.
-                profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)
+            finally:
+                if hasattr(profiler, "enable"):  # cProfile's hook is written in C, and only it can set that.
+                    profiler.enable()
+                else:
+                    sys.setprofile(profiler)
                 if was_collecting:
                     gc.enable()
         for item, name, then in self.guards.positions:
             if position(item) != then:
-                self.effects.append(self.on(name, DRAWS if is_random(item) else f"advances `{name}`"))
-        self.effects += [self.on(name, f"changes `{name}`") for name in self.guards.changes()]
+                self.effects.append(self.at_line_of(name, DRAWS if is_random(item) else f"advances `{name}`"))
+        self.effects += [self.at_line_of(name, f"changes `{name}`") for name in self.guards.changes()]
         return result
 
     def _is_seeing(self) -> bool:
         return bool(self._our_code)  # This very call is one for the hook to see.
 
-    def on(self, name: str, what: str) -> str:
+    def at_line_of(self, name: str, what: str) -> str:
         """`what`, with the user's line that sets this variable, or else the last one that names it."""
         uses = [
             (step.opname.startswith("STORE"), code.co_filename, step.positions and step.positions.lineno)
@@ -121,9 +124,8 @@ class Watch:
             elif "random" in names.attributes:
                 self.guards.add_globals(vars(np.random), ["rand"], ())
         if names.are_computed:
-            self.guards.open(
-                [*frame.f_locals.values(), *map(space.get, names.globals if frame is user else ())]
-            )
+            named = map(space.get, names.globals) if frame is user else ()
+            self.guards.open([*frame.f_locals.values(), *named])
 
     def _see_builtin(self, function: Any, place: tuple[str, int]) -> None:
         kind = function.__self__ if isinstance(function.__self__, type) else type(function.__self__)
@@ -166,10 +168,8 @@ def _user_behind(frame: Any) -> FrameType | None:
     """The user's frame for which this one runs; None if it is a library that is working for us."""
     while frame:
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
-        only_named_so = module.partition(".")[0] in sys.stdlib_module_names and not file.startswith(
-            STANDARD_LIBRARY
-        )
-        if author_of(module) != LIBRARY or only_named_so:
+        has_standard_name = module.partition(".")[0] in sys.stdlib_module_names  # as a user's `code.py` has
+        if author_of(module) != LIBRARY or (has_standard_name and not file.startswith(STANDARD_LIBRARY)):
             return None if is_ours(module) else frame
         frame = frame.f_back
     return None
@@ -178,9 +178,8 @@ def _user_behind(frame: Any) -> FrameType | None:
 def _is_output(frame: FrameType, builtin: Any) -> bool:
     streams, code = (sys.stdout, sys.stderr), frame.f_code
     if builtin is not None:
-        return builtin.__name__ in ("print", "warn", "breakpoint") or any(
-            builtin.__self__ is x for x in streams
-        )
+        is_method_of_a_stream = any(builtin.__self__ is x for x in streams)
+        return is_method_of_a_stream or builtin.__name__ in ("print", "warn", "breakpoint")
     if code.co_name in ("write", "flush"):  # A notebook's streams are written in Python.
         return any(getattr(getattr(x, code.co_name, None), "__code__", None) is code for x in streams)
     return (frame.f_globals.get("__name__"), code.co_name) == ("logging", "_log")

@@ -156,24 +156,15 @@ class CompiledLoop(EagerLoop):
         self._load_data()
 
     def _drop_gradients(self, graph: Graph) -> None:
-        """Nothing reads a step's gradients afterwards, unless a callback does."""
+        """Nothing reads a step's gradients afterwards, unless a callback does. Nor may the next step."""
         params = set(self.problem.optimizer.params)
         if any(state.value in params for state in graph.none_grads if state in graph.assigned):
             raise TraceError("The optimiser keeps gradients from one step to the next. Pass compile=False.")
         shown = params if self.problem.has_callback else set()
-        graph.assigned = {
-            state: x
-            for state, x in graph.assigned.items()
-            if not isinstance(state, Grad) or state.value in shown
-        }
-        # A NaN that goes on into the weights shows in the report, and needs no check of its own.
-        spoil_weights = {node for state, node in graph.assigned.items() if state in params}
-        for node in reversed(graph.steps):
-            if node in spoil_weights and node.op in OPS_THAT_PASS_NAN_ON:
-                spoil_weights.update(node.inputs)
-        graph.nan_checks = [
-            x for x in graph.nan_checks if not (x.op is ops.not_equal and x.inputs[0] in spoil_weights)
-        ]
+        for state in list(graph.assigned):
+            if isinstance(state, Grad) and state.value not in shown:
+                del graph.assigned[state]
+        _drop_needless_nan_checks(graph, params)
         if any(isinstance(state, Grad) for state in graph.pruned().captured):
             raise TraceError("The step reads a .grad that is left from before it. Pass compile=False.")
 
@@ -211,7 +202,7 @@ class CompiledLoop(EagerLoop):
         return None if report is None else Score(report.loss[0], report.correct[0])
 
     def _run_machine(self, count: int, orders: Order, steps_done: int, total: Score) -> EpochReport | None:
-        """None, with nothing changed, if the data fail a runtime check. Python then has the words for it."""
+        """None, with nothing changed, if the data fail a runtime check. An eager run then says why."""
         if self.problem.has_callback:  # It may have refilled the arrays.
             self._load_data()
         self._start_epoch(total)
@@ -239,6 +230,17 @@ class CompiledLoop(EagerLoop):
         for stage in self.traced.values():
             for slot, column in stage.arguments.items():
                 self.machine.slots[slot][...] = column
+
+
+def _drop_needless_nan_checks(graph: Graph, params: set[Value]) -> None:
+    """A NaN that goes on into the weights shows in the report, and needs no check of its own."""
+    reach_weights = {node for state, node in graph.assigned.items() if state in params}
+    for node in reversed(graph.steps):
+        if node in reach_weights and node.op in OPS_THAT_PASS_NAN_ON:
+            reach_weights.update(node.inputs)
+    graph.nan_checks = [
+        x for x in graph.nan_checks if not (x.op is ops.not_equal and x.inputs[0] in reach_weights)
+    ]
 
 
 def _variable(number: float) -> Value:

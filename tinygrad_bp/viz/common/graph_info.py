@@ -13,7 +13,7 @@ import numpy as np
 from ...autograd import Value
 from ...autograd.base.mode import Scope
 from ...autograd.base.types import Operand
-from ...autograd.internals.nan_safe import contributions, gradients_of
+from ...autograd.internals.nan_safe import contributions, propagate_nan_safe
 from ...autograd.internals.storage import array_of
 from ...autograd.internals.traversal import ancestors
 from ...nn import Module
@@ -77,16 +77,16 @@ class GraphInfo:
 
     @cached_property
     def gradients(self) -> dict[Value, Operand]:
-        return gradients_of(self.root, self.seed) if self.root.requires_grad else {}
+        return propagate_nan_safe(self.root, self.seed) if self.root.requires_grad else {}
 
     @cached_property
     def uses(self) -> dict[Value, list[Edge]]:
-        """For each node, the nodes that take it as an input, and in which slot."""
+        """For each node, the nodes that take it as an input, and in which argnum."""
         uses = defaultdict(list)
         for node in self.nodes:
-            for slot, x in enumerate(node.inputs):
+            for argnum, x in enumerate(node.inputs):
                 if isinstance(x, Value):
-                    uses[x].append((node, slot))
+                    uses[x].append((node, argnum))
         return uses
 
     @cached_property
@@ -175,14 +175,14 @@ class GraphInfo:
         """The numbers as the forward pass saw them: weights may have been stepped since."""
         if node.inputs:
             return node.saved[0]
-        return next((user.saved[slot + 1] for user, slot in self.uses.get(node, ())), array_of(node))
+        return next((user.saved[argnum + 1] for user, argnum in self.uses.get(node, ())), array_of(node))
 
-    def operand(self, node: Value, slot: int) -> str:
+    def operand(self, node: Value, argnum: int) -> str:
         """What to call one of a node's inputs, which may be a plain constant."""
-        x = node.inputs[slot]
+        x = node.inputs[argnum]
         if isinstance(x, Value):
             return text.shortened(self.name(x))
-        if is_loss(node) and slot == 1:
+        if is_loss(node) and argnum == 1:
             return "target"
         if is_loss(node) and isinstance(x, float) and 0 < x < 1 and 1 / round(1 / x) == x:
             return f"(1/{round(1 / x)})"  # the factor of a mean
@@ -190,11 +190,11 @@ class GraphInfo:
             return "mask"
         if np.size(x) == 1:
             return text.term(x)
-        return "data" if slot == 0 and node.scope else "array"
+        return "data" if argnum == 0 and node.scope else "array"
 
     def operands(self, node: Value) -> list[str]:
         listed = text.LISTED + 1 if node.op and node.op.variadic else None
-        return [self.operand(node, slot) for slot in range(len(node.inputs[:listed]))]
+        return [self.operand(node, argnum) for argnum in range(len(node.inputs[:listed]))]
 
     def formula(self, node: Value) -> str:
         if node.detached_by:
@@ -202,7 +202,7 @@ class GraphInfo:
         return text.formula(node, self.operands(node)) if node.inputs else ""
 
     def chain_steps(self, node: Value) -> dict[int, ChainStep]:
-        """The chain rule at `node`, for each slot that is sent a gradient."""
+        """The chain rule at `node`, for each argnum that is sent a gradient."""
         if node not in self._chain_steps:
             self._chain_steps[node] = self._chain_rule(node, self.gradients.get(node))
         return self._chain_steps[node]
@@ -213,14 +213,14 @@ class GraphInfo:
         slopes = contributions(node, np.ones_like(g)[()]) if g.size == 1 else None
         name, operands = text.shortened(self.name(node)), self.operands(node)
         return {
-            slot: ChainStep(
+            argnum: ChainStep(
                 g,
-                slopes[slot] if slopes and contribution.size == 1 else None,
+                slopes[argnum] if slopes and contribution.size == 1 else None,
                 contribution,
-                text.slope(node, slot, name, operands),
-                text.contribution(node, slot, name, operands),
+                text.slope(node, argnum, name, operands),
+                text.contribution(node, argnum, name, operands),
             )
-            for slot, contribution in enumerate(contributions(node, g))
+            for argnum, contribution in enumerate(contributions(node, g))
             if contribution is not None
         }
 

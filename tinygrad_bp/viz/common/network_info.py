@@ -17,7 +17,7 @@ from ...nn.logits import Classification, classifications, unmoved
 from .graph_info import GraphInfo
 from .nodes import is_loss, is_trainable_leaf, op_of
 
-ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu)
+CHECKED_ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu)
 
 
 @dataclass(eq=False)
@@ -25,30 +25,32 @@ class WeightLayer:
     """A product of weights and a layer's input."""
 
     node: Value
-    slot: int  # of the weights; the input has the other of the first two
+    argnum: int  # of the weights; the input has the other of the first two
     sums: Value  # the product with its bias added
 
     @property
     def weights(self) -> Value:
-        return unmoved(self.node.inputs[self.slot])
+        return unmoved(self.node.inputs[self.argnum])
 
     @property
     def input(self) -> Operand:
-        return self.node.inputs[1 - self.slot]
+        return self.node.inputs[1 - self.argnum]
 
     @cached_property
     def unit_axes(self) -> tuple[int, int] | None:
         """The axis along which the units lie, in the weights as given and in the result."""
         node = self.node
         # Ones for the two factors, and zeros for a bias.
-        operands = [np.full(np.shape(x), 1.0 if slot < 2 else 0.0) for slot, x in enumerate(node.saved[1:])]
-        shape = operands[self.slot].shape
+        operands = [
+            np.full(np.shape(x), 1.0 if argnum < 2 else 0.0) for argnum, x in enumerate(node.saved[1:])
+        ]
+        shape = operands[self.argnum].shape
         for axis, units in enumerate(shape):
             if units <= 1 or not node.size:
                 continue
             # If all weights but one unit's are zero, so is all but one slice of the result.
-            operands[self.slot] = np.zeros(shape)
-            np.moveaxis(operands[self.slot], axis, 0)[0] = 1
+            operands[self.argnum] = np.zeros(shape)
+            np.moveaxis(operands[self.argnum], axis, 0)[0] = 1
             nonzero = np.asarray(op_of(node).forward(*operands, **node.options)) != 0
             for result_axis, n in enumerate(nonzero.shape):
                 if n == units and not np.moveaxis(nonzero, result_axis, 0)[1:].any():
@@ -74,9 +76,9 @@ class NetworkInfo(GraphInfo):
         found = {}
         for node in self.products:
             sums, bias = self._with_bias(node)
-            slot = self._slot_of_weights(node, bias)
-            if slot is not None and node in self.gradients:
-                found[node] = WeightLayer(node, slot, sums)
+            argnum = self._slot_of_weights(node, bias)
+            if argnum is not None and node in self.gradients:
+                found[node] = WeightLayer(node, argnum, sums)
         return found
 
     def _with_bias(self, product: Value) -> tuple[Value, Value | None]:
@@ -94,15 +96,15 @@ class NetworkInfo(GraphInfo):
         factors = [
             unmoved(x) if needed else None for x, needed in zip(node.inputs[:2], node.needs_input_grad)
         ]
-        slots = [slot for slot, x in enumerate(factors) if is_trainable_leaf(x)]
+        argnums = [argnum for argnum, x in enumerate(factors) if is_trainable_leaf(x)]
         if node.op is array_ops.linear:
-            return 1 if 1 in slots else None
-        if len(slots) < 2:
-            return slots[0] if slots else None
+            return 1 if 1 in argnums else None
+        if len(argnums) < 2:
+            return argnums[0] if argnums else None
         if factors[0] is factors[1]:
             return None
         # The data is a Value too. Rows are samples, unless a Module or a column of biases says otherwise.
-        if in_module := [slot for slot in slots if id(factors[slot]) in self.module_paths]:
+        if in_module := [argnum for argnum in argnums if id(factors[argnum]) in self.module_paths]:
             return in_module[-1]
         has_column_bias = bias is not None and bias.size > 1 and bias.shape[-1] == 1
         is_matrix_times_vector = node.inputs[0].ndim > 1 and node.inputs[1].ndim == 1
@@ -171,10 +173,12 @@ class NetworkInfo(GraphInfo):
 
     @property
     def has_learned(self) -> bool:
+        """Whether the loss is well below that of the same outputs in a shuffled order."""
         return self._relative_loss < 0.6
 
     @property
     def fits_closely(self) -> bool:
+        """Whether it is far below that."""
         return self._relative_loss < 0.1
 
     def source_layer(self, node: Value) -> WeightLayer | None:
@@ -190,7 +194,7 @@ class NetworkInfo(GraphInfo):
 
     @cached_property
     def activation_layers(self) -> list[list[Value]]:
-        return self.by_depth([node for node in self.nodes if node.op in ACTIVATIONS])
+        return self.by_depth([node for node in self.nodes if node.op in CHECKED_ACTIVATIONS])
 
     def by_depth(self, chosen: list[Value]) -> list[list[Value]]:
         """Nodes as layers, by how many of them lie before each. A scalar network has one node per neuron."""

@@ -7,7 +7,7 @@ from ...autograd.base.mode import Scope
 from ...autograd.base.types import Operand
 from ...nn.logits import unmoved
 
-Edge = tuple[Value, int]  # a node and a slot, which is the position of one of its inputs
+Edge = tuple[Value, int]  # a node and a argnum, which is the position of one of its inputs
 
 
 def op_of(node: Value) -> Op:
@@ -35,7 +35,7 @@ def has_inputs(x: Operand) -> TypeGuard[Value]:
 
 
 def only_slot_needing_grad(node: Value) -> int | None:
-    """The slot of the input that needs a gradient, if exactly one does."""
+    """The argnum of the input that needs a gradient, if exactly one does."""
     return node.needs_input_grad.index(True) if sum(node.needs_input_grad) == 1 else None
 
 

@@ -118,27 +118,27 @@ def formula(node: Value, operands: Sequence[str]) -> str:
     return f"{op.name}({', '.join(listed)})"
 
 
-def slope(node: Value, slot: int, result: str, operands: Sequence[str]) -> str | None:
+def slope(node: Value, argnum: int, result: str, operands: Sequence[str]) -> str | None:
     """The local derivative with respect to one input, if the op declares one for display."""
-    template = _template(node, slot)
+    template = _template(node, argnum)
     if "{g}" in template:  # It is the whole contribution, not a factor of it.
         return None
     return _fill(template, node, result, operands).removeprefix("1·") or None
 
 
-def contribution(node: Value, slot: int, result: str, operands: Sequence[str]) -> list[str]:
+def contribution(node: Value, argnum: int, result: str, operands: Sequence[str]) -> list[str]:
     """What one input is sent: a formula in `grad`, and the sum that undoes a broadcast, if there is one."""
-    template, own = _template(node, slot), np.shape(node.saved[slot + 1])
+    template, own = _template(node, argnum), np.shape(node.saved[argnum + 1])
     is_product = node.op in (array_ops.matmul, array_ops.linear)
     broadcast = node.shape if is_product or op_of(node).kind == "elementwise" else own
-    if is_product and slot < 2:
-        other = np.shape(node.saved[2 - slot])
+    if is_product and argnum < 2:
+        other = np.shape(node.saved[2 - argnum])
         own = own[:-2]  # Only stacks of matrices broadcast.
         broadcast = np.broadcast_shapes(own, other[:-2])
         if len(other) == 1:  # A vector has no transpose.
             left, right = template.replace("ᵀ", "").split(" @ ")
             template = f"outer({left}, {right})" if node.ndim else f"{left} × {right}"
-    if rule := slope(node, slot, result, operands):
+    if rule := slope(node, argnum, result, operands):
         has_terms = " " in re.sub(r"\[[^]]*\]|\([^()]*\)", "", rule)
         formula = f"grad × ({rule})" if has_terms else f"grad × {rule}"
     else:
@@ -159,25 +159,25 @@ def _some_axes(node: Value) -> str:
     return ",".join(map(str, axes)) if len(axes) < np.ndim(node.saved[1]) else ""
 
 
-def _contraction(node: Value, slot: int) -> str:
+def _contraction(node: Value, argnum: int) -> str:
     """The gradient of one of the two factors of `dot` or another op that is written with subscripts."""
     factors, result = node.options["subscripts"].split("->")
     subscripts = factors.split(",")
-    own, other = subscripts[slot], subscripts[1 - slot]
-    name = "{a}" if slot else "{b}"
+    own, other = subscripts[argnum], subscripts[1 - argnum]
+    name = "{a}" if argnum else "{b}"
     if own == other and not result:
         return name
     return f"einsum('{result},{other}->{own}', {{g}}, {name})"
 
 
-def _template(node: Value, slot: int) -> str:
+def _template(node: Value, argnum: int) -> str:
     """How the op prints its derivative with respect to one input; empty if it does not."""
     op = op_of(node)
     if op.built_in and "subscripts" in node.options and not op.variadic:
-        return _contraction(node, slot)
-    if slot >= len(op.slopes):
+        return _contraction(node, argnum)
+    if argnum >= len(op.slopes):
         return ""
-    return op.slopes[slot] or ""
+    return op.slopes[argnum] or ""
 
 
 def _fill(template: str, node: Value, result: str, operands: Sequence[str]) -> str:

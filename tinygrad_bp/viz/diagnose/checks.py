@@ -2,11 +2,15 @@
 
 To add a check, write a function that yields a `Finding` for each problem, and add a line to `CHECKS`:
 
+    from .findings import Diagnosis, Finding, SkipCheck
+
     def negative_loss(net: Diagnosis) -> Iterator[Finding]:
         if net.root.size != 1:
             raise SkipCheck("pass a loss")
         if net.value(net.root) < 0:
             yield Finding.at(net, net.root, "negative", "The loss is negative", "Its cause.", "Its remedy.")
+
+    Check("a negative loss", computation.negative_loss),  # in CHECKS
 
 `net` has the graph's nodes, values and gradients (`common/graph_info.py`), its layers and its loss
 (`common/network_info.py`), the `model` and the `optimizer`. Put the function in the module for its subject:

@@ -52,7 +52,7 @@ def column_meets_vector(net: Diagnosis) -> Iterator[Finding]:
 
 
 def _column_and_vector(node: Value) -> tuple[int, int] | None:
-    """The slots of a column and a vector of one length that an op broadcasts against each other."""
+    """The argnums of a column and a vector of one length that an op broadcasts against each other."""
     if op_of(node).kind != "elementwise" or node.ndim != 2 or len(node) < 2:
         return None
     n, shapes = len(node), [np.shape(x) for x in node.saved[1:]]
@@ -171,12 +171,12 @@ def _is_normalised(net: NetworkInfo, node: Value, axis: tuple[int, ...]) -> bool
 
 def _is_averaging_weights(net: NetworkInfo, node: Value) -> bool:
     """Whether a node's numbers are the weights of an average, as in attention and pooling."""
-    for user, slot in net.uses.get(node, ()):
+    for user, argnum in net.uses.get(node, ()):
         if op_of(user).kind == "product" or (op_of(user).kind == "move" and _is_averaging_weights(net, user)):
             return True
         if user.op is ops.multiply:
-            other = user.inputs[1 - slot]
-            is_label = in_unit_range(user.saved[2 - slot]) and not is_computed(other)
+            other = user.inputs[1 - argnum]
+            is_label = in_unit_range(user.saved[2 - argnum]) and not is_computed(other)
             if np.size(other) > 1 and not is_label:
                 return True
     return False

@@ -33,7 +33,7 @@ class Finding:
     file: str
     line: int
     phase: str = "backward"
-    """The pass in which the problem arises: "forward" or "backward"."""
+    """For a NaN or an infinity, the pass in which it arises: "forward" or "backward". Otherwise unused."""
     index: tuple[int, ...] | None = None
     """The first element that is NaN or infinite."""
     operands: tuple[Operand, ...] = field(default=(), compare=False)
@@ -92,7 +92,7 @@ class Diagnosis(NetworkInfo):
             raise SkipCheck("the result has no gradients")
 
     def skip_if_trained(self) -> None:
-        """For rules of thumb about how training starts. A network that fits may break them all."""
+        """For rules of thumb about how training starts. A network that has learned may break them all."""
         self.skip_without_gradients()
         if self.has_learned:
             raise SkipCheck("the model already fits its data")

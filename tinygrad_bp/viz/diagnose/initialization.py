@@ -88,7 +88,7 @@ def _has_equal_slices(weights: np.ndarray) -> bool:
 
 def _units(layer: WeightLayer, value: ValueOf) -> np.ndarray:
     """A row for each unit: its weights, and the sums that they give."""
-    parts = zip((layer.node.inputs[layer.slot], layer.sums), layer.unit_axes or ())
+    parts = zip((layer.node.inputs[layer.argnum], layer.sums), layer.unit_axes or ())
     return np.hstack([np.moveaxis(value(x), axis, 0).reshape(x.shape[axis], -1) for x, axis in parts])
 
 
@@ -142,16 +142,16 @@ def unscaled_inputs(net: Diagnosis) -> Iterator[Finding]:
 def _inputs(net: NetworkInfo) -> Iterator[tuple[Value, Operand, Operand]]:
     """Each place where data meets weights: the node, the data and the result."""
     for node, layer in net.weight_layers.items():
-        data = node.saved[1:][1 - layer.slot]
+        data = node.saved[1:][1 - layer.argnum]
         if not is_computed(layer.input) and node.size and np.size(data):
             yield node, data, np.atleast_1d(net.value(layer.sums))
     if len(net.neurons) < 2:  # Outside a network, a large factor is just part of a formula.
         return
     data_of = {}  # for each product of a scalar weight and data
     for node in net.nodes:
-        slot = only_slot_needing_grad(node) if node.op is ops.multiply else None
-        if slot is not None and is_trainable_leaf(node.inputs[slot]):
-            data_of[node] = node.saved[1:][1 - slot]
+        argnum = only_slot_needing_grad(node) if node.op is ops.multiply else None
+        if argnum is not None and is_trainable_leaf(node.inputs[argnum]):
+            data_of[node] = node.saved[1:][1 - argnum]
     if data_of:
         results = np.concatenate([node.saved[0] for node in data_of], axis=None)
         yield next(iter(data_of)), np.concatenate(list(data_of.values()), axis=None), results

@@ -21,16 +21,16 @@ def non_finite_findings(info: GraphInfo) -> list[Finding]:
     first: dict[object, Origin] = {}
     for origin in origins(info):
         node = origin.node
-        which = origin.slot if node.inputs else info.module_paths.get(id(node))
+        which = origin.argnum if node.inputs else info.module_paths.get(id(node))
         first.setdefault((node.op, node.origin[:2], origin.phase, which), origin)
     return [_finding(info, origin) for origin in first.values()]
 
 
 @np.errstate(all="ignore")
 def _finding(info: GraphInfo, origin: Origin) -> Finding:
-    node, phase, mask, slot, nan_at = origin
-    given = phase == "forward" and (slot is not None or not node.inputs)
-    numbers = node.saved[slot + 1] if given and slot is not None else info.value(node)
+    node, phase, mask, argnum, nan_at = origin
+    given = phase == "forward" and (argnum is not None or not node.inputs)
+    numbers = node.saved[argnum + 1] if given and argnum is not None else info.value(node)
     mask = np.broadcast_to(mask, np.shape(numbers))
     index = tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
     bad = np.asarray(numbers)[index]
@@ -46,8 +46,8 @@ def _finding(info: GraphInfo, origin: Origin) -> Finding:
 
     if given:
         where = info.name(node)
-        if slot is not None:
-            where = f"the {info.operand(node, slot) if index else 'constant'} given to {where}"
+        if argnum is not None:
+            where = f"the {info.operand(node, argnum) if index else 'constant'} given to {where}"
         cause, remedy = _why_given(info, node)
         if bad == -np.inf and nan_at is not None and getattr(nan_at.op, "name", "") == "*":
             remedy = "A mask of -inf times 0 is NaN. Mask that factor too: np.where(mask, log_p, 0) * p."
@@ -55,11 +55,11 @@ def _finding(info: GraphInfo, origin: Origin) -> Finding:
         where = f"{info.name(node)}: {call} = {text.number(bad)}"
         cause, remedy = _why_rounded_to_zero(node, operands) or _why_forward(node, operands, bad)
     else:
-        sent = info.gradients[node] if slot is None else info.chain_steps(node)[slot].contribution
+        sent = info.gradients[node] if argnum is None else info.chain_steps(node)[argnum].contribution
         bad = np.asarray(sent)[~np.isfinite(sent)][0]
         g = text.brief(np.asarray(info.gradients[node])[index])
         where = info.name(node)
-        if slot is not None:
+        if argnum is not None:
             where += f": {call} gets the gradient {g} and sends back {text.number(bad)}"
         cause, remedy = _why_backward(info, origin)
 
@@ -146,12 +146,12 @@ def _why_forward(node: Value, operands: tuple[Operand, ...], result: Operand) ->
 
 def _why_backward(info: GraphInfo, origin: Origin) -> tuple[str, str]:
     node = origin.node
-    if origin.slot is None and node is info.root:
+    if origin.argnum is None and node is info.root:
         return "The gradient that it was given is not finite.", "Diagnose the final loss, or check the seed."
-    if origin.slot is not None and text.magnitude(info.gradients[node]) < np.finfo(node.dtype).max ** 0.5:
-        rule = text.slope(node, origin.slot, info.name(node), info.operands(node))
+    if origin.argnum is not None and text.magnitude(info.gradients[node]) < np.finfo(node.dtype).max ** 0.5:
+        rule = text.slope(node, origin.argnum, info.name(node), info.operands(node))
         cause = f"Its value is finite here, but its slope{f', {rule},' if rule else ''} is not."
-        if op_of(node).name == "**" and origin.slot == 1:
+        if op_of(node).name == "**" and origin.argnum == 1:
             return cause, "A power has a slope by its exponent only for a positive base. Use abs(base)."
         if op_of(node).name in ("sqrt", "**"):
             return cause, "Keep the input away from zero, as in np.sqrt(x + 1e-12)."

@@ -32,7 +32,7 @@ class Origin(NamedTuple):
     node: Value
     phase: str  # "forward" or "backward"
     mask: Mask  # the elements: of the node, or of its input if that is a plain constant
-    slot: int | None = None  # that constant input, or in the backward pass the input with the bad gradient
+    argnum: int | None = None  # that constant input, or in the backward pass the input with the bad gradient
     nan_at: Value | None = None  # where an infinity later turned into NaN
 
 
@@ -76,8 +76,8 @@ def _forward(info: GraphInfo, masks: dict[Value, Mask]) -> Iterator[Origin]:
         bad_inputs, began_here = _non_finite_inputs(node, mask)
         if _any(began_here):
             yield Origin(node, "forward", began_here, None, became_nan_at)
-        for slot, elements in bad_inputs:
-            x, y, parent = node.saved[slot + 1], node.saved[0], node.inputs[slot]
+        for argnum, elements in bad_inputs:
+            x, y, parent = node.saved[argnum + 1], node.saved[0], node.inputs[argnum]
             is_inf = type(elements) is not SparseGrad and not _any(elements & (x != x))
             later = node if is_inf and _any(mask & (y != y)) else became_nan_at
             if isinstance(parent, Value):
@@ -85,7 +85,7 @@ def _forward(info: GraphInfo, masks: dict[Value, Mask]) -> Iterator[Origin]:
                 if later is not None:
                     nan_at[parent] = later
             else:
-                yield Origin(node, "forward", elements, slot, later)
+                yield Origin(node, "forward", elements, argnum, later)
 
 
 def _non_finite_inputs(node: Value, mask: Mask) -> tuple[list[tuple[int, Mask]], Mask]:
@@ -93,12 +93,12 @@ def _non_finite_inputs(node: Value, mask: Mask) -> tuple[list[tuple[int, Mask]],
     op, operands = op_of(node), node.saved[1:]
     found: list[tuple[int, Mask]]
     if isinstance(node.saved[0], float) and op.kind == "elementwise" and op not in SELECTING:
-        found = [(slot, True) for slot, x in enumerate(operands) if not math.isfinite(x)]
+        found = [(argnum, True) for argnum, x in enumerate(operands) if not math.isfinite(x)]
         return found, not found
     if op.kind == "move":
         found = [
-            (slot, read if type(read) is SparseGrad else read & _not_finite(operands[slot]))
-            for slot, read in enumerate(_read_by(node, mask))
+            (argnum, read if type(read) is SparseGrad else read & _not_finite(operands[argnum]))
+            for argnum, read in enumerate(_read_by(node, mask))
             if type(read) is SparseGrad or _any(read)
         ]
     elif is_elementwise(node):
@@ -108,14 +108,18 @@ def _non_finite_inputs(node: Value, mask: Mask) -> tuple[list[tuple[int, Mask]],
         elif op in SELECTING:
             taken = [mask & ((x == node.saved[0]) | (x != x)) for x in operands]
         hit = [used & _not_finite(x) for used, x in zip(taken, operands)]
-        found = [(slot, _unbroadcast_mask(h, operands[slot])) for slot, h in enumerate(hit) if _any(h)]
+        found = [(argnum, _unbroadcast_mask(h, operands[argnum])) for argnum, h in enumerate(hit) if _any(h)]
         return found, mask & ~np.any(hit, axis=0)
     else:
-        found = [(slot, read & _not_finite(operands[slot])) for slot, read in enumerate(_read_by(node, mask))]
+        found = [
+            (argnum, read & _not_finite(operands[argnum])) for argnum, read in enumerate(_read_by(node, mask))
+        ]
         if op.name in SKIP_MINUS_INF:
-            worse = [(slot, elements & (operands[slot] != -np.inf)) for slot, elements in found]
+            worse = [(argnum, elements & (operands[argnum] != -np.inf)) for argnum, elements in found]
             found = worse if any(_any(elements) for _, elements in worse) else found
-    found = [(slot, elements) for slot, elements in found if type(elements) is SparseGrad or _any(elements)]
+    found = [
+        (argnum, elements) for argnum, elements in found if type(elements) is SparseGrad or _any(elements)
+    ]
     return found, mask & (not found)
 
 
@@ -163,13 +167,13 @@ def _backward(info: GraphInfo, suspects: dict[Value, Mask]) -> Iterator[Origin]:
         return
     explained = set()
     for node in info.nodes:
-        slots = [slot for slot, x in enumerate(node.inputs) if isinstance(x, Value) and x in masks]
-        if not slots or node not in gradients:
+        argnums = [argnum for argnum, x in enumerate(node.inputs) if isinstance(x, Value) and x in masks]
+        if not argnums or node not in gradients:
             continue
         g, op = gradients[node], op_of(node)
         if isinstance(g, float) and op not in SELECTING and op.kind == "elementwise" and _not_finite(g):
             masks[node] = True
-            explained.update([node.inputs[slot] for slot in slots])
+            explained.update([node.inputs[argnum] for argnum in argnums])
             continue
         if op is array_ops.index:  # Spelling out each pick's gradient would make n picks cost n².
             if _any(passed := op.forward(np.asarray(masks[node.inputs[0]]), **node.options) & _not_finite(g)):
@@ -177,14 +181,14 @@ def _backward(info: GraphInfo, suspects: dict[Value, Mask]) -> Iterator[Origin]:
                 explained.add(node.inputs[0])
             continue
         sent = contributions(node, g)
-        for slot in slots:
-            if sent[slot] is None:
+        for argnum in argnums:
+            if sent[argnum] is None:
                 continue
-            marked = masks[node.inputs[slot]] & _not_finite(sent[slot])
+            marked = masks[node.inputs[argnum]] & _not_finite(sent[argnum])
             if not _any(marked):
                 continue
-            explained.add(node.inputs[slot])
-            senders = _senders(node, slot, marked, g)
+            explained.add(node.inputs[argnum])
+            senders = _senders(node, argnum, marked, g)
             if _any(passed := senders & _not_finite(g)):
                 _mark(masks, node, passed)
             elif _any(bad_values := senders & _not_finite(node.saved[0])):
@@ -192,17 +196,17 @@ def _backward(info: GraphInfo, suspects: dict[Value, Mask]) -> Iterator[Origin]:
             elif any(isinstance(node.inputs[i], Value) for i, _ in _non_finite_inputs(node, senders)[0]):
                 _mark(suspects, node, senders)
             else:
-                yield Origin(node, "backward", senders, slot)
+                yield Origin(node, "backward", senders, argnum)
     for node, mask in masks.items():
         if node not in explained:  # The seed itself, or finite contributions whose sum overflowed.
             yield Origin(node, "backward", mask)
 
 
-def _senders(node: Value, slot: int, marked: Mask, g: Operand) -> Mask:
+def _senders(node: Value, argnum: int, marked: Mask, g: Operand) -> Mask:
     """The elements of `node` whose gradient went to the marked elements of one input."""
     op, options = op_of(node), node.options
     if not op.variadic and is_elementwise(node):
-        return marked & _not_finite(op.rules[slot](g, *node.saved, **options)) & (g != 0)
+        return marked & _not_finite(op.rules[argnum](g, *node.saved, **options)) & (g != 0)
     if op.kind == "move" and len(node.inputs) == 1:
         return op.forward(np.asarray(marked, float), **options) > 0
     return g != 0

@@ -5,7 +5,7 @@ import numpy as np
 from ...autograd import Value
 from ...autograd.base.mode import set_mode
 from ...autograd.base.types import Operand
-from ...autograd.internals.nan_safe import gradients_of
+from ...autograd.internals.nan_safe import propagate_nan_safe
 from ...autograd.internals.traversal import parents
 from ...autograd.value import apply, leaf
 from ..common.graph_info import GraphInfo
@@ -39,5 +39,5 @@ class Replay:
         return float((self.value(self.info.root) * self.info.seed).sum())
 
     def gradients(self) -> dict[Value, Operand]:
-        found = gradients_of(self.copies[self.info.root], self.info.seed)
+        found = propagate_nan_safe(self.copies[self.info.root], self.info.seed)
         return {node: found.get(self.copies[node], x * np.nan) for node, x in self.weights.items()}

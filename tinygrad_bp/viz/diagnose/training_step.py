@@ -100,10 +100,10 @@ def _holds_more(held: Operand, own: Operand, weights: Operand) -> bool:
 
 def _is_scaled_for_accumulation(loss: Value) -> bool:
     """Whether a mean loss was scaled down, as each is when batches are added up on purpose."""
-    slot = only_slot_needing_grad(loss)
-    if loss.op not in (ops.divide, ops.multiply) or slot is None:
+    argnum = only_slot_needing_grad(loss)
+    if loss.op not in (ops.divide, ops.multiply) or argnum is None:
         return False
-    whole = loss.inputs[slot]
+    whole = loss.inputs[argnum]
     is_mean = whole.op and (whole.op.name == "mean" or (is_loss(whole) and whole.op.name != "sse_loss"))
     return bool(is_mean and abs(loss.saved[0]) < abs(whole.saved[0]))
 

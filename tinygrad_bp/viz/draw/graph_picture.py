@@ -213,29 +213,29 @@ class GraphPicture:
     def _edges_into(self, box: Value) -> list[tuple[str, str, dict[str, str]]]:
         outline, head = self.outline, self.ids[box]
         edges = []
-        for n, (node, slot) in enumerate(outline.shown_in_edges[box]):
-            x, source, key, look = node.inputs[slot], outline.source((node, slot)), f"{head}-in{n}", {}
+        for n, (node, argnum) in enumerate(outline.shown_in_edges[box]):
+            x, source, key, look = node.inputs[argnum], outline.source((node, argnum)), f"{head}-in{n}", {}
             if source is not None:
                 tail = self.ids[source]
                 look = {"weight": "4"} if x.inputs else {}  # Keeps the main line straight.
             elif self._rows.bare and np.size(x) == 1:
                 continue  # The card's formula has the number.
             else:
-                tail, name = f"{head}c{n}", self.info.operand(node, slot)
+                tail, name = f"{head}c{n}", self.info.operand(node, argnum)
                 rows = self._head_and_value(name if np.ndim(x) or name == "target" else "", [], x, tail)
                 frames = outline.module_calls(box)
                 if name == "data":  # It is no part of its layer, but is best kept near it.
                     frames = frames[:-1]
                 self._place(tail, frames, rows, "fixed")
-            step = self.chain_steps(node).get(slot)
+            step = self.chain_steps(node).get(argnum)
             if step and self.chain_rule and not self._rows.bare and box not in outline.folded and x is source:
                 is_turn = (source, box) in self._rows.turns
-                look["label"] = f"<{self._edge_label(node.inputs[slot], step, is_turn)}>"
-            carried = (step.contribution if step else 0) if self.values_are_finite else node.saved[slot + 1]
+                look["label"] = f"<{self._edge_label(node.inputs[argnum], step, is_turn)}>"
+            carried = (step.contribution if step else 0) if self.values_are_finite else node.saved[argnum + 1]
             if self.non_finite and not np.isfinite(carried).all():
                 look |= {"color": RED, "penwidth": "1.8"}
             edges.append(self._directed(source, box, tail, look | {"id": key, "tooltip": " "}))
-            self.arrows[box].append(Arrow(key, tail, (node, slot)))
+            self.arrows[box].append(Arrow(key, tail, (node, argnum)))
         hidden = len(outline.in_edges[box]) - len(outline.shown_in_edges[box])
         for (start, end), length in outline.jumps.items():
             if end is box:

@@ -68,7 +68,7 @@ def _extend(
     """The layer that `node` belongs to, with what the node adds to it."""
     layer, op, operands = sources[0], op_of(node), node.saved[1:]
     from_input = [isinstance(x, Value) and x in layer_of for x in node.inputs]
-    other = 1 if from_input[0] else 0  # for an op of two inputs, the slot of its weights or bias
+    other = 1 if from_input[0] else 0  # for an op of two inputs, the argnum of its weights or bias
     module = node.scope[0] if node.scope else None
     if isinstance(module, Ensemble) and op in (ops.add, ops.divide):
         layer.members = len(module.members)

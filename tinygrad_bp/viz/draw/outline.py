@@ -49,10 +49,12 @@ class Outline:
     def _in_edges(self, box: Value) -> list[Edge]:
         """The ways by which something enters a box from outside. A fold has one edge to each neighbour."""
         if box in self.folded:
-            in_edges = [(node, slot) for node in self.folded[box].members for slot in range(len(node.inputs))]
+            in_edges = [
+                (node, argnum) for node in self.folded[box].members for argnum in range(len(node.inputs))
+            ]
             in_edges = [edge for edge in in_edges if self._enters_fold(edge, box)]
         else:
-            in_edges = [(box, slot) for slot in range(len(box.inputs))]
+            in_edges = [(box, argnum) for argnum in range(len(box.inputs))]
             if is_loss(box) and box.inputs and isinstance(box.inputs[-1], float):
                 in_edges.pop()  # A loss's constant factor, 1/n, shows in its slope: a box would be clutter.
         distinct: dict[object, Edge] = {}
@@ -64,11 +66,11 @@ class Outline:
         return list(distinct.values())
 
     def _enters_fold(self, edge: Edge, box: Value) -> bool:
-        node, slot = edge
+        node, argnum = edge
         if (source := self.source(edge)) is not None:
             return source is not box and not self.info.is_module_state(source)
         # Of the constants, only the data are worth a card: they come before anything computed.
-        is_first = slot == 0 and all(map(self.info.is_module_state, parents(node)))
+        is_first = argnum == 0 and all(map(self.info.is_module_state, parents(node)))
         return is_first and hasattr(node.inputs[0], "__len__")
 
     def summarise(self, must_keep: list[Value], max_nodes: int, at_a_glance: bool) -> None:

@@ -62,12 +62,14 @@ class _Walkthrough:
 
     def gradient_time(self, box: Value) -> int:
         """When every use has contributed. With a use that is not drawn, when the gradient is needed."""
-        users = [user for user, slot in self.info.uses.get(box, ()) if self._sends(user, slot)]
+        users = [user for user, argnum in self.info.uses.get(box, ()) if self._sends(user, argnum)]
         own = self.backward.get(box, self.end)
         return max((self.backward.get(self.outline.box(user), own) for user in users), default=own)
 
-    def _sends(self, user: Value, slot: int) -> bool:
-        return bool(user.needs_input_grad) and user.needs_input_grad[slot] and user in self.picture.gradients
+    def _sends(self, user: Value, argnum: int) -> bool:
+        return (
+            bool(user.needs_input_grad) and user.needs_input_grad[argnum] and user in self.picture.gradients
+        )
 
     def times(self) -> Iterator[tuple[str, int]]:
         """For the ids of the parts of cards, when they appear."""
@@ -114,15 +116,15 @@ class _Walkthrough:
         }
 
     def _constant(self, arrow: Arrow) -> dict[str, object]:
-        node, slot = arrow.edge
-        x = np.asarray(node.saved[slot + 1])
+        node, argnum = arrow.edge
+        x = np.asarray(node.saved[argnum + 1])
         facts = [
             ("Kind", _kind("fixed", x), 0),
             *_numbers("Value", x, 0),
             ("Used in", f"{self.info.name(node)} = {self.info.formula(node)}", 0),
             ("Source", _quoted(*node.source), 0),
         ]
-        return {"name": self.info.operand(node, slot), "facts": facts, "edges": [], "computed": 0}
+        return {"name": self.info.operand(node, argnum), "facts": facts, "edges": [], "computed": 0}
 
     def undrawn(self) -> list[tuple[str, str | None]]:
         """The names of the nodes that have no card, each with the id of the fold that it is in, if drawn."""
@@ -167,11 +169,11 @@ class _Walkthrough:
         picture, info = self.picture, self.info
         lines = [self._headline(box), f"has the gradient {text.summary(picture.gradients[box])}"]
         for arrow in picture.arrows[box]:
-            node, slot = arrow.edge
-            if step := picture.chain_steps(node).get(slot):
-                x, so_far = node.inputs[slot], received[node.inputs[slot]]
+            node, argnum = arrow.edge
+            if step := picture.chain_steps(node).get(argnum):
+                x, so_far = node.inputs[argnum], received[node.inputs[argnum]]
                 so_far.append(step.contribution)
-                lines += ["", f"to {info.operand(node, slot)}{step.note}", f"  {step}"]
+                lines += ["", f"to {info.operand(node, argnum)}{step.note}", f"  {step}"]
                 uses = sum(self._sends(*use) for use in info.uses[x])
                 if len(so_far) < uses:
                     lines.append(f"  one of {uses:,} uses, whose contributions will add up")

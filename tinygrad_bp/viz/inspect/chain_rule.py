@@ -20,7 +20,7 @@ MAX_STEPS, MAX_TERMS = (
 )  # Beyond that, the most nodes, and the most terms of one sum, that are spelt out.
 VIEWS = (array_ops.index, array_ops.transpose, array_ops.reshape)
 
-Users = dict[Value, list[Edge]]  # for each node, who sends it a gradient and from which slot
+Users = dict[Value, list[Edge]]  # for each node, who sends it a gradient and from which argnum
 
 
 @np.errstate(all="ignore")
@@ -157,11 +157,11 @@ def _paths(info: GraphInfo, x: Value) -> tuple[dict[Value, float], Users]:
     for node in info.nodes:
         if node not in info.gradients:
             continue
-        for slot, needed in enumerate(node.needs_input_grad):
-            parent = node.inputs[slot]
+        for argnum, needed in enumerate(node.needs_input_grad):
+            parent = node.inputs[argnum]
             if needed and parent in paths:
                 paths[node] = paths.get(node, 0) + paths[parent]
-                users[parent].append((node, slot))
+                users[parent].append((node, argnum))
                 users.setdefault(node, [])
     return paths, users
 
@@ -171,8 +171,8 @@ def _step(
 ) -> list[str]:
     """One node's gradient as a sum, with a line for each of its uses."""
     lines, terms = [], []
-    for user, slot in islice(reversed(uses), max_terms):
-        step = info.chain_steps(user)[slot]
+    for user, argnum in islice(reversed(uses), max_terms):
+        step = info.chain_steps(user)[argnum]
         if views:
             formula = [_subscripted(f"({', '.join(step.formula)})", views)] if step.formula else []
             step = step._replace(contribution=_picked(step.contribution, views), formula=formula)
@@ -195,10 +195,10 @@ def _why_zero_or_not_finite(info: GraphInfo, x: Value, gradient: Operand, users:
         return []
     node = x
     while True:  # Climb until a gradient is met. The root's is 1.
-        user, slot = next((use for use in users[node] if np.any(info.gradients[use[0]])), users[node][0])
+        user, argnum = next((use for use in users[node] if np.any(info.gradients[use[0]])), users[node][0])
         if np.any(info.gradients[user]) or user is info.root:
             break
         node = user
-    if np.any(info.chain_steps(user)[slot].contribution):
+    if np.any(info.chain_steps(user)[argnum].contribution):
         return ["", f"It is zero because the contributions to {info.name(node)} cancel."]
     return ["", f"It becomes zero in {info.name(user)} = {info.formula(user)}, at {location(user)}."]

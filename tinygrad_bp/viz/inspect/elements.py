@@ -24,7 +24,7 @@ class ElementTerm(NamedTuple):
     """What one element of a node sends back to one element of an input."""
 
     sender: Element
-    slot: int
+    argnum: int
     slope: float
 
 
@@ -42,12 +42,12 @@ class ElementPaths:
             reached = sorted(i for owner, i in self.paths if owner is node)
             if not reached:
                 continue
-            for user, slot in uses:
+            for user, argnum in uses:
                 if user.size > MAX_SIZE or len(users) > MAX_TERMS:
                     return 0
-                for j, (slopes, is_read) in enumerate(_slopes(user, slot)):
+                for j, (slopes, is_read) in enumerate(_slopes(user, argnum)):
                     for i in (i for i in reached if is_read.flat[i]):
-                        self.terms[node, i].append(ElementTerm((user, j), slot, slopes.flat[i]))
+                        self.terms[node, i].append(ElementTerm((user, j), argnum, slopes.flat[i]))
                         self.paths[user, j] = self.paths.get((user, j), 0) + self.paths[node, i]
                 if sum(map(len, self.terms.values())) > MAX_TERMS:
                     return 0
@@ -83,16 +83,16 @@ class ElementPaths:
             positions = [_positions(shape, user.shape).flat[j] for shape in shapes]
             operands = list(map(_at, operands, shapes, positions))
             source = f"{name} = {text.formula(user, operands)}"
-            slope = text.slope(user, term.slot, name, operands)
+            slope = text.slope(user, term.argnum, name, operands)
         else:
             source = f"{name} {'=' if user.size == 1 else 'of'} {info.formula(user)}"
-            if user.op in (array_ops.linear, array_ops.matmul) and term.slot < 2:
-                other = 1 - term.slot
-                slope = _at(operands[other], shapes[other], _other_factor(user, term.slot, j, i))
+            if user.op in (array_ops.linear, array_ops.matmul) and term.argnum < 2:
+                other = 1 - term.argnum
+                slope = _at(operands[other], shapes[other], _other_factor(user, term.argnum, j, i))
             elif user.size == 1:
-                slope = text.slope(user, term.slot, info.name(user), operands)
+                slope = text.slope(user, term.argnum, info.name(user), operands)
                 if slope and any(operand in slope for operand in operands):  # It is an array.
-                    slope = _at(f"({slope})", shapes[term.slot], i)
+                    slope = _at(f"({slope})", shapes[term.argnum], i)
         return f"{source}, slope {slope}" if slope else source
 
 
@@ -115,27 +115,27 @@ def _one_hot(node: Value, j: int) -> Operand:
     return np.asarray(_positions(node.shape) == j, node.dtype)[()]
 
 
-def _slopes(user: Value, slot: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _slopes(user: Value, argnum: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each element of a node: its slopes by one input, and which of those it was computed from."""
-    shape = np.shape(user.saved[slot + 1])
+    shape = np.shape(user.saved[argnum + 1])
     for j in range(user.size):
         g = _one_hot(user, j)
-        slopes = np.asarray(contributions(user, g)[slot])
+        slopes = np.asarray(contributions(user, g)[argnum])
         is_read = slopes != 0
         # A slope of zero, as of a ReLU that is off, is still a step of the working.
         if _is_built_in_elementwise(user):
             is_read = _positions(shape) == _positions(shape, user.shape).flat[j]
         elif user.op in (array_ops.linear, array_ops.matmul):
-            is_read = _vjp(user, slot, g, [np.ones(np.shape(x)) for x in user.saved[1:]]) != 0
+            is_read = _vjp(user, argnum, g, [np.ones(np.shape(x)) for x in user.saved[1:]]) != 0
         yield slopes, np.asarray(is_read)
 
 
-def _vjp(user: Value, slot: int, g: Operand, operands: list[Operand]) -> np.ndarray:
-    grad = op_of(user).rules[slot](g, user.saved[0], *operands)
-    return np.asarray(like_input(np.asarray(grad), np.asarray(operands[slot])))
+def _vjp(user: Value, argnum: int, g: Operand, operands: list[Operand]) -> np.ndarray:
+    grad = op_of(user).rules[argnum](g, user.saved[0], *operands)
+    return np.asarray(like_input(np.asarray(grad), np.asarray(operands[argnum])))
 
 
-def _other_factor(user: Value, slot: int, j: int, i: int) -> int:
+def _other_factor(user: Value, argnum: int, j: int, i: int) -> int:
     """In element `j` of a matrix product, the position of what multiplies element `i` of one factor."""
     numbered = [_positions(np.shape(x)).astype(float) for x in user.saved[1:]]
-    return round(_vjp(user, slot, _one_hot(user, j), numbered).flat[i])
+    return round(_vjp(user, argnum, _one_hot(user, j), numbered).flat[i])

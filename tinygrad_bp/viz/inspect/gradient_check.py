@@ -12,7 +12,7 @@ from ...autograd.base.convert import as_floats
 from ...autograd.base.mode import set_mode
 from ...autograd.base.trees import flatten, paths, unflatten
 from ...autograd.base.types import Operand, Shape, Tree
-from ...autograd.internals.nan_safe import gradients_of
+from ...autograd.internals.nan_safe import propagate_nan_safe
 from ...autograd.internals.storage import array_of, assign
 from ...autograd.internals.traversal import ancestors, parents
 from ...autograd.value import leaf, next_serial
@@ -167,7 +167,7 @@ def _first_mismatch(run: Callable[[], Value], y: Value, inputs: list[Value]) -> 
     analytic = {x: np.zeros((passes, x.size)) for x in inputs}
     rounding, gradient_rounding = np.zeros((2, passes))
     for k in range(passes):
-        gradients = gradients_of(y, np.where(group == k, weights, 0).reshape(y.shape)[()])
+        gradients = propagate_nan_safe(y, np.where(group == k, weights, 0).reshape(y.shape)[()])
         rounding[k] = sum(_rounding(g * array_of(node)) for node, g in gradients.items())
         gradient_rounding[k] = max(map(_rounding, gradients.values()))
         for x in gradients.keys() & analytic.keys():
