@@ -130,7 +130,20 @@ def test_forward_sees_the_users_own_numbers(compile):
 
     model = Noisy()
     bp.fit(model, X, Y, loss=nn.huber_loss, compile=compile)
-    assert error(model) < 0.01 * Y.var() and "forward" not in vars(model.net[0])
+    assert error(model) < 0.01 * Y.var()
+
+
+@pytest.mark.parametrize("settings", [{}, {"loss": nn.huber_loss}])
+def test_the_end_layers_may_be_called_directly_and_their_weights_used_by_hand(settings):
+    class ByHand(Gated):
+        def forward(self, x):
+            if self.training:
+                return (x @ self.value.weight.T + self.value.bias).tanh() @ self.out.weight.T + self.out.bias
+            return self.out.forward(self.value.forward(x).tanh())
+
+    model = ByHand()
+    bp.fit(model, X, Y, epochs=500, **settings)
+    assert error(model) < 0.01 * Y.var()
 
 
 def test_class_numbers_are_not_scaled():

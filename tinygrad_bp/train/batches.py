@@ -58,18 +58,18 @@ class Blocks:
         return self._rows_at_once[key]
 
     @no_grad()
-    def predict(self, x: np.ndarray) -> Operand:
+    def predict(self, forward: Callable[..., Any], x: np.ndarray) -> Operand:
         rows = self.rows_at_once(x)
         if rows == len(x):
-            return self.model(x)
-        parts = [array_of(self.model(x[start : start + rows])) for start in range(0, len(x), rows)]
+            return forward(x)
+        parts = [array_of(forward(x[start : start + rows])) for start in range(0, len(x), rows)]
         return leaf(np.concatenate(parts), False)
 
     def stride_for_scores(self, x: np.ndarray) -> int:
         """1 if the outputs for all of `x` fit in memory; otherwise n, where those of every nth row do."""
         if self.rows_at_once(x) == len(x):
             return 1
-        return np.size(self.predict(x[:1])) * len(x) // NUMBERS_AT_ONCE + 1
+        return np.size(self.predict(self.model, x[:1])) * len(x) // NUMBERS_AT_ONCE + 1
 
 
 def _numbers_per_row(model: Callable[..., Any], x: np.ndarray) -> int:

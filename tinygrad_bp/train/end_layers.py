@@ -37,10 +37,15 @@ def end_layers(problem: Problem) -> Ends:
     # A loss may penalise the weights or call the model itself, and it means them in the user's units.
     trained -= set(ancestors(problem.loss(leaf(problem.prediction, True), problem.sample)))
 
+    modules = [node.scope[0] for node in ancestors(output) if node.scope]
+    if isinstance(problem.model, nn.Module):  # A layer's `forward` may have been called directly.
+        modules += [module for _, module in problem.model.named_modules()]
+    by_weight = {module.weight: module for module in modules if isinstance(module, nn.Linear)}
+
     def layer_of(node: Value) -> nn.Linear | None:
-        module = node.scope[0] if node.scope and node.op is array_ops.linear else None
-        is_plain = getattr(getattr(module, "forward", None), "__func__", None) is nn.Linear.forward
-        return module if is_plain and trained.issuperset(node.inputs[1:]) else None
+        if node.op is array_ops.linear and trained.issuperset(node.inputs[1:]):
+            return by_weight.get(node.inputs[1])
+        return None
 
     def readers(node: Value) -> list[Value]:
         return [end for user in users[node] for end in (readers(user) if _only_reshapes(user) else [user])]

@@ -308,7 +308,7 @@ def _choose_loop(
     problem: Problem, units: StandardUnits | None, history: History, compile: bool | str, epochs: int
 ) -> EagerLoop:
     if units and units.layers:
-        with units.layers_scaling():
+        with units.in_forward():
             return StandardUnitsLoop(units, _choose_loop(problem, None, history, compile, epochs))
     if isinstance(problem.optimizer, optim.LevenbergMarquardt):
         return SecondOrderLoop(problem, history)

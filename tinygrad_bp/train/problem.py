@@ -45,6 +45,7 @@ class Problem:
         batch_size: int | None,
     ) -> None:
         self.model, self.loss, self.optimizer = model, loss_info.Loss(loss), optimizer
+        self.forward = model  # how the model is called, which `units.py` may wrap
         self.modes, self.blocks = Modes(model), Blocks(model, train.x)
         self.state = _state_of(model, optimizer)  # what a step may change, so that `fit` can go back
         self.batch_size, self.last_batch = batch_sizes(model, train.rows, batch_size)
@@ -56,7 +57,7 @@ class Problem:
         # Class scores for each token of a text may fill the memory, so then a sample of the rows is kept.
         stride = self.blocks.stride_for_scores(train.x) if self.loss.ours is nn.cross_entropy else 1
         self.scores_in_blocks = stride > 1
-        output = self.blocks.predict(train.x[::stride])
+        output = self.blocks.predict(self.forward, train.x[::stride])
         self.prediction = array_of(output)  # before training, for the rows of `sample`
         self.train, self.validation = self.loss.with_targets_shaped(self.prediction, train, validation)
         self.sample = self.train.take(slice(None, None, stride))
@@ -82,7 +83,7 @@ class Problem:
         Returns the loss that was minimised, and what the batch scores for the history.
         """
         self.optimizer.zero_grad()
-        prediction = self.model(batch.x)
+        prediction = self.forward(batch.x)
         loss = batch_loss = self.loss(prediction, batch)
         if self.mean_row_weight is not None:  # A weighted mean forgets how heavy its batch is; put that back.
             loss = loss * (batch.weights.mean() / self.mean_row_weight)
@@ -124,7 +125,7 @@ class Problem:
         """How the weights as they stand do on a table, in bounded memory."""
         if self.scores_in_blocks:
             return self._score_in_blocks(table)[0]
-        prediction = self.blocks.predict(table.x)
+        prediction = self.blocks.predict(self.forward, table.x)
         with no_grad():
             return Score(self.loss(prediction, table).item(), self.correct_in(prediction, table))
 
@@ -138,7 +139,7 @@ class Problem:
         losses, sizes, correct = [], [], 0.0
         for start in range(0, table.rows, self.blocks.size):
             part = table.take(slice(start, start + self.blocks.size))
-            scores = leaf(array_of(self.blocks.predict(part.x)), True)
+            scores = leaf(array_of(self.blocks.predict(self.forward, part.x)), True)
             loss = self.loss(scores, part)
             class_weight = loss_info.mean_class_weight(loss)
             losses.append(loss.item())
@@ -155,7 +156,7 @@ class Problem:
         if self.loss.compares_directly(self.prediction, sample):
             prediction = sample.y.reshape(shape)
         elif prediction is None:
-            prediction = array_of(self.blocks.predict(sample.x))
+            prediction = array_of(self.blocks.predict(self.forward, sample.x))
         mean = np.average(prediction, 0, sample.weights)
         with no_grad():
             loss = self.loss(leaf(np.full(shape, mean, float), False), sample).item()

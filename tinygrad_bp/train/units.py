@@ -1,19 +1,20 @@
 """Training on raw units exactly as if the data had been standardised.
 
 Optimisers treat all weights alike, so far from ±1 the hidden units saturate and the fit goes flat. A first or
-last `Linear` can absorb any change of units. During the steps it holds weights for standard units, and scales
-its own inputs or outputs to match, so the rest of `forward` sees the user's own numbers. Between the steps
-its weights are in the user's units.
+last `Linear` can absorb any change of units. During the steps its parameters hold weights for standard units,
+and each forward pass computes the user's from those. So `forward` sees the user's own data and weights, while
+the optimiser sees standard ones. Between the steps the parameters are in the user's units.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 
 import numpy as np
 
 from .. import nn, optim
-from ..autograd import Value
+from ..autograd import Value, array_ops
 from ..autograd.base.types import DType, Operand
 from ..autograd.internals.inputs import as_operand
 from ..autograd.internals.storage import array_of, assign
@@ -23,7 +24,7 @@ from .loops.eager import EagerLoop, Order
 from .problem import Problem
 from .stopping import EpochReport
 
-Weights = tuple[np.ndarray, np.ndarray]  # a Linear's weight and bias
+Weights = tuple[Operand, Operand]  # a Linear's weight and bias
 
 
 class Scale:
@@ -63,7 +64,6 @@ class StandardUnits:
             if isinstance(problem.optimizer, optim.Adam):  # Small targets give small gradients.
                 problem.optimizer.eps *= min(1.0, float(self.y.spread[0])) ** 2
         self.layers = list(dict.fromkeys(self.first + self.last))
-        self.forwards = [self._scaling_forward(layer) for layer in self.layers]
         self.params = [p for layer in self.layers for p in _parameters(layer)]
         # The weights as last seen, in both units. Converting back and forth would add rounding at each step.
         self.raw = [leaf(array_of(p), False) for p in self.params]
@@ -72,34 +72,47 @@ class StandardUnits:
         _assign_all(self.standard, starts)
         problem.add_state(self.raw + self.standard)
 
-    def _scaling_forward(self, layer: nn.Linear) -> Callable[[Operand], Value]:
-        x, y = self.x if layer in self.first else None, self.y if layer in self.last else None
-        return partial(_forward, layer, x, y)
+    def forward(self, x: np.ndarray) -> Operand:
+        """The model's output, while its parameters hold standard weights."""
+        own = [(vars(layer), *_parameters(layer)) for layer in self.layers]
+        plain = [layer for layer in self.layers if layer.forward == MethodType(nn.Linear.forward, layer)]
+        try:
+            for layer, (attributes, weight, bias) in zip(self.layers, own):
+                attributes["weight"], attributes["bias"] = self._to_raw(layer, weight, bias)
+                if layer in plain:
+                    scales = self.x if layer in self.first else None, self.y if layer in self.last else None
+                    attributes["forward"] = partial(_scaling_the_data, layer, weight, bias, *scales)
+            return self.problem.model(x)
+        finally:
+            for attributes, weight, bias in own:
+                attributes.update(weight=weight, bias=bias)
+            for layer in plain:
+                vars(layer).pop("forward", None)
 
     @contextmanager
-    def layers_scaling(self) -> Iterator[None]:
-        """Within this block, the first layers scale their inputs and the last its outputs."""
-        for layer, forward in zip(self.layers, self.forwards):
-            vars(layer)["forward"] = forward
+    def in_forward(self) -> Iterator[None]:
+        """Within this block, the problem calls the model through `forward`."""
+        self.problem.forward = self.forward
         try:
             yield
         finally:
-            for layer in self.layers:
-                del vars(layer)["forward"]
+            self.problem.forward = self.problem.model
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Within this block, those layers also hold weights for standard units."""
+        """Within this block, the parameters also hold weights for standard units."""
         if all(np.array_equal(array_of(p), array_of(old)) for p, old in zip(self.params, self.raw)):
             _assign_all(self.params, list(map(array_of, self.standard)))
         else:  # A callback has changed them.
             _assign_all(self.params, [x for layer in self.layers for x in self._to_standard(layer)])
         try:
-            with self.layers_scaling():
+            with self.in_forward():
                 yield
         finally:
             _assign_all(self.standard, list(map(array_of, self.params)))
-            _assign_all(self.params, [x for layer in self.layers for x in self._to_raw(layer)])
+            _assign_all(
+                self.params, [x for layer in self.layers for x in self._to_raw(layer, *_weights(layer))]
+            )
             _assign_all(self.raw, list(map(array_of, self.params)))
 
     def _to_standard(self, layer: nn.Linear) -> Weights:
@@ -110,8 +123,7 @@ class StandardUnits:
             weight, bias = weight / self.y.spread[:, None], (bias - self.y.mean) / self.y.spread
         return weight, bias
 
-    def _to_raw(self, layer: nn.Linear) -> Weights:
-        weight, bias = _weights(layer)
+    def _to_raw(self, layer: nn.Linear, weight: Operand, bias: Operand) -> Weights:
         if layer in self.last:
             weight, bias = weight * self.y.spread[:, None], bias * self.y.spread + self.y.mean
         if layer in self.first:
@@ -134,10 +146,14 @@ class StandardUnits:
         return as_they_are if _oddness(*converted) > margin * _oddness(*as_they_are) else converted
 
 
-def _forward(layer: nn.Linear, inputs: Scale | None, outputs: Scale | None, x: Operand) -> Value:
-    if inputs:
-        x = (as_operand(x, "The input") - inputs.mean) / inputs.spread
-    y = nn.Linear.forward(layer, x)
+def _scaling_the_data(
+    layer: nn.Linear, weight: Value, bias: Value, inputs: Scale | None, outputs: Scale | None, x: Operand
+) -> Value:
+    """`layer.forward(x)` from the standard weights. Levenberg-Marquardt is twice as quick on this form."""
+    x = as_operand(x, "The input")
+    if x.shape[-1:] != (layer.in_features,):
+        return nn.Linear.forward(layer, x)
+    y = array_ops.linear((x - inputs.mean) / inputs.spread if inputs else x, weight, bias)
     return y * outputs.spread + outputs.mean if outputs else y
 
 

@@ -82,7 +82,7 @@ class CompiledLoop(EagerLoop):
         problem = self.problem
         scores = {"train": Score(self.total_loss.data, self.total_correct.data), "validation": Score(np.nan)}
         for name, table in tables.items():
-            prediction = problem.model(table.x)
+            prediction = problem.forward(table.x)
             scores[name] = Score(problem.loss(prediction, table).data, problem.correct_in(prediction, table))
         weights = [array_of(p) for p in problem.optimizer.params]
         change, size = movement([array_of(old) for old in self.old_weights], weights)

@@ -90,7 +90,7 @@ class SecondOrderLoop(EagerLoop):
         yield self.last[1]
 
     def _weighted_errors(self, table: Table) -> Value:
-        prediction, target = aligned("Levenberg-Marquardt", self.problem.model(table.x), table.y)
+        prediction, target = aligned("Levenberg-Marquardt", self.problem.forward(table.x), table.y)
         errors = prediction - target
         if table.weights is None:
             return errors
