@@ -149,6 +149,16 @@ def test_a_callback_may_change_rates_and_switch_on_momentum():
     assert_both_loops_agree(nn.MLP([3, 4, 2]), optimizer=with_schedule, callback=schedule)
 
 
+def test_a_callback_may_convert_the_model():
+    model = nn.MLP([3, 4, 2])
+
+    def convert(history):
+        model.astype(np.float32)
+
+    history = bp.fit(model, X, Y, sgd(model.parameters()), epochs=3, compile=True, callback=convert)
+    assert history.loss[-1] == np.float32(history.loss[-1]) and history.loss[0] != np.float32(history.loss[0])
+
+
 def test_models_of_one_structure_share_their_code():
     def train(lr, rows):
         model = nn.MLP([3, 7, 2])

@@ -74,17 +74,17 @@ class StandardUnits:
 
     def forward(self, x: np.ndarray) -> Operand:
         """The model's output, while its parameters hold standard weights."""
-        own = [(vars(layer), *_parameters(layer)) for layer in self.layers]
+        own = [(vars(layer), _parameters(layer)) for layer in self.layers]
         plain = [layer for layer in self.layers if layer.forward == MethodType(nn.Linear.forward, layer)]
         try:
-            for layer, (attributes, weight, bias) in zip(self.layers, own):
+            for layer, (attributes, (weight, bias)) in zip(self.layers, own):
                 attributes["weight"], attributes["bias"] = self._to_raw(layer, weight, bias)
                 if layer in plain:
                     scales = self.x if layer in self.first else None, self.y if layer in self.last else None
                     attributes["forward"] = partial(_scaling_the_data, layer, weight, bias, *scales)
             return self.problem.model(x)
         finally:
-            for attributes, weight, bias in own:
+            for attributes, (weight, bias) in own:
                 attributes.update(weight=weight, bias=bias)
             for layer in plain:
                 vars(layer).pop("forward", None)

@@ -4,13 +4,15 @@ glibc maps new pages for each large array, and hands them back when a graph free
 After it has freed one larger block, it keeps and reuses memory up to that size instead.
 """
 
-import numpy as np
+import ctypes
+import sys
+
 from numpy import ndarray
 
 LARGE = 128 * 2**10  # bytes; from this size on, glibc starts out by mapping each array
 BLOCK_BYTES = 30 * 2**20  # just under the largest block that it learns from
 
-_tuned = False
+_tuned = sys.platform != "linux"  # Other systems have no glibc.
 
 
 def tune_allocator(*arrays: object) -> None:
@@ -19,5 +21,12 @@ def tune_allocator(*arrays: object) -> None:
     if not _tuned:
         for x in arrays:
             if type(x) is ndarray and x.nbytes >= LARGE:
-                np.empty(BLOCK_BYTES, np.uint8)
                 _tuned = True
+                return _free_one_block()
+
+
+def _free_one_block() -> None:
+    """Straight through the C library, so that `tracemalloc` does not count it as the program's memory."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.free(ctypes.c_void_p(libc.malloc(BLOCK_BYTES)))

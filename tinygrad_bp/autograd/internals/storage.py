@@ -168,4 +168,4 @@ def with_gradients(values: list[Any]) -> list[tuple[Any, Operand, Operand]]:
 
 
 # What a Value itself stores, even under a trace: an array, a scalar or an `Aliased`; for a gradient, or None.
-stored_data, stored_grad, stored_dtype = attrgetter("_data"), attrgetter("_grad"), attrgetter("_data.dtype")
+stored_data, stored_grad = attrgetter("_data"), attrgetter("_grad")

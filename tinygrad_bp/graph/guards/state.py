@@ -1,7 +1,7 @@
 """Guards: a record of the Python state that some code names, to tell later whether any of it has changed.
 
 Attributes and globals are followed only by the names that the code uses; containers are followed whole.
-The numbers in a Value are not guarded: they are inputs of a traced graph.
+A Value's array is not guarded: it is an input of a traced graph, and is checked when it is loaded.
 """
 
 import contextvars
@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ...autograd import Value
-from ...autograd.internals.storage import Aliased, assign, snapshot_of, stored_data, stored_dtype
+from ...autograd.internals.storage import Aliased, assign, snapshot_of, stored_data
 from ..tracer import Tracer
 from . import objects
 from .objects import CONTAINERS, SCALARS, USER, author_of, contents, is_same
@@ -223,9 +223,4 @@ class Guards:
         return found
 
     def _kinds(self) -> tuple[Any, ...]:
-        return (
-            *map(type, self._instances),
-            *map(vars, self._instances),
-            *map(_is_trained, self.values),
-            *map(stored_dtype, self.values),
-        )
+        return *map(type, self._instances), *map(vars, self._instances), *map(_is_trained, self.values)

@@ -63,7 +63,6 @@ class CompiledLoop(EagerLoop):
         most = MOST_BLOCKS_MEASURED * problem.blocks.size
         self.too_long = {name: table for name, table in self.measured.items() if table.rows > most}
         self.total_loss, self.total_correct = _variable(0), _variable(0)
-        self.old_weights = [leaf(array_of(p), False) for p in problem.optimizer.params]
         self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
         self._trace_steps(nan_safe=False)
 
@@ -101,6 +100,7 @@ class CompiledLoop(EagerLoop):
     def _trace_steps(self, nan_safe: bool) -> None:
         problem = self.problem
         self.nan_safe = nan_safe
+        self.old_weights = [leaf(array_of(p), False) for p in problem.optimizer.params]
         self.traced = {
             "step": self._trace_step("train" if self.has_one_batch else "step", problem.batch_size)
         }
@@ -175,7 +175,8 @@ class CompiledLoop(EagerLoop):
     # Running.
 
     def guards_hold(self) -> bool:
-        return all(stage.guards.hold() for stage in self.traced.values())
+        same_dtypes = all(value.dtype == self.machine.slots[slot].dtype for value, slot in self.reads.items())
+        return same_dtypes and all(stage.guards.hold() for stage in self.traced.values())
 
     def epochs_at_once(self) -> int:
         if self.too_long:
