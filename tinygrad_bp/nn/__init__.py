@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..autograd.base.pytorch_hints import module_explains
 from . import init
+from .attention import MultiheadAttention
 from .convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
 from .embedding import Embedding
 from .layers import (
@@ -21,6 +22,7 @@ from .layers import (
     Sigmoid,
     Softmax,
     Tanh,
+    Unflatten,
 )
 from .losses import (
     binary_cross_entropy_with_logits,
@@ -34,15 +36,21 @@ from .module import Module
 from .normalisation import BatchNorm1d, BatchNorm2d, LayerNorm
 from .pytorch_hints import NN_NAMES
 from .rectifiers import GELU, LeakyReLU, SiLU
+from .recurrent import GRU, LSTM, RNN
+from .upsampling import ConvTranspose2d, Upsample
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
     "MLP",
+    "RNN",
     "AvgPool2d",
     "BatchNorm1d",
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose2d",
     "Dropout",
     "Embedding",
     "Ensemble",
@@ -52,6 +60,7 @@ __all__ = [
     "Linear",
     "MaxPool2d",
     "Module",
+    "MultiheadAttention",
     "ReLU",
     "Rescale",
     "Sequential",
@@ -59,6 +68,8 @@ __all__ = [
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "Unflatten",
+    "Upsample",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "huber_loss",

@@ -47,6 +47,27 @@ def as_input(x: ArrayLike, like: Value | None = None) -> Value:
     return x if isinstance(x, Value) else leaf(as_floats(x, None if like is None else like.dtype), False)
 
 
+def project(x: Value, weight: Value, bias: Value | None) -> Value:
+    """`x @ weight.T + bias` for a sequence, as one large product where NumPy would do many small ones."""
+    rows = apply(array_ops.linear, x.reshape(-1, x.shape[-1]), weight, 0.0 if bias is None else bias)
+    return rows.reshape(*x.shape[:-1], len(weight))
+
+
+def as_sequence(layer: Module, name: str, x: ArrayLike, weight: Value, batch_first: bool) -> Value:
+    """The argument `name` as a Value, checked to be a sequence, or a batch of them, that `weight` takes."""
+    x, width = as_input(x, like=weight), weight.shape[1]
+    if x.ndim not in (2, 3) or x.shape[-1] != width:
+        layout = "batch, length" if batch_first else "length, batch"
+        remedy = " For one number at each step, pass x[..., None]." if width == 1 else ""
+        raise ValueError(
+            f"{layer!r} needs {name} of shape ({layout}, {width}), or (length, {width}) for one sequence, "
+            f"but got shape {x.shape}.{remedy}"
+        )
+    if x.shape[-2 if batch_first else 0] == 0:
+        raise ValueError(f"{layer!r} got {name} of length 0, with shape {x.shape}. Pass at least one step.")
+    return x
+
+
 def _as_column(layer: Module, width: int, x: Operand) -> Operand:
     """For an input whose last axis is not `width` long: make a vector a column if that fits, or raise."""
     if width == 1 and x.ndim < 2:
@@ -202,6 +223,40 @@ class Flatten(Module):
         return "Flatten()" if span == (1, -1) else f"Flatten{span}"
 
 
+class Unflatten(Module):
+    """Splits the axis `dim` into several, of which one may be given as -1. It undoes `Flatten`.
+
+    >>> Unflatten(1, (3, 8, 8))(np.ones((5, 192))).shape
+    (5, 3, 8, 8)
+    """
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        sizes = list(unflattened_size) if isinstance(unflattened_size, tuple | list) else []
+        if not sizes or sizes.count(-1) > 1:
+            raise ValueError(
+                "Unflatten needs a tuple of sizes such as (3, 8, 8) as its unflattened_size, "
+                f"with at most one -1, not {unflattened_size!r}."
+            )
+        whole_sizes("Unflatten", *(n for n in sizes if n != -1))
+        self.dim, self.unflattened_size = operator.index(dim), tuple(map(int, sizes))
+
+    def forward(self, x: ArrayLike) -> Value:
+        x = as_input(x)
+        if self.dim in range(-x.ndim, x.ndim):
+            axis = self.dim % x.ndim
+            rest = x.shape[axis] // abs(math.prod(self.unflattened_size))
+            sizes = [rest if n == -1 else n for n in self.unflattened_size]
+            if math.prod(sizes) == x.shape[axis]:
+                return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+        raise ValueError(
+            f"{self!r} cannot split axis {self.dim} of an input of shape {x.shape}. "
+            "The product of unflattened_size must be the length of axis dim."
+        )
+
+    def __repr__(self) -> str:
+        return f"Unflatten({self.dim}, {self.unflattened_size})"
+
+
 class Dropout(Module):
     """In training mode, zeroes each element with probability `p`, and scales the rest to keep the mean.
 
@@ -283,6 +338,9 @@ class Sequential(Module):
     def __getitem__(self, index: slice) -> "Sequential": ...
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    def __setitem__(self, index: int, layer: Layer) -> None:
+        (self.layers[operator.index(index)],) = _checked_layers("Sequential", (layer,))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.layers)

@@ -1,4 +1,4 @@
-"""What to write in place of the PyTorch names that `nn` and `Module` lack. An AttributeError quotes it."""
+"""What to write in place of the PyTorch names and options that `nn` lacks. Errors quote it."""
 
 NN_NAMES = {
     "Parameter": "bp.Value(array)",
@@ -18,8 +18,9 @@ NN_NAMES = {
     "MaxPool1d": "nn.MaxPool2d((1, kernel_size)), which takes (batch, channels, length) as it is",
     "AvgPool1d": "nn.AvgPool2d((1, kernel_size)), which takes (batch, channels, length) as it is",
     "AdaptiveAvgPool2d": "x.mean((2, 3), keepdims=True) for an output size of 1, or else nn.AvgPool2d",
-    **dict.fromkeys(["RNN", "GRU", "LSTM"], "one step as a function, and loop over it with bp.scan"),
-    "MultiheadAttention": "bp.softmax(q @ k.mT / np.sqrt(width)) @ v, with a Linear for each of q, k and v",
+    **{f"{name}Cell": f"nn.{name}, and give it one step, x[None]" for name in ("RNN", "GRU", "LSTM")},
+    "TransformerEncoderLayer": "a Module of nn.MultiheadAttention, nn.LayerNorm and nn.Linear",
+    "ConvTranspose1d": "nn.ConvTranspose2d with a kernel_size of (1, k), and give it x[:, :, None]",
     "utils": "max_grad_norm= in the optimiser, to clip gradients",
 }
 MODULE_METHODS = {
@@ -33,3 +34,20 @@ MODULE_METHODS = {
     "to": "model.astype(dtype); there is no device but the CPU",
     **dict.fromkeys(["cpu", "cuda"], "model alone: there is no device but the CPU"),
 }
+OPTIONS = {
+    "proj_size": "For a narrower output, put an nn.Linear after the layer.",
+    "add_bias_kv": "Append a trained row to key and to value with np.concatenate.",
+    "add_zero_attn": "Append a row of zeros to key and to value with np.concatenate.",
+    "kdim": "Bring key to embed_dim columns with an nn.Linear first.",
+    "vdim": "Bring value to embed_dim columns with an nn.Linear first.",
+    "padding_mode": "Leave it out: the padding is cut off the output, so nothing is filled in.",
+    "output_size": "Choose the size with output_padding when you build the layer.",
+    "recompute_scale_factor": "Give the output's size as size=, which has the same effect.",
+}
+
+
+def refuse_options(layer: str, **is_used: bool) -> None:
+    """For the options that a layer lists only to keep PyTorch's order of arguments, and to explain."""
+    for name, used in is_used.items():
+        if used:
+            raise NotImplementedError(f"{layer} lacks PyTorch's option {name}. {OPTIONS[name]}")
