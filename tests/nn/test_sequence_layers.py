@@ -212,6 +212,13 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
+def test_a_state_passed_on_by_a_sequential_is_explained_and_the_remedy_works():
+    lstm, head = nn.LSTM(4, 2), nn.Linear(2, 1)
+    with pytest.raises(ValueError, match=r"Linear\(2, 1\) was given a tuple"):
+        nn.Sequential(lstm, head)(X)
+    assert nn.Sequential(lstm, lambda result: result[0], head)(X).shape == (5, 3, 1)
+
+
 class Reader(nn.Module):
     def __init__(self):
         self.lstm = nn.LSTM(2, 2, batch_first=True, bidirectional=True)

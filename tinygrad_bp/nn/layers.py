@@ -321,7 +321,15 @@ class Sequential(Module):
 
     def forward(self, x: Operand) -> Value:
         for layer in self.layers:
-            x = layer(x)
+            try:
+                x = layer(x)
+            except (TypeError, ValueError) as error:
+                if isinstance(x, tuple):
+                    error.add_note(
+                        f"{layer!r} was given a tuple, such as a recurrent layer's (output, state). "
+                        "To pass on the output alone, put `lambda result: result[0]` before it."
+                    )
+                raise
         return x
 
     def _members(self) -> Iterator[Member]:
