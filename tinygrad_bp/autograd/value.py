@@ -75,7 +75,7 @@ def node(
 def leaf(array: Operand, requires_grad: bool) -> Value:
     """A Value with no inputs, around an array that nobody will write to. Nothing is copied or converted."""
     value = node(array)
-    value.requires_grad = requires_grad
+    value.requires_grad = value._is_parameter = requires_grad
     return value
 
 
@@ -105,7 +105,7 @@ class Value(InPlaceOperators):
 
     __slots__ = (
         *("name", "requires_grad", "op", "inputs", "saved", "needs_input_grad", "options", "serial"),
-        *("origin", "detached_by", "__weakref__"),
+        *("origin", "detached_by", "_is_parameter", "__weakref__"),
     )
     name: str | None
     op: Op | None
@@ -116,6 +116,7 @@ class Value(InPlaceOperators):
     serial: int  # larger for newer Values
     origin: CallSite  # where it was made, for the debugger
     detached_by: str | None  # "detach()" or "no_grad()", if that is why it has no inputs
+    _is_parameter: bool  # Only a leaf has it. It stays True while frozen, which tells that from a buffer.
 
     __apply__ = staticmethod(apply)  # what the operators and methods in `numpy_api/` call
 
@@ -140,12 +141,19 @@ class Value(InPlaceOperators):
         value.name = name
         return value if cls is Value else pickling.as_subclass(value, cls)
 
-    def backward(self, seed: ArrayLike | None = None) -> None:
+    def backward(
+        self, seed: ArrayLike | None = None, *, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
         """Add to the `.grad` of every Value that this one depends on, computed ones included.
 
         For an array, pass `seed`, the gradient of this Value itself (PyTorch's `gradient=`). The graph is
-        kept, so a second call adds again.
+        kept, whatever `retain_graph` says, so a second call adds again.
         """
+        if create_graph:
+            raise ValueError(
+                "backward() cannot create a graph: a .grad is plain numbers. For a gradient that can be "
+                "differentiated again, write bp.grad(f)(x), where x is a Value."
+            )
         if not self.requires_grad:
             why = f"comes from {self.detached_by}" if self.detached_by else "is made of constants"
             raise ValueError(

@@ -36,6 +36,8 @@ class _OldestFirst:
 def reduce(value: Node) -> tuple[Any, ...]:
     first = _OldestFirst(value) if value.inputs and not getattr(_progress, "listing", False) else None
     fields = {field: getattr(value, field) for field in FIELDS} | getattr(value, "__dict__", {})
+    if value.op is None:
+        fields["_is_parameter"] = value._is_parameter
     file, line = value.source
     # A pickle may go to other people, so it has the file's name but not the folders that lead to it.
     fields |= {
@@ -49,6 +51,8 @@ def reduce(value: Node) -> tuple[Any, ...]:
 
 def restore(value: Node, state: tuple[Any, ...], serial: int) -> None:
     fields = _migrated(state[1]) if "live" in state[1] else dict(state[1])
+    if fields["op"] is None:  # Pickles from 0.2.0 and before do not tell a frozen parameter from a buffer.
+        fields.setdefault("_is_parameter", fields["requires_grad"])
     # The modules that made it stay behind: they may hold later Values, which would be rebuilt out of order.
     value.origin = fields.pop("_code"), fields.pop("_offset"), None
     value.serial, value._grad = serial, fields.pop("grad")
