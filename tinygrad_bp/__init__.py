@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .exports import equations, export
     from .graph import hessian, jacobian, jvp, scan, vmap
     from .nn.compiled import jit
-    from .nn.randomness import manual_seed
+    from .nn.randomness import manual_seed, rand, randint, randn
     from .optim.curves import least_squares
     from .saving import load, save
     from .train import DivergenceError, History
@@ -61,6 +61,9 @@ __all__ = [
     "plot_histograms",
     "plot_history",
     "plot_predictions",
+    "rand",
+    "randint",
+    "randn",
     "relu",
     "save",
     "scan",
@@ -75,7 +78,7 @@ __all__ = [
 _LAZY = {
     "nn.compiled": ("jit",),
     "graph": ("vmap", "scan", "jacobian", "hessian", "jvp"),
-    "nn.randomness": ("manual_seed",),
+    "nn.randomness": ("manual_seed", "rand", "randn", "randint"),
     "optim.curves": ("least_squares",),
     "train": ("fit", "History", "DivergenceError"),
     "saving": ("save", "load"),

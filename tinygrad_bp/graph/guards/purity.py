@@ -53,7 +53,10 @@ def _traced(watch: Watch, make: Callable[[], Graph], name: str) -> Graph:
 def _refusal(name: str, effect: str) -> Impure:
     remedy = "Do that outside the function, and pass in or return what it needs."
     if effect.startswith(DRAWS):
-        remedy = "Pass the numbers as an argument, or use an nn.Dropout that is made beforehand."
+        remedy = (
+            "Draw with bp.rand, bp.randn or bp.randint, or pass the numbers as an argument. "
+            "Make layers, such as nn.Dropout, beforehand."
+        )
     elif effect.startswith("changes"):
         remedy += " Or keep it in a Value(..., requires_grad=False) made beforehand, and set its .data."
     return Impure(f"{name} {effect}, which would stop once it is compiled. {remedy}")

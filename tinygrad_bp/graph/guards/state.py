@@ -71,6 +71,10 @@ class Guards:
         self._namespace(space).global_names.update(names)
         self._walk([(module, "a module", False) for module in imported])
 
+    def add_value(self, value: Value) -> None:
+        if value not in self.values:
+            self.values[value] = stored_data(value), snapshot_of(stored_data(value))
+
     def open(self, items: Iterable[Any]) -> None:
         """Follow every attribute of those items that were there before the call, and of all inside them."""
         self._walk([(x, self._seen[id(x)][1], True) for x in items if id(x) in self._seen])
@@ -152,7 +156,7 @@ class Guards:
         if has_attributes:
             self._instances.append(item)
         if isinstance(item, Value):
-            self.values[item] = stored_data(item), snapshot_of(stored_data(item))
+            self.add_value(item)
         elif isinstance(item, contextvars.ContextVar):
             self._checks[lambda: item.get(None) is held[0]] = name
         elif (memory := objects.memory(item)) is not None:

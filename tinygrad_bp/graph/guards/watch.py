@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ...autograd import Value
 from ...autograd.base.call_sites import call_site, line_of
 from ...autograd.base.mode import mode, set_mode
 from .objects import LIBRARY, NUMERICAL, USER, author_of, is_ours, is_random, position
@@ -142,6 +143,12 @@ def note_effect(what: str) -> None:
     """Declare an effect of our own code, whose globals are not watched."""
     for watch in mode.watches:
         watch.effects.append(_at(what, *line_of(call_site())))
+
+
+def note_value(value: Value) -> None:
+    """Declare a Value that our own code is about to use, and that no variable of the user's leads to."""
+    for watch in mode.watches:
+        watch.guards.add_value(value)
 
 
 def _at_a_debuggers_prompt(function: Callable[[], T]) -> T:

@@ -15,6 +15,7 @@ import numpy as np
 
 from ...autograd import Op, TraceError, array_ops
 from ...autograd.base.types import Operand
+from ...functions.randomness import global_counter
 from ..nodes import Graph, Node, hashable
 from ..simplify import simplified
 from ..trace import trace
@@ -147,7 +148,13 @@ def _traced(
     model: Callable[[Operand], Operand], x: np.ndarray, count: int, is_primitive: Callable[[Op], bool]
 ) -> Graph:
     batch = Node((count, *x.shape[1:]), x.dtype)
-    graph = simplified(trace(lambda x: [model(x)], [batch], nan_safe=True), is_primitive)
+    graph = trace(lambda x: [model(x)], [batch], nan_safe=True)
+    if global_counter in graph.assigned:
+        raise TraceError(
+            "It draws random numbers, so no fixed formula describes it. Draw them only `if self.training`, "
+            "or take a part that draws none, such as a decoder."
+        )
+    graph = simplified(graph, is_primitive)
     if graph.assigned:
         raise TraceError(_VARIES)
     if count < 2 or graph.outputs[0].shape[:1] != (count,):

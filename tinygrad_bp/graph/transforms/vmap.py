@@ -11,6 +11,7 @@ from ...autograd import TraceError, Value
 from ...autograd.base.mode import mode
 from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.storage import array_of
+from ...functions.randomness import global_counter
 from ..interpreter import captured_inputs
 from ..nodes import are_alike
 from ..trace import trace
@@ -84,6 +85,11 @@ class _MappedCall:
         names = [f"vmap's mapped argument {name}" for name in self.mapped]
         # Two traces differ if the function is not pure.
         first, graph = (trace(self.on_one_row, examples, nan_safe, names) for _ in range(2))
+        if global_counter in graph.assigned:
+            raise TraceError(
+                f"The function that vmap runs at {users_line()} draws random numbers, and all rows would get "
+                "the same. Draw them for all rows outside it, and pass them as an argument."
+            )
         if graph.assigned:
             raise TraceError(
                 f"The function that vmap runs at {users_line()} sets a Value or a .grad from outside, which "
