@@ -12,6 +12,7 @@ from ..autograd import Value
 from ..autograd.base.types import Operand
 from ..autograd.internals import storage
 from ..autograd.internals.storage import Aliased, stored_data, stored_grad
+from ..functions.randomness import global_counter
 from ..graph.nodes import Grad, Graph
 from .machine import Machine
 from .stage import StateSlots
@@ -31,6 +32,7 @@ class State:
         self.grads_read = {x.value: (read[x], graph.captured[x]) for x in read if isinstance(x, Grad)}
         self.grads_set = {x.value: alias for x, alias in aliases.items() if isinstance(x, Grad)}
         self.without_grad = [x.value for x in graph.none_grads]
+        self.draws = global_counter in aliases
 
     def load(self) -> bool:
         """Bring the slots up to date. False if a shape, a dtype or which gradients exist is not as traced."""
@@ -61,6 +63,8 @@ class State:
         """After a call. The Values alias their slots already, which leaves the gradients."""
         for value, alias in self.grads_set.items():
             value._grad = alias
+        if self.draws:  # Each thread has its own count, which must not stay in a slot that they all use.
+            storage.assign(global_counter, storage.array_of(global_counter))
 
     def after_a_failed_check(self) -> list[tuple[Value, Operand]]:
         """Drop the gradients that the run overwrote. Returns the Values that it sets, with their data."""

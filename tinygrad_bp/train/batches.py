@@ -82,7 +82,7 @@ def _safe_to_trace(model: Callable[[Any], Any], x: np.ndarray) -> Callable[[Any]
 
     def watched() -> Watch:
         watch = Watch(model)
-        with no_grad():
+        with no_grad(), watch.guards.values_put_back():
             watch.run(lambda: model(x[:2]))
         return watch
 

@@ -11,6 +11,7 @@ from ..autograd import Value, no_grad
 from ..autograd.base.types import Operand
 from ..autograd.internals.storage import array_of, assign
 from ..autograd.value import leaf
+from ..functions.randomness import global_counter
 from ..nn.module import Modes
 from ..nn.randomness import Stream
 from ..optim.optimizer import Optimizer
@@ -178,8 +179,8 @@ class Problem:
 
 
 def _state_of(model: Model, optimizer: Optimizer) -> list[Value]:
-    """The parameters, the optimiser's memory, the model's buffers, and dropout's place in its numbers."""
-    values = [*optimizer.params, *optimizer.remembered_values().values()]
+    """The parameters, the optimiser's memory, the model's buffers, and the random counters."""
+    values = [*optimizer.params, *optimizer.remembered_values().values(), global_counter]
     if isinstance(model, nn.Module):
         values += [value for _, value in model.named_values()]
         for _, module in model.named_modules():

@@ -61,7 +61,8 @@ class CompiledLoop(EagerLoop):
         if whole_epochs and problem.validation:
             self.measured["validation"] = problem.validation
         most = MOST_BLOCKS_MEASURED * problem.blocks.size
-        self.too_long = {name: table for name, table in self.measured.items() if table.rows > most}
+        # All or none, so that a model that draws random numbers meets the tables in the eager loop's order.
+        self.too_long = self.measured if any(table.rows > most for table in self.measured.values()) else {}
         self.total_loss, self.total_correct = _variable(0), _variable(0)
         self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
         self._trace_steps(nan_safe=False)
