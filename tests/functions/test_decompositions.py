@@ -93,3 +93,54 @@ def test_a_curvature_at_repeated_values_is_never_a_wrong_number(values):
     assert np.isnan(bp.hessian(lambda a: ((values(a) - 1) ** 2).sum())(np.eye(2))).any()
     gaps = bp.jacobian(lambda p: np.diff(values(p[0] * np.eye(9) + 1)))(np.ones(1))
     assert_allclose(gaps, 0, atol=1e-14)
+
+
+def matrix_log(a):
+    w, v = eigh(a)
+    return v * np.log(w) @ v.T
+
+
+def sorted_log(a):
+    w, v = eigh(a)
+    order = np.argsort(-w)
+    return v[:, order] * np.log(w[order]) @ v[:, order].T
+
+
+def rebuilt(a, **options):
+    u, s, vt = svd(a, False, **options)
+    return u * s @ vt
+
+
+@pytest.mark.parametrize(
+    ("f", "a"),
+    [
+        (matrix_log, np.eye(2)),
+        (sorted_log, np.diag([1.0, 1, 2])),
+        (rebuilt, np.diag([0.0, 0, 2])),
+        (lambda a: rebuilt(a, hermitian=True), np.diag([0.0, 0, 2])),
+        (rebuilt, np.eye(3, 2) * [2, 0]),
+        (rebuilt, np.eye(2, 3) * [2, 0, 0]),
+    ],
+)
+def test_tied_vectors_are_refused_even_where_they_are_multiplied_by_zero(f, a):
+    for differentiate in (
+        lambda: f(bp.Value(a)).sum().backward(),
+        lambda: bp.jvp(f, a, np.ones_like(a)),
+        lambda: bp.vmap(bp.grad(lambda a: f(a)[0, 1]))(a[None]),
+        lambda: bp.vmap(f)(bp.Value(a[None])).sum().backward(),
+    ):
+        with pytest.raises(LinAlgError, match="no derivative"):
+            differentiate()
+
+
+def test_exact_ties_do_no_harm_to_vectors_that_are_picked_out():
+    def whitened(a):
+        w, v = eigh(a)
+        return v[:, np.argsort(-w)][:, :2] ** 2 / w[::-1][:2]
+
+    def truncated(a):
+        u, s, vt = svd(a)
+        return u[:, :2] * s[:2] @ vt[:2]
+
+    for f in (whitened, truncated):
+        assert bp.gradcheck(f, np.diag([0.0, 0, 2, 3]))

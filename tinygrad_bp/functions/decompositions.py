@@ -12,6 +12,7 @@ from ..autograd.base.mode import mode
 from ..autograd.base.types import Operand
 from ..autograd.internals.storage import array_of
 from ..autograd.numpy_api.dispatch import Unsupported, handles
+from ..autograd.numpy_api.indexing import AFTER_INDEXING
 from ..autograd.op import Op
 from .common import float_type, inf_if_zero, operand, operand_as
 from .linalg import on_matrices
@@ -35,8 +36,8 @@ def _refuse_arbitrary(g: Operand, unique: Operand) -> Operand:
         raise np.linalg.LinAlgError(
             "The result depends on eigenvectors or singular vectors that have no derivative: any rotation of "
             "them would do as well, since their value is repeated, or zero in a matrix that is not square. "
-            "Use only the values and the other vectors; or np.linalg.solve, pinv or lstsq; or "
-            "full_matrices=False, if the vectors are the spare ones."
+            "Use only the values and the other vectors, picked first by indexing, as in v[:, -2:]; or "
+            "np.linalg.solve, pinv or lstsq; or full_matrices=False, if the vectors are the spare ones."
         )
     return np.where(unique, g, 0)[()]
 
@@ -48,6 +49,30 @@ def _checked_rule(g: Operand, y: Operand, x: Operand, unique: Operand) -> Operan
 
 # Passes on the gradient of vectors, or raises if it is not defined. As an op, it also runs under a trace.
 checked = Op("unique_vectors", _refuse_arbitrary, _checked_rule, None)
+
+
+def _in_use_rule(g: Operand, y: Operand, vectors: Operand, unique: Operand) -> Operand:
+    return g * checked(np.ones(unique.shape, g.dtype), unique)
+
+
+# `checked` takes a gradient of 0 to mean that a vector is unused. But in v * log(w) @ v.T at w = (1, 1), it
+# is 0 only at this very point. So at exact ties, this op refuses any vector that indexing has not left out.
+in_use = Op("vectors", lambda vectors, unique: vectors * np.ones(np.shape(unique), bool), _in_use_rule, None)
+AFTER_INDEXING.add(in_use)
+
+
+def _for_use(vectors: Operand, tied: Operand, axis: int = -1) -> Operand:
+    """The vectors as the user gets them. `tied` marks the first few along `axis`; any others are spare."""
+    if not getattr(vectors, "requires_grad", False):
+        return vectors
+    spare = np.zeros((*tied.shape[:-1], vectors.shape[axis] - tied.shape[-1]), bool)
+    tied = np.expand_dims(np.concatenate([tied, spare], -1), -2 if axis == -1 else -1)
+    return in_use(vectors, np.broadcast_to(~tied, vectors.shape))
+
+
+def _is_tied(values: Operand) -> Operand:
+    values = array_of(values)
+    return (values[..., None] == values[..., None, :]).sum(-1) > 1
 
 
 def _largest(values: Operand) -> Operand:
@@ -182,7 +207,8 @@ def _eigvalsh(a: Operand, UPLO: str = "L") -> Operand:
 
 @handles("linalg.eigh")
 def _eigh(a: Operand, UPLO: str = "L") -> Operand:
-    return EighResult(_eigvalsh(a, UPLO), on_matrices(eigenvectors)(a, triangle=UPLO.upper()))
+    values, vectors = _eigvalsh(a, UPLO), on_matrices(eigenvectors)(a, triangle=UPLO.upper())
+    return EighResult(values, _for_use(vectors, _is_tied(values)))
 
 
 @handles("linalg.svdvals")
@@ -192,19 +218,22 @@ def _svdvals(x: Operand) -> Operand:
 
 @handles("linalg.svd")
 def _svd(a: Operand, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Operand:
-    if hermitian:
-        return _hermitian_svd(a) if compute_uv else np.sort(abs(_eigvalsh(a)))[..., ::-1]
     if not compute_uv:
-        return _svdvals(a)
+        return np.sort(abs(_eigvalsh(a)))[..., ::-1] if hermitian else _svdvals(a)
+    if hermitian:
+        return _hermitian_svd(a)
     u, vt = _unpacked(on_matrices(singular_vectors)(a, full=bool(full_matrices)), a, full_matrices)
-    return SVDResult(u, _svdvals(a), vt)
+    s, (m, n) = _svdvals(a), a.shape[-2:]
+    tied, zero = _is_tied(s), array_of(s) == 0  # On the longer side, a zero ties with the spare vectors.
+    return SVDResult(_for_use(u, tied | (zero & (m > n))), s, _for_use(vt, tied | (zero & (n > m)), axis=-2))
 
 
 def _hermitian_svd(a: Operand) -> SVDResult:
-    values, vectors = _eigh(a)
+    values, vectors = _eigvalsh(a), on_matrices(eigenvectors)(a, triangle="L")
     order = np.argsort(abs(values))[..., ::-1]
     values, u = np.take_along_axis(values, order, -1), np.take_along_axis(vectors, order[..., None, :], -1)
-    return SVDResult(u, abs(values), np.where(values[..., None] < 0, -u.mT, u.mT))
+    vt, tied = np.where(values[..., None] < 0, -u.mT, u.mT), _is_tied(values)
+    return SVDResult(_for_use(u, tied), abs(values), _for_use(vt, tied, axis=-2))
 
 
 def _cutoff(given: Operand, name: str, default: float) -> float:

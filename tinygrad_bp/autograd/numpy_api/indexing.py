@@ -8,12 +8,18 @@ import numpy as np
 from .. import array_ops
 from ..base.mode import TraceError, runtime_check
 from ..base.types import GraphArray, Operand
+from ..op import Op
 
 T = TypeVar("T")
+
+# Elementwise ops for which `op(a, b)[i]` is recorded as `op(a[i], b[i])`, so they see what is picked.
+AFTER_INDEXING: set[Op] = set()
 
 
 def indexed(array: T, index: Any) -> T:
     x: Operand = array
+    if getattr(x, "op", None) in AFTER_INDEXING and x.inputs:
+        return x.op(*(indexed(operand, index) for operand in x.inputs))
     parts = tuple(map(_frozen, index)) if isinstance(index, tuple) else (_frozen(index),)
     if not any(map(_is_computed, parts)):
         return array_ops.index(x, index=parts)
