@@ -14,6 +14,7 @@ import tinygrad_bp as bp
 from tests.autograd.cases import CASES, HAS_SCIPY, Pick, call_of
 from tinygrad_bp import Value, nn
 from tinygrad_bp.autograd import array_ops, ops, value
+from tinygrad_bp.autograd.functional import cusps
 from tinygrad_bp.autograd.numpy_api.dispatch import SCIPY_SPECIAL
 from tinygrad_bp.autograd.op import op_table
 from tinygrad_bp.compiler.backward import call
@@ -45,6 +46,7 @@ OTHER_CASES = [
     *([(lambda x: waves.jv(x, order=2), TABLE)] if HAS_SCIPY else []),
     (lambda x: gamma.polygamma(x / 8 - 1.5, order=1), TABLE),
     (lambda x: decompositions.checked(x, np.ones(4, bool)), TABLE),
+    (lambda x: cusps.unknown_slope(x, np.zeros(4)), TABLE),
     (lambda x: array_ops.gather(x, POSITIONS), TABLE),
     (lambda x: array_ops.scatter_add(x, POSITIONS, size=4), (2, 2, 3)),
     (lambda x: bp.grad(lambda x: np.sin(nn.Conv2d(2, 3, 2, (1, 2), 1, rng=0)(x)).sum())(x), (2, 2, 3, 4)),

@@ -347,6 +347,22 @@ def test_curvature_survives_a_kink_that_cancels(f, curvature):
     assert_allclose(bp.vmap(bp.hessian(f))(np.zeros((1, 2)))[0], curvature)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "square", [lambda x: np.linalg.norm(x) ** 2, lambda x: np.sqrt(x @ x) ** 2, lambda x: (abs(x) ** 2).sum()]
+)
+def test_a_third_derivative_at_a_tip_is_right_or_nan(square):
+    def third(square, x):
+        return bp.jacobian(bp.hessian(lambda x: square(x) * np.exp(x[0] + 2 * x[1])))(x)
+
+    found, right = third(square, np.zeros(2)), third(lambda x: x @ x, np.zeros(2))
+    assert (np.isnan(found) | (found == right)).all()
+    assert_allclose(third(square, np.ones(2)), third(lambda x: x @ x, np.ones(2)))
+    w = Value(3.0)
+    bp.hessian(lambda x: w * square(x))(np.zeros(2)).sum().backward()
+    assert np.isnan(w.grad)
+
+
 def test_an_operand_that_opts_out_of_numpy_gets_the_operator():
     class Unit:
         __array_ufunc__ = None

@@ -360,6 +360,11 @@ def test_what_no_fixed_graph_can_do_is_refused_and_writes_nothing(read, formula,
     assert not list(tmp_path.iterdir())
 
 
+def test_a_branch_on_the_examples_own_length_is_refused(tmp_path):
+    with pytest.raises(bp.TraceError, match="number of rows"):
+        bp.export(Net(lambda m, x: 2 * x if len(x) == 50 else x), tmp_path / "net.py", np.ones((50, 3)))
+
+
 def test_export_names_the_suffixes_that_it_knows(tmp_path):
     with pytest.raises(ValueError, match=r"\.c, \.py and \.onnx"):
         bp.export(nn.Linear(1, 1), tmp_path / "net.npz")

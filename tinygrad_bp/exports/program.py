@@ -72,7 +72,7 @@ def program_of(model: Module, primitives: Collection[Op], sample: np.ndarray) ->
     try:
         # 97 rows are unlikely to be mistaken for a width. The other counts expose an `if` on len(x).
         most = most_rows(for_any_rows(model, sample, [97], primitives.__contains__))
-        counts = [97, *(2**n for n in range(1, 11) if 2**n < most), most]
+        counts = [97, *(2**n for n in range(1, 11) if 2**n < most), most, max(len(sample), 2)]
         graph = for_any_rows(model, sample, counts, primitives.__contains__)
     except TraceError as error:
         why = re.sub(r"has no lowering.*", _NO_FORM, str(error))

@@ -5,7 +5,7 @@ whole may be smooth. `g · slope` is then `dg/dy` times `y · slope`, the slope 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..backward import Node
 from ..base.mode import assume_false, mode
 from ..base.types import Operand
 from ..internals.storage import array_of
+from ..internals.traversal import ancestors
 from ..op import Op
 
 Gradients = dict[Node, Operand]
@@ -32,8 +33,23 @@ HALF_SQUARES: dict[Op, Any] = {
 }
 
 
-def curvatures(gradients: Gradients, gradients_of: Callable[[Node], Gradients]) -> Gradients:
-    """`dg/dy` at the tips that a backward pass on Values has met, by node; 0 elsewhere.
+def _times_unknown(x: Operand, mask: Operand) -> Operand:
+    return np.where((mask != 0) & (x != 0), np.nan, 0).astype(x.dtype)[()]
+
+
+# x times a slope that is unknown where the mask is set, and 0 elsewhere. Even so, 0 gives 0.
+unknown_slope: Op = Op("unknown_slope", _times_unknown, lambda g, y, x, mask: unknown_slope(g, mask), None)
+
+
+class Tips(NamedTuple):
+    """Where one node is at a tip, and `dg/dy` there; 0 elsewhere."""
+
+    mask: Operand
+    curvature: Operand
+
+
+def curvatures(gradients: Gradients, gradients_of: Callable[[Node], Gradients]) -> dict[Node, Tips]:
+    """`dg/dy` at the tips that a backward pass on Values has met, by node.
 
     It is NaN where the `g` of one tip depends on another tip, as in `abs(x).sum() ** 2`, which is not smooth.
     """
@@ -52,23 +68,26 @@ def curvatures(gradients: Gradients, gradients_of: Callable[[Node], Gradients]) 
     weights = {x: 2 + np.cos(order[twins[x]] + np.arange(x.size) * 2**0.5).reshape(x.shape) for x in tips}
     plain = gradients_of(sum((gradients[node] * tips[node]).sum() for node in tips))
     weighed = gradients_of(sum((gradients[node] * (tips[node] * weights[node])).sum() for node in tips))
+    # A curvature may vary with any variable behind `g`. How is not known, so third derivatives are NaN.
+    behind = ancestors(*(gradients[node] for node in tips))
+    variables: Operand = sum(x.sum() for x in behind if x.requires_grad and x.op in (None, ops.identity))
     found = {}
     for node in filter(plain.__contains__, tips):
         is_own = abs(weighed[node] - plain[node] * weights[node]) <= 1e-4 * abs(weighed[node])
-        found[node] = np.where(tips[node], np.where(is_own, plain[node], np.nan), 0)
+        curvature = np.where(tips[node], np.where(is_own, plain[node], np.nan), 0)
+        unknown = unknown_slope(variables.astype(curvature.dtype), tips[node])
+        found[node] = Tips(tips[node], ops.with_data(unknown, curvature))
     return found
 
 
-def with_curvature(
-    grads: list[tuple[int, Operand]], node: Node, curvature: Operand
-) -> list[tuple[int, Operand]]:
+def with_curvature(grads: list[tuple[int, Operand]], node: Node, tips: Tips) -> list[tuple[int, Operand]]:
     """The gradients that a node sends, with the curvature that they lack at its tips."""
     slopes = HALF_SQUARES[node.op](*node.saved[1:], **node.options)
     if node.op.kind == "axis":
-        curvature = with_axes(curvature, node.saved[1], node.options["axis"])
+        tips = Tips(*(with_axes(x, node.saved[1], node.options["axis"]) for x in tips))
     amended = []
     for i, grad in grads:
-        term = curvature * np.where(curvature == 0, 0, slopes[i])
+        term = tips.curvature * np.where(tips.mask, slopes[i], 0)
         # A NaN belongs to the next derivative, not to this one.
         amended.append((i, grad + ops.with_data(term, np.where(term == term, array_of(term), 0))))
     return amended

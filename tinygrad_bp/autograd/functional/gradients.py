@@ -24,7 +24,7 @@ from ..internals.storage import array_of, copy_for_user, stored_data
 from ..internals.traversal import ancestors
 from ..op import Op
 from ..value import Value, leaf, next_serial, seed_for
-from .cusps import curvatures, with_curvature
+from .cusps import Tips, curvatures, with_curvature
 
 Argnums = int | tuple[int, ...]
 
@@ -135,7 +135,7 @@ class _NodeOfValues(NamedTuple):
     options: dict[str, Any]
 
 
-def on_values(step: InputGrads, at_cusps: dict[Value, Operand]) -> InputGrads:
+def on_values(step: InputGrads, at_cusps: dict[Value, Tips]) -> InputGrads:
     """A step of the backward pass that gives the rules Values, so that their arithmetic is recorded."""
 
     def recorded_step(node: Any, g: Operand) -> list[tuple[int, Operand]]:
