@@ -160,7 +160,7 @@ def _classification_weights(held_out: Table, job: Job, optimism: np.ndarray) -> 
     def objective(numbers: np.ndarray) -> tuple[float, np.ndarray]:
         weights = Value(numbers)
         logits = base + evidence @ weights
-        loss = nn.cross_entropy(logits, held_out.y, held_out.weights) + weights @ optimism
+        loss = nn.cross_entropy(logits, held_out.y, sample_weight=held_out.weights) + weights @ optimism
         # A heavy-tailed prior: it flattens a signal that luck could give, and spares a strong one.
         total = loss + 2 * np.log1p(((logits - prior) ** 2).sum() / classes) / rows
         total.backward()
