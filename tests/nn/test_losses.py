@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -54,27 +56,33 @@ class TestEveryLoss:
 
     def test_the_weights_have_a_gradient_too(self, loss):
         weights = Value(WEIGHTS + 0.5)
-        loss(PREDICTION, TARGET, weights).backward()
-        expected = differences(lambda w: loss(PREDICTION, TARGET, w).item(), WEIGHTS + 0.5)
+        loss(PREDICTION, TARGET, sample_weight=weights).backward()
+        expected = differences(lambda w: loss(PREDICTION, TARGET, sample_weight=w).item(), WEIGHTS + 0.5)
         assert_allclose(weights.grad, expected, atol=1e-7)
 
     @pytest.mark.parametrize("weights", [None, WEIGHTS])
     def test_second_derivatives_match_differences_of_the_gradient(self, loss, weights):
-        expected = differences(lambda p: value_and_gradient(loss, p, TARGET, weights)[1], PREDICTION)
-        assert_allclose(bp.hessian(lambda p: loss(p, TARGET, weights))(PREDICTION), expected, atol=1e-7)
+        expected = differences(
+            lambda p: value_and_gradient(loss, p, TARGET, sample_weight=weights)[1], PREDICTION
+        )
+        assert_allclose(
+            bp.hessian(lambda p: loss(p, TARGET, sample_weight=weights))(PREDICTION), expected, atol=1e-7
+        )
 
     @pytest.mark.parametrize("weights", [None, WEIGHTS, WEIGHTS / 7, WEIGHTS > 0])
     def test_float32_stays_float32(self, loss, weights):
-        value, gradient = value_and_gradient(loss, PREDICTION.astype(np.float32), TARGET, weights)
+        value, gradient = value_and_gradient(
+            loss, PREDICTION.astype(np.float32), TARGET, sample_weight=weights
+        )
         assert value.dtype == gradient.dtype == np.float32
-        assert value == pytest.approx(loss(PREDICTION, TARGET, weights).item(), rel=1e-5)
+        assert value == pytest.approx(loss(PREDICTION, TARGET, sample_weight=weights).item(), rel=1e-5)
 
     @pytest.mark.filterwarnings("error")
     @pytest.mark.parametrize("dtype", [np.float32, np.float64])
     def test_huge_predictions_give_finite_derivatives(self, loss, dtype):
         p = (PREDICTION * 1e4).astype(dtype)
-        curvature = bp.hessian(lambda p: loss(p, TARGET, WEIGHTS))(p)
-        for found in (*value_and_gradient(loss, p, TARGET, WEIGHTS), curvature):
+        curvature = bp.hessian(lambda p: loss(p, TARGET, sample_weight=WEIGHTS))(p)
+        for found in (*value_and_gradient(loss, p, TARGET, sample_weight=WEIGHTS), curvature):
             assert np.isfinite(found).all()
 
     def test_a_nan_prediction_is_not_hidden(self, loss):
@@ -82,7 +90,7 @@ class TestEveryLoss:
 
     def test_it_is_one_node(self, loss):
         p = Value(PREDICTION)
-        assert loss(p, TARGET, WEIGHTS).inputs[0] is p
+        assert loss(p, TARGET, sample_weight=WEIGHTS).inputs[0] is p
 
     @pytest.mark.parametrize("target", [TARGET.T, TARGET[0], TARGET[:1], TARGET[:, :2], 0.5])
     def test_shapes_are_never_broadcast(self, loss, target):
@@ -94,7 +102,7 @@ class TestEveryLoss:
     )
     def test_bad_weights_are_refused(self, loss, weights):
         with pytest.raises(ValueError, match="sample_weight"):
-            loss(PREDICTION, TARGET, weights)
+            loss(PREDICTION, TARGET, sample_weight=weights)
 
 
 def test_a_vector_stands_for_a_column():
@@ -176,15 +184,19 @@ def test_the_terms_make_up_the_sum_and_the_mean(loss):
     assert terms.shape == ((4,) if loss is nn.cross_entropy else (4, 3))
     assert_allclose(terms[1].sum(), loss(PREDICTION[1:2], TARGET[1:2], reduction="sum").item())
     assert loss(PREDICTION, TARGET, reduction="mean").item() == pytest.approx(terms.mean())
-    assert bp.gradcheck(lambda p: loss(p, TARGET, WEIGHTS, reduction="none") ** 2, PREDICTION + 0.01)
+    assert bp.gradcheck(
+        lambda p: loss(p, TARGET, sample_weight=WEIGHTS, reduction="none") ** 2, PREDICTION + 0.01
+    )
     with pytest.raises(ValueError, match="reduction"):
         loss(PREDICTION, TARGET, reduction="max")
 
 
 def test_a_class_weight_counts_like_that_weight_on_each_of_its_rows():
     labels, weight = np.array([0, 2, 2, 1]), np.array([1, 0.5, 4])
-    expected = nn.cross_entropy(PREDICTION, labels, WEIGHTS * weight[labels]).item()
-    assert nn.cross_entropy(PREDICTION, labels, WEIGHTS, weight=weight).item() == pytest.approx(expected)
+    expected = nn.cross_entropy(PREDICTION, labels, sample_weight=WEIGHTS * weight[labels]).item()
+    assert nn.cross_entropy(PREDICTION, labels, sample_weight=WEIGHTS, weight=weight).item() == pytest.approx(
+        expected
+    )
     assert nn.cross_entropy(PREDICTION[0], 2, weight=[1, 1, 0]).item() == 0
     assert nn.cross_entropy(Value(np.float32(PREDICTION)), labels, weight=weight).dtype == np.float32
 
@@ -199,4 +211,32 @@ def test_pytorchs_layout_of_cross_entropy_is_explained():
     with pytest.raises(ValueError, match="moveaxis"):
         nn.cross_entropy(np.zeros((2, 3, 5)), np.zeros((2, 5)))
     with pytest.raises(ValueError, match="weight="):
-        nn.cross_entropy(PREDICTION, [0, 1, 2, 0], [1, 2, 3])
+        nn.cross_entropy(PREDICTION, [0, 1, 2, 0], sample_weight=[1, 2, 3])
+
+
+@pytest.mark.parametrize("loss", [nn.cross_entropy, nn.binary_cross_entropy_with_logits])
+def test_unnamed_weights_are_refused_where_pytorch_means_others(loss):
+    with pytest.raises(TypeError, match=r"weight=.*sample_weight="):
+        loss(np.eye(3), np.eye(3), [1, 2, 3])
+
+
+@pytest.mark.parametrize("weight", [None, 2, [1, 0, 3], WEIGHTS[:, None], 1 + TARGET])
+@pytest.mark.parametrize("pos_weight", [None, [4, 0, 0.5]])
+@pytest.mark.parametrize("target", [TARGET, TARGET.round()])
+def test_binary_weights_multiply_the_terms_as_in_pytorch(weight, pos_weight, target):
+    def definition(p):
+        w, yes = (1 if x is None else np.asarray(x) for x in (weight, pos_weight))
+        return np.mean(w * (yes * target * np.logaddexp(0, -p) + (1 - target) * np.logaddexp(0, p)))
+
+    loss = functools.partial(nn.binary_cross_entropy_with_logits, weight=weight, pos_weight=pos_weight)
+    value, gradient = value_and_gradient(loss, PREDICTION, target)
+    assert value == pytest.approx(definition(PREDICTION))
+    assert_allclose(gradient, differences(definition, PREDICTION), atol=1e-7)
+    assert loss(Value(PREDICTION.astype(np.float32)), target).dtype == np.float32
+
+
+@pytest.mark.parametrize("name", ["weight", "pos_weight"])
+@pytest.mark.parametrize("weights", [[1, 2], np.ones((1, 4, 3)), -1, np.nan])
+def test_bad_binary_weights_are_named(name, weights):
+    with pytest.raises(ValueError, match=f"^{name} "):
+        nn.binary_cross_entropy_with_logits(PREDICTION, TARGET, **{name: weights})

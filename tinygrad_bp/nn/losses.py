@@ -12,6 +12,7 @@ Any function of (prediction, target) that gives a scalar Value can be a loss. To
 
 from collections.abc import Callable
 from numbers import Real
+from typing import Never
 
 import numpy as np
 
@@ -154,7 +155,13 @@ def _checked_weights(weights: Operand, name: str) -> Operand:
 
 
 def _apply_loss(
-    op: Op, p: Operand, t: Operand, sample_weight: ArrayLike | None, reduction: str, **options: object
+    op: Op,
+    p: Operand,
+    t: Operand,
+    sample_weight: ArrayLike | None,
+    reduction: str,
+    scale: Operand | None = None,
+    **options: object,
 ) -> Value:
     """Work out `factor` and record the op. A term is one element, or for `cross_entropy` one row of them."""
     if reduction == "mean":
@@ -174,7 +181,7 @@ def _apply_loss(
         if reduction == "mean":
             weights = weights * (factor / weights.mean())
         factor = weights.reshape(p.shape[:1] + (1,) * (p.ndim - 1))
-    return apply(op, p, t, factor, **options)
+    return apply(op, p, t, factor if scale is None else factor * scale, **options)
 
 
 def mse_loss(
@@ -229,23 +236,59 @@ def huber_loss(
 
 
 def binary_cross_entropy_with_logits(
-    logits: ArrayLike, target: ArrayLike, sample_weight: ArrayLike | None = None, *, reduction: str = "mean"
+    logits: ArrayLike,
+    target: ArrayLike,
+    *unnamed: Never,
+    sample_weight: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
+    pos_weight: ArrayLike | None = None,
+    reduction: str = "mean",
 ) -> Value:
-    """The mean loss of yes-or-no scores, taken before any sigmoid, against targets from 0 to 1."""
+    """The mean loss of yes-or-no scores, taken before any sigmoid, against targets from 0 to 1.
+
+    As in PyTorch, `weight` multiplies each element's loss and `pos_weight` the part for "yes". Both
+    broadcast against the logits, and the mean still divides by the number of elements.
+    """
+    _refuse_unnamed("binary_cross_entropy_with_logits", unnamed)
     p, t = aligned("binary_cross_entropy_with_logits", logits, target)
     if not runtime_check((t >= 0) & (t <= 1)):
         raise ValueError(
             f"binary_cross_entropy_with_logits needs targets from 0 to 1, but they run from "
             f"{array_of(t).min()} to {array_of(t).max()}. Recode the two classes as 0 and 1."
         )
-    return _apply_loss(binary_op, p, t, sample_weight, reduction)
+    scale = None if weight is None else _element_weights("weight", weight, p)
+    if pos_weight is not None:  # The same as a heavier element with a target nearer to 1.
+        yes = t * _element_weights("pos_weight", pos_weight, p)
+        total = yes + (1 - t)
+        t, scale = yes / np.where(total > 0, total, 1), total if scale is None else scale * total
+    return _apply_loss(binary_op, p, t, sample_weight, reduction, scale)
+
+
+def _refuse_unnamed(name: str, unnamed: tuple[object, ...]) -> None:
+    if unnamed:
+        raise TypeError(
+            f"{name} takes weights by name, since there are two kinds. "
+            "Write weight= for PyTorch's third argument, or sample_weight= for how often each row counts."
+        )
+
+
+def _element_weights(name: str, given: ArrayLike, p: Operand) -> Operand:
+    weights = as_operand(given, name)
+    if weights.ndim > p.ndim or any(n not in (1, m) for n, m in zip(weights.shape[::-1], p.shape[::-1])):
+        raise ValueError(
+            f"{name} of shape {weights.shape} does not broadcast to the logits' shape {p.shape}. "
+            "Give one number, one for each column, or one for each element."
+        )
+    if not runtime_check((weights >= 0) & (weights < np.inf)):
+        raise ValueError(f"{name} must be finite and not negative.")
+    return weights
 
 
 def cross_entropy(
     logits: ArrayLike,
     target: ArrayLike,
+    *unnamed: Never,
     sample_weight: ArrayLike | None = None,
-    *,
     weight: ArrayLike | None = None,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
@@ -256,6 +299,7 @@ def cross_entropy(
     `weight` says how much each class counts. `label_smoothing` is the fraction of each target that is spread
     evenly over all classes.
     """
+    _refuse_unnamed("cross_entropy", unnamed)
     p, t = as_operand(logits, "The logits"), as_operand(target, "The labels")
     if p.ndim == 0 or p.shape[-1] < 2:
         raise ValueError(

@@ -14,6 +14,7 @@ X = Value(np.ones((2, 3)))
         (X, "unsqueeze", "np.expand_dims"),
         (X, "permute", "x.transpose"),
         (X, "numpy", "x.data"),
+        (X.max(1), "indices", "x.argmax"),
         (nn.Tanh(), "register_buffer", "requires_grad=False"),
         (optim, "lr_scheduler", "optim.cosine"),
         (optim.SGD([X]), "param_groups", "optimizer.lr"),
@@ -58,3 +59,19 @@ def test_plotting_a_value_leads_with_its_numbers(data, advice):
     axes = pytest.importorskip("matplotlib.figure").Figure().subplots()
     with pytest.raises(TypeError, match=rf"^To plot.*{advice}"):
         axes.plot(data)
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (-2, -1), (0, -1), (-2, 1)])
+def test_a_transpose_that_would_leave_a_matrix_as_it_is_leads_to_ours(axes):
+    for transpose in (lambda k: k.transpose(*axes), lambda k: bp.vmap(lambda k: k.transpose(*axes))(k[None])):
+        with pytest.raises(ValueError, match=r"swapaxes.*mT"):
+            transpose(X)
+    assert X.transpose(axes).shape == np.transpose(X, axes).shape == np.moveaxis(X, 0, 0).shape == (2, 3)
+    assert X.transpose(*axes[::-1]).shape == (3, 2)
+
+
+def test_calling_size_leads_to_shape():
+    for _ in range(100):  # Python rewrites code that has run often.
+        with pytest.raises(TypeError, match=r"x\.shape\[0\]"):
+            X.size(0)
+        assert type(X.size) is int and X.size.bit_length() == 3 and max(X.size, 0) == 6

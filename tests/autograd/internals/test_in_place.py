@@ -22,3 +22,11 @@ def test_adding_to_a_parameter_never_changes_it():
     bias.backward()
     total += 2
     assert (total.data, bias.data) == (3, 1)
+
+
+def test_an_update_by_another_value_is_refused_too():
+    vector, scalar = Value([1.0, 2.0]), Value(1.0)
+    with bp.no_grad(), pytest.raises(TypeError, match=r"p\.data \+="):
+        vector += Value([[1, 0], [0, 1]]) @ [1, 1]
+    with bp.no_grad(), pytest.raises(TypeError, match=r"p\.data \+="):
+        scalar += 0.1 * Value(2.0)

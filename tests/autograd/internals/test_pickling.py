@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,3 +50,11 @@ def test_a_graph_can_be_copied_with_a_module_that_holds_part_of_it(clone):
     y, twin = clone((model(1.0), model))
     y.backward()
     assert twin.w.grad == 7
+
+
+def test_a_pickle_names_files_but_not_their_folders():
+    model = nn.Sequential(Remembering(), nn.Dropout())
+    model(1.0)
+    data = pickle.dumps(model)
+    assert Path(__file__).name.encode() in data
+    assert str(Path(__file__).parent).encode() not in data

@@ -1,7 +1,10 @@
 """Errors that tell those who come from PyTorch how NumPy, and so a Value, spells things."""
 
 import functools
+import sys
 from collections.abc import Callable
+from opcode import opname
+from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -16,7 +19,7 @@ METHODS = {
     "expand_as": "np.broadcast_to(x, other.shape)",
     "contiguous": "x alone: reshape takes any layout",
     "chunk": "np.array_split(x, count, axis)",
-    "split": "np.split(x, count, axis), which takes the number of parts, not their size",
+    "split": "np.split(x, range(size, x.shape[axis], size), axis)",
     "unbind": "list(np.moveaxis(x, axis, 0))",
     "gather": "np.take_along_axis(x, index, axis)",
     "masked_fill": "np.where(mask, number, x)",
@@ -33,6 +36,7 @@ METHODS = {
     "requires_grad_": "x.requires_grad = True",
     "retain_grad": "x.grad straight away: every Value keeps its gradient",
     "grad_fn": "x.op and x.inputs",
+    **dict.fromkeys(["values", "indices"], "x.max(axis) for the values, and x.argmax(axis) for the indices"),
     **dict.fromkeys(["numel", "nelement"], "x.size"),
     **dict.fromkeys(["matmul", "mm", "bmm"], "x @ other"),
     **dict.fromkeys(["cpu", "cuda", "device"], "x alone: there is no device but the CPU"),
@@ -85,6 +89,17 @@ def explains(spellings: dict[str, str]) -> Callable[[T], T]:
         return cls
 
     return decorate
+
+
+def is_about_to_call(frame: FrameType) -> bool:
+    """Whether a frame is looking up an attribute as a method, as in `x.size(0)`.
+
+    An int that explained itself when called would be a subclass, by which NumPy would widen float32.
+    """
+    code, at = frame.f_code.co_code, frame.f_lasti
+    if sys.version_info >= (3, 12):
+        return opname[code[at]] == "LOAD_ATTR" and code[at + 1] % 2 == 1
+    return opname[code[at]] == "LOAD_METHOD"
 
 
 def refuse_keywords(function: str, keywords: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """What makes a Value feel like an ndarray: operators, methods and NumPy's protocols."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self, TypeVar, cast
 
@@ -9,7 +10,7 @@ import numpy as np
 from .. import array_ops, ops
 from ..base.convert import float_dtype
 from ..base.mode import mode
-from ..base.pytorch_hints import KEYWORDS, METHODS, explains, explains_keywords
+from ..base.pytorch_hints import KEYWORDS, METHODS, explains, explains_keywords, is_about_to_call
 from ..base.types import ArrayLike, GraphArray
 from ..op import Op
 from . import dispatch
@@ -93,6 +94,8 @@ class ArrayMethods(GraphArray):
 
     @property
     def size(self) -> int:
+        if is_about_to_call(sys._getframe(1)):
+            raise TypeError("x.size is the number of elements. For PyTorch's x.size(0), write x.shape[0].")
         return math.prod(self.shape)
 
     @property
@@ -159,9 +162,11 @@ class ArrayMethods(GraphArray):
 
     def transpose(self, *axes: Any) -> Self:
         """Reverse the axes, or put them in the given order."""
-        if len(axes) == 2 and self.ndim > 2:
+        # PyTorch would swap the two. In NumPy that is an error or, for a matrix, may silently do nothing.
+        if len(axes) == 2 and (self.ndim > 2 or [axis % 2 for axis in axes] == [0, 1]):
             raise ValueError(
-                f"transpose takes an order for all axes of {self.shape}. Write x.swapaxes{axes}."
+                f"transpose takes a new order for all axes of {self.shape}, unlike PyTorch's. To swap two, "
+                f"write x.swapaxes{axes}, or x.mT for the last two. For an order, pass one tuple."
             )
         return dispatch.call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 

@@ -168,7 +168,9 @@ BATCHING_RULES: dict[Op, Any] = {
     array_ops.matmul: _matmul,
     array_ops.linear: _linear,
     array_ops.reshape: lambda node, rows, mapped, x: x.reshape((rows, *node.shape)),
-    array_ops.transpose: lambda node, rows, mapped, x: x.transpose(0, *(i + 1 for i in node.options["axes"])),
+    array_ops.transpose: lambda node, rows, mapped, x: x.transpose(
+        [0, *(i + 1 for i in node.options["axes"])]
+    ),
     array_ops.broadcast_to: lambda node, rows, mapped, x: np.broadcast_to(
         _aligned(x, len(node.shape)), (rows, *node.shape)
     ),
