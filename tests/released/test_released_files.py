@@ -1,4 +1,4 @@
-"""Model files and pickles that version 0.1.0 (commit 2c4958d) wrote still open, whole."""
+"""Model files and pickles that versions 0.1.0 (commit 2c4958d) and 0.2.0 wrote still open, whole."""
 
 import copy
 import pickle
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
+from tests.released import write_frozen
 from tests.released.models import COLUMNS, Own
 from tinygrad_bp import optim
 
@@ -58,7 +59,8 @@ def test_a_model_trains_further(name):
 def test_weights_stay_tied_and_frozen(name):
     model = opened(name)
     assert model[0] is model[4] and model[0].weight is model[2].weight
-    assert [name for name, _ in model.named_parameters()] == ["0.weight", "0.bias", "2.bias"]
+    trained = [name for name, p in model.named_parameters() if p.requires_grad]
+    assert trained == ["0.weight", "0.bias", "2.bias"] and "5.weight" in model.state_dict()
 
 
 def test_a_pickled_module_keeps_its_gradients_and_can_compute_them_anew():
@@ -103,3 +105,26 @@ def test_an_estimator_keeps_its_column_names():
     assert_as_released(regressor.predict(frame), "regressor_frame")
     with pytest.raises(ValueError, match="feature names"):
         regressor.predict(frame[COLUMNS[::-1]])
+
+
+@pytest.mark.parametrize("source", ["file", "file into an instance", "pickle", "state_dict"])
+def test_a_checkpoint_with_frozen_layers_resumes(source):
+    folder, model = FOLDER.with_name("0.2.0"), write_frozen.network()
+    if source == "pickle":
+        model, optimizer = pickle.loads((folder / "frozen.pickle").read_bytes())
+    elif source == "state_dict":
+        weights, state = pickle.loads((folder / "state.pickle").read_bytes())
+        model[0].weight.requires_grad = model[0].bias.requires_grad = False
+        optimizer = optim.Adam(model.parameters())
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        model[1].bias.requires_grad = False
+    else:
+        model = bp.load(folder / "frozen.npz") if source == "file" else model
+        optimizer = optim.Adam(model.parameters())
+        bp.load(folder / "frozen.npz", model, optimizer)
+        assert [p.requires_grad for p in model.parameters()] == [False, False, True, False, True, True]
+    write_frozen.train(model, optimizer)
+    with np.load(folder / "expected.npz") as expected:
+        for name, array in model.state_dict().items():
+            np.testing.assert_allclose(array, expected[name], atol=1e-9)

@@ -136,3 +136,31 @@ def test_an_optimiser_needs_its_model_and_a_file_that_holds_one(path):
         bp.load(path, model, Adam(model.parameters()))
     with pytest.raises(ValueError, match=r"model = bp.load\(path\); optimizer ="):
         bp.load(path, optimizer=Adam(model.parameters()))
+
+
+def test_a_rate_that_replaced_a_schedule_replaces_it_on_loading_too(path):
+    model = network()
+    optimizer = SGD(model.parameters(), bp.optim.cosine(0.1, 100))
+    optimizer.lr = 0.001
+    bp.save(model, path, optimizer)
+    again = SGD(model.parameters(), bp.optim.cosine(0.1, 100))
+    bp.load(path, model, again)
+    assert again.lr == 0.001
+
+
+def test_a_refused_state_leaves_a_schedule_where_it_was():
+    model = network()
+    optimizer = SGD(model.parameters(), lambda step: 0.1 / (1 + step))
+    by_hand(model, optimizer, 3)
+    with pytest.raises(ValueError, match="momentum"):
+        optimizer.load_state_dict(SGD(model.parameters()).state_dict() | {"momentum": -1})
+    assert optimizer.lr == 0.025
+
+
+def test_an_optimiser_with_a_trained_parameter_that_the_saved_one_lacked_is_refused(path):
+    saved, model = network(), network()
+    bp.save(saved, path, Adam(saved[2].parameters()))
+    before = bits(model)
+    with pytest.raises(ValueError, match=r"trained \['2.weight', '2.bias'\]"):
+        bp.load(path, model, Adam(model.parameters()))
+    assert bits(model) == before

@@ -48,7 +48,8 @@ def test_sharing_freezing_names_and_settings_are_kept(path):
     loaded = bp.load(path)
     assert loaded[1] is loaded[2][1] and loaded[0].weight is loaded[3].weight
     assert (loaded[0].bias, loaded[4].axis, loaded[1].bias.name) == (None, 1, "β")
-    assert [name for name, _ in loaded.named_parameters()] == ["0.weight", "1.weight", "1.bias"]
+    assert [name for name, _ in loaded.named_parameters()] == ["0.weight", "1.weight", "1.bias", "3.bias"]
+    assert [p.requires_grad for p in loaded.parameters()] == [True, True, True, False]
     assert_same_bits(loaded(X).data, model(X).data)
 
 
@@ -72,7 +73,8 @@ def test_every_format_still_opens(name):
     np.testing.assert_allclose(model(x).data, powers / powers.sum(1, keepdims=True), rtol=1e-14)
     mlp, other = model[1].members
     assert type(mlp) is nn.MLP and mlp[0] is mlp[2] and other[0].weight is mlp[0].weight
-    assert mlp[0].bias.dtype == np.float32 and model.parameters() == [mlp[0].weight]
+    assert mlp[0].bias.dtype == np.float32 and not mlp[0].bias.requires_grad
+    assert model.parameters() == [mlp[0].weight, mlp[0].bias]
 
 
 def test_plain_data_in_format_2_still_opens():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar, overload
 
 from ..compiler.function import Compiled
-from .module import Member, Module
+from .module import Member, Module, switch_mode
 
 M = TypeVar("M", bound=Module)
 
@@ -58,12 +58,15 @@ class CompiledModule(Module):
     forward = __call__
 
     def train(self, mode: bool = True) -> Self:
-        self.__wrapped__.train(mode)
+        switch_mode(self.__wrapped__, mode)
         return self
 
     def eval(self) -> Self:
         self.__wrapped__.eval()
         return self
+
+    def children(self) -> list[Any]:
+        return self.__wrapped__.children()
 
     def _members(self) -> Iterator[Member]:
         return self.__wrapped__._members()

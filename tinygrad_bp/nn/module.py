@@ -3,8 +3,10 @@
 Nothing is registered. Each method that needs the parameters or the submodules searches the attributes.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from reprlib import recursive_repr
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard, TypeVar, overload
 
@@ -23,6 +25,9 @@ from .types import HasForward, UnknownForward
 T = TypeVar("T")
 Member: TypeAlias = "tuple[str, Module | Value]"  # something that a Module holds, with its name
 
+# The ids of the modules whose `train` is running. A layer may hold its owner, and that cycle must end.
+_switching: ContextVar[tuple[int, ...]] = ContextVar("switching", default=())
+
 
 @explains(MODULE_METHODS)
 class Module:
@@ -36,8 +41,9 @@ class Module:
     >>> [name for name, _ in Line().named_parameters()]
     ['slope', 'offset']
 
-    Lists, tuples and dicts are searched too. A Value with `requires_grad=False` is a buffer: it is saved but
-    not trained, and `forward` may update it by setting its `.data`.
+    Lists, tuples and dicts are searched too. A Value made with `requires_grad=False` is a buffer: it is saved
+    but not trained, and `forward` may update it by setting its `.data`. A parameter whose `requires_grad` is
+    switched off later is frozen, and stays a parameter.
     """
 
     training = True
@@ -51,8 +57,7 @@ class Module:
             raise NotImplementedError(f"{type(self).__name__} needs a forward(self, x) method.")
 
         def __setattr__(self, name: str, item: object) -> None:
-            old = vars(self).get(name)
-            if _is_state(old) and old.requires_grad and _is_plain_numbers(item):
+            if is_parameter(vars(self).get(name)) and _is_plain_numbers(item):
                 raise TypeError(
                     f"{name} is a parameter, and plain numbers in its place would never be trained. "
                     f"Set {name}.data instead."
@@ -74,15 +79,25 @@ class Module:
             mode.scope = outer
 
     def train(self, mode: bool = True) -> Self:
-        """Put this module and all inside it in training mode, where dropout is on, and return it."""
+        """Put this module and all inside it in training mode, where dropout is on, and return it.
+
+        A subclass may override it, say to keep a layer in evaluation mode. `eval` and `fit` go through it.
+        """
         if not isinstance(mode, bool):
             raise TypeError("train() only sets the mode, to True or False. To train a model, use bp.fit.")
-        Modes(self).set(mode)
+        vars(self)["training"] = mode
+        token = _switching.set((*_switching.get(), id(self)))
+        try:
+            for _, item in self._members():
+                if isinstance(item, Module) and id(item) not in _switching.get():
+                    switch_mode(item, mode)
+        finally:
+            _switching.reset(token)
         return self
 
     def eval(self) -> Self:
         """Put it in evaluation mode, ready to predict, and return it."""
-        Modes(self).set(False)
+        switch_mode(self, False)
         return self
 
     def _members(self) -> Iterator[Member]:
@@ -100,6 +115,10 @@ class Module:
                 if isinstance(item, Module):
                     yield from item._walk(f"{prefix}{name}.", path)
 
+    def children(self) -> list[Any]:
+        """The modules held directly. A `Sequential` gives every layer in turn, plain functions included."""
+        return [item for item in self._repr_items().values() if not isinstance(item, Value)]
+
     def named_modules(self) -> list[tuple[str, "Module"]]:
         """This module, named "", and every module inside it, each once."""
         inside = [(name, item) for name, item in self._walk() if isinstance(item, Module)]
@@ -114,11 +133,14 @@ class Module:
         return [(name, item) for name, item in self._walk() if _is_state(item)]
 
     def named_parameters(self) -> list[tuple[str, Value]]:
-        """The Values to train, each once, with names such as "0.weight"."""
-        return _unique([(name, value) for name, value in self.named_values() if value.requires_grad])
+        """The parameters, frozen ones included, each once, with names such as "0.weight"."""
+        named = _unique([(name, value) for name, value in self.named_values() if is_parameter(value)])
+        for _, value in named:  # A buffer that was switched on must stay listed once it is frozen, too.
+            value._is_parameter = True
+        return named
 
     def parameters(self) -> list[Value]:
-        """The Values to train, each once."""
+        """The parameters, frozen ones included, each once."""
         return [value for _, value in self.named_parameters()]
 
     def zero_grad(self) -> None:
@@ -170,30 +192,51 @@ class Module:
         return f"{type(self).__name__}({body}\n)" if lines else f"{type(self).__name__}()"
 
 
-class Modes:
-    """The `training` flags of a Module and all inside it. A plain function has none.
+def _override_of_train(module: Module) -> Callable[[bool], object] | None:
+    """Its own `train`, if that takes the mode as ours does. A training loop may have that name too."""
+    train = module.train
+    if not inspect.isroutine(train) or getattr(train, "__func__", None) is Module.train:
+        return None
+    first = next(iter(inspect.signature(train).parameters.values()), None)
+    if first and (first.name == "mode" or first.default is True or first.kind is first.VAR_POSITIONAL):
+        return train
+    return None
 
-    They are set directly, because a subclass may have a `train` method that does something else.
-    """
+
+def switch_mode(module: Module, training: bool) -> None:
+    """`module.train(training)`, even if its class uses that name for something else."""
+    if train := _override_of_train(module):
+        train(training)
+    else:
+        Module.train(module, training)
+
+
+class Modes:
+    """Switches a Module between its modes, as its `train` does. A plain function has none."""
 
     def __init__(self, model: object) -> None:
-        modules = model.named_modules() if isinstance(model, Module) else []
-        self.attributes = [vars(module) for _, module in modules]
+        self.modules = [module for _, module in model.named_modules()] if isinstance(model, Module) else []
+        self.has_overrides = any(map(_override_of_train, self.modules))
 
     def set(self, training: bool) -> None:
-        for attributes in self.attributes:
-            attributes["training"] = training
+        if self.has_overrides:
+            switch_mode(self.modules[0], training)
+            return
+        for module in self.modules:  # `fit` switches twice in each epoch, so spare it the search.
+            vars(module)["training"] = training
 
     @contextmanager
     def set_to(self, training: bool) -> Iterator[None]:
-        """Set every flag for a block, and then restore each one."""
-        before = [attributes.get("training", True) for attributes in self.attributes]
-        self.set(training)
+        """Switch for a block, and then give each module the mode that it had."""
+        before = [module.training for module in self.modules]
         try:
+            self.set(training)
             yield
         finally:
-            for attributes, flag in zip(self.attributes, before):
-                attributes["training"] = flag
+            if before:
+                self.set(before[0])  # An override may have more to undo than the flags.
+            for module, flag in zip(self.modules, before):
+                vars(module)["training"] = flag
 
 
 def evaluating(model: object) -> AbstractContextManager[None]:
@@ -210,6 +253,11 @@ def _copy_of(value: Value) -> Operand:
 def _is_state(item: object) -> TypeGuard[Value]:
     """Whether it is a parameter or a buffer. A computed Value is neither."""
     return isinstance(item, Value) and item.op is None
+
+
+def is_parameter(item: object) -> TypeGuard[Value]:
+    """Whether it is a Value that is trained, or would be if it were not frozen."""
+    return _is_state(item) and (item.requires_grad or item._is_parameter)
 
 
 def _is_plain_numbers(item: object) -> bool:

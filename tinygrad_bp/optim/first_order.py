@@ -6,7 +6,8 @@ Each `update` is the formula for one parameter `p` with gradient `g`. `h` holds 
 `p - lr·g` is written `g * -lr + p`, since NumPy then reuses the temporary array for the sum.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -102,6 +103,10 @@ class Adam(GradientOptimizer):
 
     def remembered_values(self) -> dict[str, Value]:
         return super().remembered_values() | {"steps": self.steps}
+
+    def completed_state(self, state: Mapping[str, Any], covered: list[Value]) -> dict[str, Any]:
+        steps = dict(zip(covered, state.get("steps", ())))
+        return super().completed_state(state, covered) | {"steps": [steps.get(p, 0) for p in self.params]}
 
     def begin_step(self, h: Hyperparameters, params: ParamGrads) -> bool:
         t = self._count_step(params)

@@ -74,7 +74,7 @@ class LevenbergMarquardt(Optimizer):
         """
         if not callable(closure):
             raise TypeError("step needs a function that returns the residuals: lambda: model(X) - Y.")
-        trained = [p for p in self.params if p.requires_grad]
+        trained = self.trained_params()
         if not trained:
             raise ValueError("Every parameter has requires_grad=False, so there is nothing to train.")
         if self._jacobian.columns.keys() != set(trained):

@@ -48,6 +48,10 @@ class Optimizer:
         # A parameter maps to a tuple of Values. A name maps to an immutable item, such as the damping.
         self.state: dict[Value | str, Any] = {}
 
+    def trained_params(self) -> list[Value]:
+        """The parameters that are not frozen. A step leaves the others, and their state, alone."""
+        return [p for p in self.params if p.requires_grad]
+
     def zero_grad(self) -> None:
         """Forget the gradients, which would otherwise add up from one backward pass to the next."""
         clear_grads(self.params)
@@ -58,13 +62,21 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of its settings and its state, from which training can go on."""
-        shapes = str([p.shape for p in self.params])
+        shapes = _shapes(self.params)
         values = {name: np.array(array_of(value)) for name, value in self.remembered_values().items()}
         state = {f"state.{name}": item for name, item in self.state.items() if type(name) is str}
-        return {"type": type(self).__name__, "shapes": shapes, **self._settings(), **values, **state}
+        settings = {name: SCHEDULED if callable(x) else x for name, x in self._settings().items()}
+        return {"type": type(self).__name__, "shapes": shapes, **settings, **values, **state}
+
+    def completed_state(self, state: Mapping[str, Any], covered: list[Value]) -> dict[str, Any]:
+        """The `state_dict` of an optimiser that held only the `covered` parameters, with the rest afresh."""
+        return {**state, "shapes": _shapes(self.params)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict`. If anything does not fit, nothing changes."""
+        """Go on from a `state_dict`. It may lack the frozen parameters. If it fails, nothing changes."""
+        trained = self.trained_params()
+        if len(trained) < len(self.params) and state.get("shapes") == _shapes(trained):
+            state = self.completed_state(state, trained)
         own, settings, values = self.state_dict(), self._settings(), self.remembered_values()
         for name, what in {"type": "kind of optimiser", "shapes": "shapes of parameters"}.items():
             if state.get(name) != own[name]:
@@ -77,6 +89,8 @@ class Optimizer:
             self._load_settings({name: state[name] for name in settings})
         except (TypeError, ValueError):
             self._load_settings(settings)
+            for name, value in values.items():  # Setting `lr` restarts a schedule.
+                assign(value, own[name][()])
             raise
         for name, value in values.items():
             assign(value, arrays[name])
@@ -116,8 +130,8 @@ class GradientOptimizer(Optimizer):
             self.state_of(p)
 
     def step(self) -> None:
-        """Update every parameter that has a gradient."""
-        params, h = with_gradients(self.params), self.hyperparameters()
+        """Update every parameter that has a gradient and is not frozen."""
+        params, h = with_gradients(self.trained_params()), self.hyperparameters()
         if self.schedule is not None:
             h["lr"] = self._next_in_schedule(self.schedule)
         if "max_grad_norm" in h:
@@ -190,18 +204,32 @@ class GradientOptimizer(Optimizer):
         }
         return values | {"schedule_step": self.schedule_step}
 
+    def completed_state(self, state: Mapping[str, Any], covered: list[Value]) -> dict[str, Any]:
+        completed, places = super().completed_state(state, covered), {p: i for i, p in enumerate(covered)}
+        for i, p in enumerate(self.params):
+            for name in self.state_names:
+                saved = state.get(f"{places[p]}.{name}") if p in places else np.zeros(p.shape, p.dtype)
+                completed[f"{i}.{name}"] = saved
+        return completed
+
     def _settings(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in (*self._rates, *self.flags)}
-        return settings if self.schedule is None else settings | {"lr": SCHEDULED}
+        return settings if self.schedule is None else settings | {"lr": self.schedule}
 
     def _load_settings(self, settings: dict[str, Any]) -> None:
-        if self.schedule is None and settings["lr"] == SCHEDULED:
-            raise ValueError(
-                "The state is of an optimiser whose lr is a schedule, and it holds no code. "
-                "Build the optimiser with that schedule as its lr, and it will go on from the same step."
-            )
-        super()._load_settings(settings if self.schedule is None else settings | {"lr": self.schedule})
+        if settings["lr"] == SCHEDULED:
+            if self.schedule is None:
+                raise ValueError(
+                    "The state is of an optimiser whose lr is a schedule, and it holds no code. "
+                    "Build the optimiser with that schedule as its lr, and it will go on from the same step."
+                )
+            settings = settings | {"lr": self.schedule}
+        super()._load_settings(settings)
         self.hyperparameters()
+
+
+def _shapes(params: list[Value]) -> str:
+    return str([p.shape for p in params])
 
 
 def _clip_grad_norm(params: ParamGrads, max_norm: Operand) -> ParamGrads:

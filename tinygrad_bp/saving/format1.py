@@ -16,8 +16,8 @@ from ..autograd.internals.storage import assign
 from ..autograd.value import leaf
 from ..nn.compiled import uncompiled
 from .archive import Reader, Record, check_limits, dotted, named_parts
-from .mismatch import Mismatch
-from .restore import set_value
+from .mismatch import MISSING, Mismatch
+from .restore import Flags, set_value, was_parameter
 
 # The classes that format 1 can rebuild, with the attributes that hold their modules or their Values.
 _MODULE_LISTS = {nn.Sequential: "layers", nn.MLP: "layers", nn.Ensemble: "members"}
@@ -49,7 +49,9 @@ def load(reader: Reader, model: nn.Module | None) -> nn.Module:
             raise Mismatch(name, "an array", "another one, inside a tuple that cannot change (use a list)")
 
     for name, array in arrays.items():
-        set_value(parts[name], array[()], None, records[name]["trained"], records[name].get("label"))
+        record, value = records[name], parts[name]
+        flags = Flags(record["trained"], was_parameter(record, value, name), record.get("label"))
+        set_value(value, array[()], None, flags)
     for name, holder, key in places:
         if isinstance(holder[key], Value):
             assign(holder[key], np.asarray(numbers[name])[()])
@@ -89,7 +91,7 @@ def _rebuild(reader: Reader, records: dict[str, Record], arrays: dict[str, np.nd
         if "same" in record:
             built[name] = built[record["same"]]
         elif record["type"] == "Value":
-            built[name] = leaf(arrays[name], True)
+            built[name] = leaf(arrays[name], was_parameter(record, MISSING, name))
         else:
             built[name] = build_module(name, record)
         return built[name]

@@ -22,6 +22,7 @@ import numpy as np
 from .. import nn
 from ..autograd import Op, Value
 from ..autograd.internals.storage import array_of
+from ..nn.module import is_parameter
 from ..optim.optimizer import Optimizer
 from .archive import Record
 from .plain_data import constructor_call
@@ -73,6 +74,7 @@ def _value_contents(value: Value) -> Contents:
     fields: Record = {"shape": list(value.shape)}
     if value.op is None:
         fields["trained"] = bool(value.requires_grad)
+        fields["parameter"] = bool(is_parameter(value))
     if value.name is not None:
         fields["label"] = value.name
     attributes = dict(getattr(value, "__dict__", {}))

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ..autograd.base.convert import FLOATS
 from ..autograd.internals.storage import array_of, assign
 from ..autograd.value import leaf
 from ..nn.compiled import CompiledModule
+from ..nn.module import is_parameter
 from .archive import Record, dotted, named_parts
 from .mismatch import MISSING, Mismatch, NotRestorable, describe, describe_record, mismatch
 from .objects import (
@@ -69,7 +70,7 @@ class Restorer:
             self._fill_module(*arguments)
         for name, part in self._parts.items():
             is_kept = any(f"{name}.".startswith(f"{kept}.") for kept in self.kept)
-            if _is_parameter(part) and id(part) not in self._reused and not is_kept:
+            if is_parameter(part) and id(part) not in self._reused and not is_kept:
                 raise Mismatch(name, "missing", describe(part))
         return model
 
@@ -99,7 +100,7 @@ class Restorer:
 
         kind, contents = record["kind"], _contents_or_missing(current)
         if contents.kind != kind:
-            if _is_parameter(current) or (contents.kind == "Module" and not self._may_add_parts):
+            if is_parameter(current) or (contents.kind == "Module" and not self._may_add_parts):
                 raise mismatch(record, current, name)
             contents = Contents("missing")
         result: Any
@@ -124,7 +125,7 @@ class Restorer:
     def _shared(self, index: int, current: Any, name: str) -> Any:
         """The object for a record that was met before."""
         result = self._restored[index]
-        if _is_parameter(current) and current is not result:
+        if is_parameter(current) and current is not result:
             first_name, _ = self._reused.get(id(result), ("another", None))
             raise Mismatch(name, f"tied to {first_name}", "a Value of its own")
         if index in self._unfinished:
@@ -166,7 +167,7 @@ class Restorer:
                     after[key] = new
             elif _has_default(type(module), key):
                 del after[key]  # The attribute goes back to the default, which the saved model used.
-            elif isinstance(old, nn.Module) or _is_parameter(old):
+            elif isinstance(old, nn.Module) or is_parameter(old):
                 raise Mismatch(name, "missing", describe(old))
             elif not _is_resource(old):
                 self.not_in_file.append(name)
@@ -201,7 +202,7 @@ class Restorer:
         data = self._records.value_data(record)
         is_leaf = "trained" in record
         if isinstance(current, Value):
-            if _is_parameter(current) and id(current) in self._reused:
+            if is_parameter(current) and id(current) in self._reused:
                 first_name, _ = self._reused[id(current)]
                 raise Mismatch(name, "a Value of its own", f"tied to {first_name}")
             if current.shape == data.shape:
@@ -210,11 +211,12 @@ class Restorer:
                 if may_overwrite and id(current) not in self._reused:
                     self._fill_value(record, current, data, name)
                     return current
-            elif _is_parameter(current) or (is_leaf and current.op is None and current.ndim > 0):
+            elif is_parameter(current) or (is_leaf and current.op is None and current.ndim > 0):
                 raise mismatch(record, current, name)  # Only a scalar buffer can be a placeholder.
         elif record.get("trained") and not self._may_add_parts:
             raise mismatch(record, current, name)
         value = leaf(data, record.get("trained", False))
+        value._is_parameter = is_leaf and was_parameter(record, current, name)
         if not is_leaf and data.dtype in FLOATS:
             value = value.detach()  # A leaf would become part of the `state_dict`.
         value.name = record.get("label")
@@ -227,8 +229,10 @@ class Restorer:
             if not _identical(new, old):
                 raise NotRestorable(dotted(name, key), describe(new), describe(old))
         requires_grad = record.get("trained", value.requires_grad)
-        apply = partial(set_value, value, data, None, requires_grad, record.get("label"))
-        undo = partial(set_value, value, array_of(value), value.grad, value.requires_grad, value.name)
+        flags = Flags(requires_grad, was_parameter(record, value, name), record.get("label"))
+        old_flags = Flags(value.requires_grad, is_parameter(value), value.name)
+        apply = partial(set_value, value, data, None, flags)
+        undo = partial(set_value, value, array_of(value), value.grad, old_flags)
         self._changes.append((apply, undo))
 
     # All other objects. `contents` are those of `current`, if it has the same kind as the record.
@@ -375,19 +379,29 @@ class Restorer:
         return cache(lambda name: class_in_scope(name, writer.code))
 
 
-def set_value(
-    value: Value, data: np.ndarray, grad: np.ndarray | None, requires_grad: bool, name: str | None
-) -> None:
+class Flags(NamedTuple):
+    requires_grad: bool
+    is_parameter: bool
+    name: str | None
+
+
+def set_value(value: Value, data: np.ndarray, grad: np.ndarray | None, flags: Flags) -> None:
     assign(value, data)
-    value.grad, value.requires_grad, value.name = grad, requires_grad, name
+    value.grad = grad
+    value.requires_grad, value._is_parameter, value.name = flags
+
+
+def was_parameter(record: Record, current: object, name: str) -> bool:
+    """Whether a saved Value is a parameter. Files from 0.2.0 and before do not say so of a frozen one."""
+    if "parameter" in record or record.get("trained"):
+        return bool(record.get("parameter") or record.get("trained"))
+    if current is MISSING:  # It is in a built-in layer, and those call their parameters so.
+        return name.rpartition(".")[2] in ("weight", "bias")
+    return is_parameter(current)
 
 
 def _contents_or_missing(item: object) -> Contents:
     return Contents("missing") if item is MISSING or type(item) in PRIMITIVES else contents_of(item)
-
-
-def _is_parameter(item: object) -> bool:
-    return isinstance(item, Value) and item.op is None and item.requires_grad
 
 
 def _is_resource(item: object) -> bool:

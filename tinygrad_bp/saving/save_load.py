@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TypeVar, overload
 
 from .. import nn
+from ..autograd import Value
 from ..optim.optimizer import Optimizer
 from . import archive, format1
 from .atomic import Path
@@ -104,8 +105,11 @@ def _load_format2(
     try:
         restorer.apply()
         archive.named_parts(loaded, reader.name)  # This checks the limits.
-        if optimizer is not None:
-            optimizer.load_state_dict(state)  # After the model, whose dtypes may have changed.
+        if optimizer is not None:  # After the model, whose dtypes and frozen flags may have changed.
+            covered = _saved_parameters(reader, optimizer, loaded)
+            if len(covered) < len(optimizer.params):
+                state = optimizer.completed_state(state, covered)
+            optimizer.load_state_dict(state)
     except BaseException:
         restorer.undo()
         raise
@@ -152,25 +156,34 @@ def _parameter_names(optimizer: Optimizer, model: nn.Module) -> list[str | None]
 
 
 def _check_optimizer(reader: archive.Reader, optimizer: Optimizer, model: nn.Module) -> None:
-    names = _parameter_names(optimizer, model)
+    _parameter_names(optimizer, model)  # checks its type
     with _explaining_errors(reader, model):
         saved = reader.description.get("optimizer")
         if not saved:
             raise ValueError(
                 f"{reader.name} holds no optimiser. To save one: bp.save(model, path, optimizer)."
             )
-        saved_type, saved_names = saved["type"], saved["parameters"]
+        saved_type = saved["type"]
     if saved_type != type(optimizer).__name__:
         raise ValueError(
             f"{reader.name} holds the state of {saved_type}, not of {type(optimizer).__name__}. "
             f"Pass {saved_type}(model.parameters()), or leave the optimiser out to start it afresh."
         )
-    if names != saved_names:
+
+
+def _saved_parameters(reader: archive.Reader, optimizer: Optimizer, model: nn.Module) -> list[Value]:
+    """Those of an optimiser's parameters that the saved one had. Any other must be frozen."""
+    names = _parameter_names(optimizer, model)
+    with _explaining_errors(reader, model):
+        saved_names = list(reader.description["optimizer"]["parameters"])
+    needed = [(name, p) for name, p in zip(names, optimizer.params) if p.requires_grad or name in saved_names]
+    if [name for name, _ in needed] != saved_names:
         trained = "Values that are not in this model" if None in names else names
         raise ValueError(
             f"The optimiser in {reader.name} trained {saved_names}, but this one has {trained}. "
             f"{_HOW_TO_RESUME}"
         )
+    return [p for _, p in needed]
 
 
 @contextmanager

@@ -48,8 +48,14 @@ def check_problem(problem: Problem) -> None:
 
 
 def _check_parameters(problem: Problem) -> None:
+    with problem.training():  # An override of `train` may freeze or unfreeze.
+        if not problem.optimizer.trained_params():
+            raise ValueError(
+                "Every parameter is frozen, so there is nothing to train. "
+                "Set requires_grad = True on those that should learn."
+            )
     held = problem.model.held_values() if isinstance(problem.model, nn.Module) else []
-    not_in_model = set(problem.optimizer.params) - {value for _, value in held}
+    not_in_model = set(problem.optimizer.trained_params()) - {value for _, value in held}
     computed = [(name, value) for name, value in held if value.inputs and value.requires_grad]
     if not (not_in_model or computed):
         return

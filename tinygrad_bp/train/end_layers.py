@@ -33,7 +33,7 @@ def end_layers(problem: Problem) -> Ends:
     for node in ancestors(output):
         for parent in parents(node):
             users[parent].append(node)
-    trained = {p for p in problem.optimizer.params if p.requires_grad and len(users[p]) == 1}
+    trained = {p for p in problem.optimizer.trained_params() if len(users[p]) == 1}
     # A loss may penalise the weights or call the model itself, and it means them in the user's units.
     trained -= set(ancestors(problem.loss(leaf(problem.prediction, True), problem.sample)))
 

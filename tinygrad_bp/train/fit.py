@@ -283,7 +283,7 @@ def _default_optimizer(
         Loss(loss).ours in SQUARED_ERRORS
         and batch_size is None
         and compile is not True
-        and is_small(train.y.size, sum(p.size for p in params))
+        and is_small(train.y.size, sum(p.size for p in params if p.requires_grad))
         and is_deterministic(model, train.x)
     ):
         return optim.LevenbergMarquardt(params)

@@ -63,7 +63,7 @@ class SecondOrderLoop(EagerLoop):
                 "Use loss=nn.mse_loss or nn.sse_loss, or train with optim.Adam."
             )
         self.loss_per_squared_error = multiple
-        parameters = sum(p.size for p in self.optimizer.params if p.requires_grad)
+        parameters = sum(p.size for p in self.optimizer.trained_params())
         check_size(min(problem.train.y.size, parameters), parameters)
         with problem.training():
             self.rows_at_once = problem.blocks.rows_at_once(problem.train.x)

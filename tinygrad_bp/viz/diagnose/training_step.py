@@ -48,7 +48,7 @@ def unused_parameters(net: Diagnosis) -> Iterator[Finding]:
     if net.model is None:
         raise SkipCheck("pass model=")
     for name, parameter in net.model.named_parameters():
-        if parameter not in net.gradients:
+        if parameter.requires_grad and parameter not in net.gradients:
             cause, remedy = net.why_no_gradient(parameter)
             yield Finding.at(
                 net, parameter, "no gradient", f"{name} gets no gradient", f"It {cause}.", remedy
