@@ -110,3 +110,13 @@ def test_slips_with_grad_and_op_name_their_cause():
 
 def test_relu_passes_a_nan_on_to_the_gradient():
     assert np.isnan([bp.grad(bp.relu)(np.nan), bp.jvp(bp.relu, np.nan, 1.0)[1]]).all()
+
+
+def test_backward_accepts_retain_graph_and_says_how_to_create_a_graph():
+    x = Value(2.0)
+    y = x**3
+    y.backward(retain_graph=True)
+    y.backward()
+    assert x.grad == 24
+    with pytest.raises(ValueError, match=r"bp.grad\(f\)\(x\)"):
+        y.backward(create_graph=True)

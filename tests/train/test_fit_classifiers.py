@@ -36,7 +36,8 @@ def test_batches_add_up_to_the_loss_and_accuracy_of_all_rows(loss, y, weights, c
     model = nn.Linear(3, 3, rng=1)
     options = {"batch_size": 5, "sample_weight": weights, "validation": (X[:9], y[:9]), "compile": compile}
     history, right = standing_still(model, X, y, loss, **options), model(X).data.argmax(1) == LABELS
-    assert_allclose(history.loss, [loss(model(X), y, *[weights] * (weights is not None)).item()] * 2)
+    options = {} if weights is None else {"sample_weight": weights}
+    assert_allclose(history.loss, [loss(model(X), y, **options).item()] * 2)
     assert_allclose(history.accuracy, [np.average(right, weights=weights)] * 2)
     assert_allclose(history.val_accuracy, [right[:9].mean()] * 2)
     assert f"{right[:9].mean():.1%} in validation" in str(history)
@@ -132,6 +133,8 @@ def test_the_scores_of_many_tokens_are_measured_a_block_at_a_time(reduction):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < copies * model(x).data.nbytes / 2
-    assert_allclose([history.final_loss, history.loss[0]], times * loss(model(x), y, weights).item(), 1e-5)
+    assert_allclose(
+        [history.final_loss, history.loss[0]], times * loss(model(x), y, sample_weight=weights).item(), 1e-5
+    )
     assert_allclose(history.val_loss[0], loss(model(x), y).item(), 1e-5)
     assert_allclose(history.val_accuracy[0], np.mean(model(x).data.argmax(-1) == y))

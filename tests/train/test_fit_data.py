@@ -216,3 +216,8 @@ def test_integer_pixels_train_exactly_as_floats_do_in_a_model_that_would_overflo
         return bp.fit(model, x, Y, epochs=3).loss
 
     assert run((100 * X).astype(np.uint8)) == run(100 * X)
+
+
+def test_a_generator_is_told_to_become_a_list():
+    with pytest.raises(TypeError, match=r"X is a generator.*list\(\.\.\.\)"):
+        bp.fit(nn.Linear(1, 1), (x for x in range(3)), [0, 1, 2])

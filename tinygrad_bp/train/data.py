@@ -1,5 +1,6 @@
 """Checking the data that `fit` is given, before any weight moves."""
 
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -84,7 +85,7 @@ def input_forms(x: ArrayLike, dtype: np.dtype, has_embedding: bool) -> list[Inpu
 
     Integers are measurements, unless the model has an Embedding, or fails on floats as it indexes with them.
     """
-    given = as_numbers(array_of(x), "X")
+    given = _as_rows(x, "X")
     are_integers, is_vector = given.dtype.kind in "iu", given.ndim == 1
     if has_embedding:
         return [InputForm(IDS if are_integers else dtype, is_vector), InputForm(dtype)]
@@ -106,8 +107,17 @@ def _check_same_index(x: Any, y: Any, prefix: str) -> None:
         )
 
 
+def _as_rows(data: ArrayLike, name: str) -> np.ndarray:
+    if isinstance(data, Iterator):
+        raise TypeError(
+            f"{name} is a {type(data).__name__}, but fit needs all the rows at once. Pass list(...) of it "
+            "if it yields rows, or np.concatenate(list(...)) and a batch_size= if it yields batches."
+        )
+    return as_numbers(array_of(data), name)
+
+
 def _checked_array(data: Any, name: str, dtype: np.dtype, keep_integers: bool = False) -> np.ndarray:
-    given = as_numbers(array_of(data), name)
+    given = _as_rows(data, name)
     if given.ndim == 0:
         raise ValueError(f"{name} is a single number. Pass a list or array with one row per sample.")
     if given.size == 0:

@@ -9,6 +9,7 @@ from .. import nn
 from ..autograd import Value, array_ops
 from ..autograd.internals.traversal import ancestors, parents
 from ..autograd.value import leaf
+from .outputs import as_variables, values_in
 from .problem import Problem
 
 
@@ -27,17 +28,18 @@ def end_layers(problem: Problem) -> Ends:
         output = problem.model(x)
     except Exception:  # The model needs a plain array, whose uses the graph does not show.
         x, output = rows, problem.model(rows)
-    if not isinstance(output, Value):
+    if not (isinstance(output, Value) or problem.has_several_outputs):
         return Ends([], [])
+    nodes = ancestors(*values_in(output))
     users = defaultdict(list)
-    for node in ancestors(output):
+    for node in nodes:
         for parent in parents(node):
             users[parent].append(node)
     trained = {p for p in problem.optimizer.trained_params() if len(users[p]) == 1}
     # A loss may penalise the weights or call the model itself, and it means them in the user's units.
-    trained -= set(ancestors(problem.loss(leaf(problem.prediction, True), problem.sample)))
+    trained -= set(ancestors(problem.loss(as_variables(problem.prediction), problem.sample)))
 
-    modules = [node.scope[0] for node in ancestors(output) if node.scope]
+    modules = [node.scope[0] for node in nodes if node.scope]
     if isinstance(problem.model, nn.Module):  # A layer's `forward` may have been called directly.
         modules += [module for _, module in problem.model.named_modules()]
     by_weight = {module.weight: module for module in modules if isinstance(module, nn.Linear)}
@@ -55,6 +57,8 @@ def end_layers(problem: Problem) -> Ends:
     widths = {layer.in_features for layer in first if layer is not None}
     if None not in first and len(widths) == 1 and rows[0].size % widths.pop() == 0:
         ends.first.extend(layer for layer in first if layer is not None)
+    if problem.has_several_outputs:
+        return ends
     node = output
     while _only_reshapes(node):
         node = node.inputs[0]

@@ -19,6 +19,7 @@ from ..autograd.internals.traversal import ancestors
 from ..autograd.value import leaf, seed_for
 from ..nn import losses
 from .data import Table
+from .outputs import Prediction, as_variables, map_outputs, values_in
 
 SQUARED_ERRORS = (losses.mse_loss, losses.sse_loss)
 OPS_ON_ERRORS = {"mse_loss", "sse_loss", "mae_loss", "huber_loss"}
@@ -26,6 +27,8 @@ OPS_ON_ERRORS = {"mse_loss", "sse_loss", "mae_loss", "huber_loss"}
 ALGEBRAIC_OPS = {"+", "-", "*", "/", "**", "@", "neg", "abs", "sqrt", "square", "identity", "astype", "sum"}
 ALGEBRAIC_OPS |= {"mean", "norm", "dot", "inner", "tensordot", "einsum", "mse_loss", "sse_loss"}
 FEW_ROWS = slice(16)
+
+Predict = Callable[[slice | np.ndarray], Prediction]  # for some rows of the table at hand
 
 
 class Loss:
@@ -36,7 +39,7 @@ class Loss:
         bare = function.func if isinstance(function, partial) and not function.args else function
         self.ours = bare if bare in losses.LOSSES else None  # with or without options bound by `partial`
 
-    def __call__(self, prediction: Operand, table: Table) -> Value:
+    def __call__(self, prediction: Prediction, table: Table) -> Value:
         if table.weights is None:
             loss = self.function(prediction, table.y)
         else:
@@ -53,23 +56,29 @@ class Loss:
             )
         return loss.reshape(()) if loss.ndim else loss
 
-    def is_sum(self, prediction: Operand, table: Table) -> bool:
-        """Whether it adds over the rows. Giving each row twice halves a mean's gradients, but not a sum's."""
+    def takes_several(self, prediction: Prediction) -> bool:
+        """Whether this prediction is several outputs. To our own losses a list is one, given row by row."""
+        return isinstance(prediction, tuple | dict) or (isinstance(prediction, list) and not self.ours)
+
+    def is_sum(self, predict: Predict, table: Table) -> bool:
+        """Whether it adds over the rows. Repeating the rows shrinks a mean's gradients, but not a sum's."""
         if self.ours:
             return inspect.signature(self.function).parameters["reduction"].default == "sum"
         rows = np.arange(table.rows)[FEW_ROWS]
-        once = self._largest_gradient(prediction[rows], table.take(rows))
-        twice = self._largest_gradient(prediction[rows.repeat(2)], table.take(rows.repeat(2)))
-        return twice > 0.75 * once  # nearer to the same than to half
+        repeated = np.tile(rows, 8)  # often enough to show through a model's own noise
+        once = self._largest_gradients(predict(rows), table.take(rows))
+        often = self._largest_gradients(predict(repeated), table.take(repeated))
+        return any(once) and all(new >= old / 2 for old, new in zip(once, often))
 
-    def normalises_weights(self, prediction: Operand, table: Table) -> bool:
+    def normalises_weights(self, predict: Predict, table: Table) -> bool:
         """Whether only the ratios of the row weights matter, so that doubling them all changes nothing."""
         if self.ours:
-            return not self.is_sum(prediction, table)
-        few = table.take(FEW_ROWS)
-        given = self._largest_gradient(prediction[FEW_ROWS], few)
-        doubled = self._largest_gradient(prediction[FEW_ROWS], few._replace(weights=2 * few.weights))
-        return doubled < 1.25 * given  # The root of a weighted sum grows by 1.41.
+            return not self.is_sum(predict, table)
+        prediction, few = predict(FEW_ROWS), table.take(FEW_ROWS)
+        given = self._largest_gradients(prediction, few)
+        doubled = self._largest_gradients(prediction, few._replace(weights=2 * few.weights))
+        # The root of a weighted sum grows by 1.41.
+        return any(given) and all(new <= 1.25 * old for old, new in zip(given, doubled))
 
     def multiple_of_squared_errors(self, prediction: Operand, table: Table) -> float | None:
         """The loss over the weighted sum of squared errors, if that is a positive constant; or None."""
@@ -90,9 +99,9 @@ class Loss:
         agrees = np.allclose(grads[p].reshape(errors.shape), 2 * multiple * weighted, rtol=1e-5, atol=0)
         return multiple if multiple > 0 and agrees else None
 
-    def compares_directly(self, prediction: Operand, table: Table) -> bool:
-        """Whether it subtracts the targets from the predictions, which are therefore in the same units."""
-        if np.size(prediction) != table.y.size:
+    def compares_directly(self, prediction: Prediction, table: Table) -> bool:
+        """Whether it subtracts the targets from a lone output, which is therefore in the same units."""
+        if self.takes_several(prediction) or np.size(prediction) != table.y.size:
             return False
         if self.ours:
             return self.ours.__name__ in OPS_ON_ERRORS
@@ -107,34 +116,37 @@ class Loss:
         return False
 
     def with_targets_shaped(
-        self, prediction: Operand, train: Table, validation: Table | None
+        self, prediction: Prediction, predict: Predict, train: Table, validation: Table | None
     ) -> tuple[Table, Table | None]:
         """The tables, with single targets as a vector or a column: whichever the loss can use."""
         single = ((), (1,))
         if train.y.shape[1:] not in single:
             return train, validation
         shape = train.y.shape[1:]
-        if not self.ours and np.shape(prediction)[1:] in single:
+        if not self.ours and (self.takes_several(prediction) or np.shape(prediction)[1:] in single):
             other = () if shape else (1,)
-            shape = min((shape, other), key=partial(self._largest_array, prediction, train))
+            shape = min(
+                (shape, other), key=partial(self._numbers_in_tables, predict(FEW_ROWS), train.take(FEW_ROWS))
+            )
         if validation and validation.y.shape[1:] in single:
             validation = validation._replace(y=validation.y.reshape(-1, *shape))
         return train._replace(y=train.y.reshape(-1, *shape)), validation
 
-    def _largest_array(self, prediction: Operand, table: Table, target_shape: Shape) -> float:
+    def _numbers_in_tables(self, prediction: Prediction, few: Table, target_shape: Shape) -> float:
         """With the wrong shape of target, a loss broadcasts into a square, or fails."""
-        few = table.take(FEW_ROWS)
         try:
-            loss = self(leaf(prediction[FEW_ROWS], True), few._replace(y=few.y.reshape(-1, *target_shape)))
+            loss = self(as_variables(prediction), few._replace(y=few.y.reshape(-1, *target_shape)))
         except (ValueError, IndexError, TypeError):
             return np.inf
-        return max(node.size for node in ancestors(loss))
+        # Not just the largest array: another output or a penalised weight may be larger than that square.
+        return sum(node.size for node in ancestors(loss) if node.size > few.rows)
 
-    def _largest_gradient(self, prediction: Operand, table: Table) -> float:
-        p = leaf(prediction.astype(float), True)
-        loss = self(p, table)
+    def _largest_gradients(self, prediction: Prediction, table: Table) -> list[float]:
+        """One for each output."""
+        outputs = map_outputs(lambda x: leaf(x.astype(float), True), prediction)
+        loss = self(outputs, table)
         grads = propagate_nan_safe(loss, seed_for(loss)) if loss.requires_grad else {}
-        return float(np.max(abs(grads.get(p, 0.0))))
+        return [float(np.max(abs(grads.get(p, 0.0)))) for p in values_in(outputs)]
 
 
 def mean_class_weight(loss: Value) -> Operand | None:

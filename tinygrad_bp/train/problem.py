@@ -19,6 +19,7 @@ from . import loss_info
 from .accuracy import is_correct_for, rows_correct
 from .batches import Blocks, batch_sizes
 from .data import Table
+from .outputs import Prediction, map_outputs, values_in
 
 Model = Callable[..., Any]
 
@@ -60,7 +61,20 @@ class Problem:
         self.scores_in_blocks = stride > 1
         output = self.blocks.predict(self.forward, train.x[::stride])
         self.prediction = array_of(output)  # before training, for the rows of `sample`
-        self.train, self.validation = self.loss.with_targets_shaped(self.prediction, train, validation)
+        self.has_several_outputs = self.loss.takes_several(output)
+        if self.has_several_outputs and self.loss.ours:
+            raise TypeError(
+                f"The model returns a {type(output).__name__} of outputs, but {self.loss.ours.__name__} "
+                "takes one. Pass a loss that picks from them or combines them, such as "
+                f"loss=lambda outputs, y: nn.{self.loss.ours.__name__}(outputs[0], y)."
+            )
+
+        def predict(rows: slice | np.ndarray) -> Prediction:
+            if self.has_several_outputs:  # Only the model knows which of their axes, if any, hold rows.
+                return self.blocks.predict(self.forward, train.x[rows])
+            return self.prediction[rows]
+
+        self.train, self.validation = self.loss.with_targets_shaped(output, predict, train, validation)
         self.sample = self.train.take(slice(None, None, stride))
 
         is_array = isinstance(output, Value) and output.ndim > 0
@@ -68,8 +82,8 @@ class Problem:
         self.is_correct = is_correct_for(first_loss, self.prediction, self.sample.y) if is_array else None
         self.loss_is_sum, self.mean_row_weight = False, None
         if self.batch_size < train.rows or self.scores_in_blocks:
-            self.loss_is_sum = self.loss.is_sum(self.prediction, self.sample)
-            if train.weights is not None and self.loss.normalises_weights(self.prediction, self.sample):
+            self.loss_is_sum = self.loss.is_sum(predict, self.sample)
+            if train.weights is not None and self.loss.normalises_weights(predict, self.sample):
                 self.mean_row_weight = leaf(train.weights.mean(), False)
         self.initial_loss, class_weight = first_loss.item(), loss_info.mean_class_weight(first_loss)
         if self.scores_in_blocks:
@@ -149,18 +163,26 @@ class Problem:
         total = sum(losses) if self.loss_is_sum else float(np.average(losses, weights=sizes))
         return Score(total, correct), None if class_weight is None else sum(sizes) / table.total_weight
 
-    def baseline_loss(self, prediction: Operand | None = None) -> float:
+    def baseline_loss(self, prediction: Prediction = None) -> float:
         """The loss of one answer for all rows: the mean target or, in other units, the mean prediction."""
-        sample, shape = self.sample, np.shape(self.prediction)
-        if shape[:1] != (sample.rows,):
+        sample = self.sample
+        outputs = values_in(self.prediction) if self.has_several_outputs else [self.prediction]
+        if not any(np.shape(x)[:1] == (sample.rows,) for x in outputs):
             return np.nan
         if self.loss.compares_directly(self.prediction, sample):
-            prediction = sample.y.reshape(shape)
+            prediction = sample.y.reshape(np.shape(self.prediction))
         elif prediction is None:
             prediction = array_of(self.blocks.predict(self.forward, sample.x))
-        mean = np.average(prediction, 0, sample.weights)
+
+        def one_answer(x: np.ndarray) -> Value:
+            has_rows = np.shape(x)[:1] == (sample.rows,)
+            return leaf(
+                np.full(np.shape(x), np.average(x, 0, sample.weights), float) if has_rows else x, False
+            )
+
+        answer = map_outputs(one_answer, prediction) if self.has_several_outputs else one_answer(prediction)
         with no_grad():
-            loss = self.loss(leaf(np.full(shape, mean, float), False), sample).item()
+            loss = self.loss(answer, sample).item()
         return loss * self.train.total_weight / sample.total_weight if self.loss_is_sum else loss
 
     # Going back to an earlier epoch.
