@@ -12,7 +12,13 @@ from .problem import Problem
 
 
 def check_settings(
-    model: object, optimizer: object, loss: object, callback: object, goal: object, **switches: object
+    model: object,
+    optimizer: object,
+    loss: object,
+    callback: object,
+    goal: object,
+    compile: object,
+    progress: object,
 ) -> None:
     if isinstance(model, type) or not (isinstance(model, nn.Module) or (callable(model) and optimizer)):
         raise TypeError("fit needs a Module such as nn.MLP([1, 5, 1]), or a function with an optimizer=.")
@@ -25,9 +31,10 @@ def check_settings(
         raise TypeError("loss and callback must be functions, as in loss=nn.mse_loss.")
     if goal is not None and not (isinstance(goal, Real) and np.isfinite(float(goal))):
         raise ValueError(f"goal must be a finite number or None, not {goal!r}.")
-    for name, setting in switches.items():
-        if setting not in (True, False, "auto"):
-            raise ValueError(f'{name} must be True, False or "auto", not {setting!r}.')
+    if compile not in (True, False, "auto"):
+        raise ValueError(f'compile must be True, False or "auto", not {compile!r}.')
+    if progress not in (True, False, "auto", "plot"):
+        raise ValueError(f'progress must be True, False, "auto" or "plot", not {progress!r}.')
 
 
 def check_problem(problem: Problem) -> None:

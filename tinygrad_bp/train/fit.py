@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,7 @@ from .loops.eager import EagerLoop, Order
 from .loops.second_order import SecondOrderLoop, is_deterministic, is_small
 from .loss_info import SQUARED_ERRORS, Loss
 from .problem import Model, Problem
-from .progress import Progress
+from .progress import display_for
 from .stopping import BLOWN_UP_AT_THE_END, DivergenceError, EpochReport, StopRules
 from .units import StandardUnits, StandardUnitsLoop, why_nothing_was_learned
 
@@ -62,6 +63,7 @@ def fit(
         optimizer: By default Levenberg-Marquardt for a small squared-error problem, otherwise Adam.
             Those, and your own Levenberg-Marquardt, make up for data that is far from ±1.
         loss: A function of (prediction, target), and of `sample_weight=` if rows have weights.
+            If the model returns a tuple, that is the prediction.
         epochs: The most passes over the data.
         goal: Stop once the loss on all training rows is this low.
         batch_size: Rows per step: 1 for per-sample training, None for all of them.
@@ -71,6 +73,7 @@ def fit(
         compile: Run as machine code: True, False, or "auto" for when it is safe and pays; see
             `history.compile_reason`. Levenberg-Marquardt is never compiled, so True makes Adam the default.
         progress: Show a bar: True, False, or "auto" for long runs in a terminal or notebook.
+            "plot" draws the loss as it falls in a notebook, and shows the bar elsewhere.
         sample_weight: How much each row counts.
         min_change: Stop once an epoch moves the weights by less than this fraction of their length.
             By default 1e-12; Levenberg-Marquardt instead goes on until no step lowers the loss.
@@ -122,7 +125,8 @@ def fit(
             min_change = 0 if second_order or getattr(optimizer, "schedule", None) else 1e-12
         rules = StopRules(goal, min_change, patience if problem.validation else None, problem.initial_loss)
         shuffler = own_rng if shuffle and problem.batch_size < problem.train.rows else None
-        _Run(loop, rules, history, epochs, shuffler, deadline, callback).train(Progress(progress, epochs))
+        with closing(display_for(progress, history, epochs)) as display:
+            _Run(loop, rules, history, epochs, shuffler, deadline, callback).train(display.show)
         if history.epochs and history.stop_reason != "goal":
             history.learned_nothing = why_nothing_was_learned(problem, history.final_loss, units)
     # Validation may have gone back to an earlier epoch.
@@ -143,7 +147,7 @@ class _Run:
     callback: Callable[[History], object] | None
     first_nan: Value | None = None  # the loss of the step where a NaN began
 
-    def train(self, progress: Progress) -> None:
+    def train(self, show_progress: Callable[[], None]) -> None:
         """Train until a rule says stop. However that ends, leave the model with good weights."""
         problem, history = self.loop.problem, self.history
         self.checkpoints = checkpoints = Checkpoints(self.loop)
@@ -156,7 +160,7 @@ class _Run:
         try:
             while not history.stop_reason:
                 history.stop_reason = self._some_epochs() if history.epochs < self.epochs else "epochs"
-                progress.show(history)
+                show_progress()
         except KeyboardInterrupt as interrupt:
             self._finish_interrupted()
             interrupt.history = history  # type: ignore[attr-defined]
@@ -167,7 +171,6 @@ class _Run:
             checkpoints.go_to(checkpoints.best or checkpoints.latest)
             raise
         finally:
-            progress.close()
             problem.optimizer.zero_grad()
         self._finish()
 
@@ -292,6 +295,11 @@ def _default_optimizer(
 
 
 def _check_second_order(problem: Problem, compile: bool | str) -> None:
+    if isinstance(problem.prediction, tuple | dict):
+        raise ValueError(
+            "Levenberg-Marquardt fits one output to Y, but this model returns several. Join them with "
+            "np.concatenate(outputs, axis=1), or train with optim.Adam."
+        )
     if not is_deterministic(problem.model, problem.train.x):
         raise ValueError(
             "Levenberg-Marquardt needs the same outputs from the same weights, but this model's differ "
