@@ -110,10 +110,12 @@ def test_fit_refuses_a_model_that_is_all_frozen():
     assert model.training
 
 
-def test_diagnose_does_not_ask_a_frozen_parameter_for_a_gradient():
+def test_a_frozen_parameter_is_explained_and_is_no_mistake():
     model = nn.MLP([2, 4, 1], rng=0)
     set_trained(model[0], False)
-    assert "gets no gradient" not in str(bp.diagnose(nn.mse_loss(model(X), Y), model=model))
+    loss = nn.mse_loss(model(X), Y)
+    assert "gets no gradient" not in str(bp.diagnose(loss, model=model))
+    assert "it is frozen" in str(bp.explain(loss, model[0].weight))
 
 
 # Modes

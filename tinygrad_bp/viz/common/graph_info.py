@@ -17,6 +17,7 @@ from ...autograd.internals.nan_safe import contributions, propagate_nan_safe
 from ...autograd.internals.storage import array_of
 from ...autograd.internals.traversal import ancestors
 from ...nn import Module
+from ...nn.module import is_parameter
 from . import text
 from .nodes import Edge, is_loss, location, module_calls
 from .variable_names import variable_names
@@ -235,6 +236,8 @@ class GraphInfo:
         """Why the backward pass does not reach `x`, to follow the word "it"; and what to do about it."""
         if x.detached_by:
             return f"was {_how_detached(x)}", "Ask about the Value that it was made from."
+        if is_parameter(x) and not x.requires_grad:
+            return "is frozen", "Set its requires_grad = True to get a gradient."
         if not x.requires_grad:
             return "is a constant (requires_grad=False)", "Make it with Value(data) to get a gradient."
         if x in self.uses:
