@@ -84,7 +84,7 @@ WAYS = {
     "a Value's data": ("v = bp.Value([1.0])", "v.data[0]", "v.data[0] = 2"),
     "a Value's gradient": ("v = bp.Value(1.0); v.backward()", "v.grad", "v.backward()"),
     "a first gradient": ("v = bp.Value(1.0)", "2 if v.grad is None else v.grad", "v.backward()"),
-    "a frozen parameter": (MODEL, "len(m.parameters())", "m.bias.requires_grad = False"),
+    "a frozen parameter": (MODEL, "1 + m.bias.requires_grad", "m.bias.requires_grad = False"),
     "a state_dict": (MODEL, "m.state_dict()['bias'][0]", "m.bias.data += 1"),
     "a copy of a model": (MODEL, "copy.deepcopy(m)([1.0]).sum()", "m.bias.data += 1"),
     "a new parameter": (MODEL, "len(m.parameters())", "m.extra = bp.Value(1.0)"),

@@ -46,6 +46,7 @@ class Guards:
 
     def __init__(self, *roots: Any) -> None:
         self.values: dict[Value, Any] = {}  # with what each kept when it was reached, and its numbers
+        self._was_trained: dict[Value, bool] = {}
         self.positions: list[tuple[Any, str, Any]] = []  # of random generators, files and iterators
         self.nbytes, self.has_tracers = 0, False
         self._namespaces: dict[int, Namespace] = {}
@@ -74,6 +75,7 @@ class Guards:
     def add_value(self, value: Value) -> None:
         if value not in self.values:
             self.values[value] = stored_data(value), snapshot_of(stored_data(value))
+            self._was_trained[value] = value.requires_grad
 
     def open(self, items: Iterable[Any]) -> None:
         """Follow every attribute of those items that were there before the call, and of all inside them."""
@@ -190,6 +192,8 @@ class Guards:
         """The variables whose contents differ now from what was recorded."""
         names = [name for _, name in self.rebound()]
         names += [name for holder, name, then in self._holders if not is_same(then, contents(holder))]
+        if any(value.requires_grad != then for value, then in self._was_trained.items()):
+            names.append("requires_grad")
         return names + [name for is_unchanged, name in self._checks.items() if not is_unchanged()]
 
     def finish(self) -> "Guards":
