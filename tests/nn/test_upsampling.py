@@ -124,5 +124,4 @@ def test_a_decoder_loads_without_an_instance_and_stays_in_float32(tmp_path):
 @pytest.mark.parametrize("exported", EXPORTS)
 def test_a_decoder_exports(exported, tmp_path):
     model, x = decoder(), normal(5, 3).astype(np.float32)
-    model[2] = nn.Tanh()  # The exports have no form for `fold`, which ConvTranspose2d is made of.
     assert_allclose(exported(model, tmp_path)(x), model(x).data, atol=1e-6)

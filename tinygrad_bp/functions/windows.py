@@ -61,6 +61,22 @@ def _fold(parts: Operand, lengths: Sizes, stride: Sizes) -> Operand:
     return np.moveaxis(total, -1, 0)
 
 
+def _fold_by_padding(parts: Operand, lengths: Sizes, stride: Sizes) -> Operand:
+    """`_fold` for the exports, which cannot add in place: pad each slice of the windows, and sum those."""
+    first = parts.ndim - 2 * len(lengths)
+    for axis, (length, step) in enumerate(zip(lengths, stride), first):
+        parts = np.moveaxis(parts, (axis, first + len(lengths)), (-2, -1))
+        *lead, count, size = parts.shape
+        blocks = math.ceil(length / step)  # Each window starts a block of `step` elements.
+        shifted = []
+        for shift, start in enumerate(range(0, size, step)):
+            piece = parts[..., start : start + step]
+            shifted.append(bordered(piece, ((shift, blocks - count - shift), (0, step - piece.shape[-1]))))
+        total: Operand = sum(shifted[1:], shifted[0])
+        parts = np.moveaxis(total.reshape(*lead, blocks * step)[..., :length], -1, axis)
+    return parts
+
+
 def _inside(widths: Widths) -> tuple[Any, ...]:
     return ..., *(slice(before, -after or None) for before, after in widths)
 
@@ -98,7 +114,7 @@ def _fold_rule(g: Operand, y: Operand, parts: Operand, lengths: Sizes, stride: S
 
 
 windows: Op = Op("windows", traced_as(_windows, _windows_by_indexing), _windows_rule, kind="move")
-fold: Op = Op("fold", _fold, _fold_rule, kind="move")
+fold: Op = Op("fold", traced_as(_fold, _fold_by_padding), _fold_rule, kind="move")
 zero_pad = Op(
     "zero_pad",
     traced_as(_zero_pad, bordered),

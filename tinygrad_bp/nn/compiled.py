@@ -77,6 +77,9 @@ class CompiledModule(Module):
     def __getitem__(self, index: int | slice) -> Any:
         return self.__wrapped__[index]
 
+    def __setitem__(self, index: int, layer: Any) -> None:
+        self.__wrapped__[index] = layer
+
     def __len__(self) -> int:
         return len(self.__wrapped__)
 
