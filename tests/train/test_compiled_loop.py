@@ -156,7 +156,8 @@ def test_a_callback_may_convert_the_model():
         model.astype(np.float32)
 
     history = bp.fit(model, X, Y, sgd(model.parameters()), epochs=3, compile=True, callback=convert)
-    assert history.loss[-1] == np.float32(history.loss[-1]) and history.loss[0] != np.float32(history.loss[0])
+    first, last = float(history.loss[0]), float(history.loss[-1])
+    assert last == float(np.float32(last)) and first != float(np.float32(first))
 
 
 def test_models_of_one_structure_share_their_code():

@@ -3,7 +3,7 @@
 Read `op.py`, `ops.py`, `value.py` and `backward.py`, in that order. They hold the two passes:
 
     a * b         → apply(ops.multiply, a, b) → op.forward → node
-    y.backward()  → propagate → input_grads → op.rules, and then each gradient is added to its `.grad`
+    y.backward()  → propagate_nan_safe → propagate → input_grads → op.rules; then `accumulate` adds to `.grad`
 
 `array_ops.py` has more ops, and the folders have the details that those files call by name:
 

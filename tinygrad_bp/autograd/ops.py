@@ -4,8 +4,9 @@ In a rule, `g` is the incoming gradient, `y` the op's result, and the rest are i
 Forwards use `operator` where they can: on scalars it is ten times as fast as a ufunc.
 
 To add an op, declare it here if it is elementwise, in `array_ops.py` with its `kind` if it is not, or in
-`functions/` if it stands for a NumPy function. That is enough: a forward made of other ops compiles and
-exports. A method for it, such as `x.tanh()`, is one more line in `numpy_api/methods.py`.
+`functions/` if it stands for a NumPy function. A method for it, such as `x.tanh()`, is one more line in
+`numpy_api/methods.py`. A forward that is written in existing ops compiles and exports with no more work. One
+that is a new NumPy function, as `np.exp` was, compiles once it is in `compiler/instructions/elementwise.py`.
 """
 
 import operator

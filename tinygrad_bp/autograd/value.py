@@ -56,7 +56,7 @@ def node(
     options: dict[str, Any] = NO_OPTIONS,
     detached_by: str | None = None,
 ) -> Value:
-    """A new node of the graph. `object.__new__` skips the checks that `Value(...)` makes on its data."""
+    """A new Value: a node of the autograd graph. `object.__new__` skips the checks of `Value(...)`."""
     value = object.__new__(Value)
     value._data = data
     value._grad = value.name = None
@@ -147,7 +147,8 @@ class Value(InPlaceOperators):
         """Add to the `.grad` of every Value that this one depends on, computed ones included.
 
         For an array, pass `seed`, the gradient of this Value itself (PyTorch's `gradient=`). The graph is
-        kept, whatever `retain_graph` says, so a second call adds again.
+        kept, whatever `retain_graph` says, so a second call adds again. A pass that meets a NaN is run
+        again, with 0 × NaN taken as 0.
         """
         if create_graph:
             raise ValueError(

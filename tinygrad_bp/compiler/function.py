@@ -2,7 +2,9 @@
 
 A call is compiled again when no version has its key (the arguments' shapes, dtypes and settings), when a
 variable that the function reads has changed (the guards), or when a Value that it reads has another shape or
-dtype, or has gained or lost its gradient (the state).
+dtype, or has gained or lost its gradient (the state). It is also compiled again after its version was
+evicted, and once with NaN masks after a run met a NaN. After many traces in a row, new calls run in Python
+for a while.
 """
 
 import copy
@@ -78,7 +80,7 @@ class Compiled:
                     self._last_change = next(iter(version.guards.changes()), "")
                     del self._versions[place]
                     return self._cached(key)
-                if version.state.load():
+                if version.state.try_load():
                     if place:
                         self._versions.insert(0, self._versions.pop(place))
                     self._misses_in_a_row = self._python_calls_left = 0

@@ -19,6 +19,8 @@ from .stage import StateSlots
 
 
 class State:
+    """The Values and gradients of one version. Their numbers may change, unlike what guards hold."""
+
     def __init__(self, graph: Graph, machine: Machine, slots: StateSlots) -> None:
         read = {state: machine.slots[slots.slot_of(state, x)] for state, x in graph.captured.items()}
         # What each Value or gradient that the function sets stores afterwards; None for a cleared gradient.
@@ -34,7 +36,7 @@ class State:
         self.without_grad = [x.value for x in graph.none_grads]
         self.draws = global_counter in aliases
 
-    def load(self) -> bool:
+    def try_load(self) -> bool:
         """Bring the slots up to date. False if a shape, a dtype or which gradients exist is not as traced."""
         for value in self.without_grad:
             if stored_grad(value) is not None:

@@ -71,7 +71,7 @@ class Version:
         self.arguments = [(i, machine.slots[slot]) for i, slot in zip(self.flat.array_positions, arguments)]
         self.outputs = [(machine.slots[slot], node.dtype) for slot, node in zip(outputs, graph.outputs)]
         self.state = State(stage.graph, machine, state_slots)
-        self.state.load()
+        self.state.try_load()
 
     def __call__(self, items: list[Any]) -> Tree:
         records = self.differentiable and mode.grad_enabled

@@ -1,7 +1,7 @@
 """Tracing: calling a function on tracers in place of arrays, and keeping what it did as a `Graph`.
 
 1. `trace` makes an input node and a tracer for each argument, sets `mode.trace`, and calls the function.
-2. Each op on a tracer calls `Trace.add`, which appends a step. An array or number becomes a constant.
+2. Each op on a tracer calls `Trace.add`, which appends a step: a node with an op. An array is a constant.
 3. The nodes of the tracers that the function returns are the graph's outputs.
 
 Values, `backward` and the optimisers run as they always do, but the arrays inside the Values are tracers. So

@@ -157,7 +157,7 @@ class Rescale(Module):
 
 
 class Activation(Module):
-    """A layer that applies one op to each element. `diagnose` checks those in its `CHECKED_ACTIVATIONS`."""
+    """A layer that applies one op to each element. For `diagnose`, see `viz/common/network_info.py`."""
 
     op: Op
 

@@ -4,8 +4,10 @@ No stage of an epoch (see `compiled.py`) is traced before a real call of it has 
 Those calls are part of the training, so a model that stays eager does just what it does under
 `compile=False`. The job alone decides, never a clock or the cache, so a seeded run repeats bit for bit.
 
-So it watches, traces, estimates the gain, and compiles. If a guard fails later, as after a callback's change,
-it trains eagerly for about as long as compiling takes, and then starts over.
+So it watches, traces, estimates the gain, and compiles, in up to two rounds: the full batches alone as soon
+as "step" is watched, if the rest of that epoch repays it; then whole epochs, once every stage is watched. If
+a guard fails later, as after a callback's change, it trains eagerly for about as long as compiling takes, and
+then starts over.
 """
 
 from collections.abc import Callable
@@ -26,7 +28,7 @@ class AutoLoop(EagerLoop):
     def __init__(self, problem: Problem, history: History, epochs: int) -> None:
         super().__init__(problem)
         self.history, self.epochs = history, epochs
-        self.done_compiling = epochs * problem.steps_per_epoch < FEWEST_STEPS
+        self.gave_up = epochs * problem.steps_per_epoch < FEWEST_STEPS
         self.steps_to_repay = 0.0
         self.eager_until = 0.0  # an epoch; after a change, which may be one of many, compiling waits
         self.had_effects: set[str] = set()  # Each stage gets a second try, as its first may fill a cache.
@@ -44,7 +46,7 @@ class AutoLoop(EagerLoop):
 
     def _give_up(self, reason: str) -> None:
         self._start_over(reason)
-        self.done_compiling = True
+        self.gave_up = True
 
     def epochs_at_once(self) -> int:
         return self.compiled.epochs_at_once() if self.compiled and self.compiled.whole_epochs else 1
@@ -83,11 +85,7 @@ class AutoLoop(EagerLoop):
 
     def _is_watching(self, stage: str) -> bool:
         # Watching resumes an epoch before compiling may, to see whether things now stay as they are.
-        return (
-            stage in self.unwatched
-            and not self.done_compiling
-            and self.history.epochs + 1 >= self.eager_until
-        )
+        return stage in self.unwatched and not self.gave_up and self.history.epochs + 1 >= self.eager_until
 
     def _watch(self, stage: str, call: Callable[[], Score]) -> Score:
         if not self._is_watching(stage):
@@ -109,7 +107,7 @@ class AutoLoop(EagerLoop):
 
     def _compile_if_ready(self, steps_at_hand: int) -> None:
         """Compile whole epochs once all is watched; before that, the steps at hand if they alone repay it."""
-        if self.done_compiling or "step" in self.unwatched or self.history.epochs < self.eager_until:
+        if self.gave_up or "step" in self.unwatched or self.history.epochs < self.eager_until:
             return
         if self.compiled and self.compiled.whole_epochs:
             return
@@ -119,7 +117,7 @@ class AutoLoop(EagerLoop):
             loop = CompiledLoop(self.problem, whole_epochs=not self.unwatched)
             self.steps_to_repay = calls_to_repay([stage.graph for stage in loop.traced.values()])
             if (self.epochs - self.history.epochs) * self.problem.steps_per_epoch <= self.steps_to_repay:
-                self.done_compiling = True
+                self.gave_up = True
             elif loop.whole_epochs or steps_at_hand > self.steps_to_repay:
                 loop.compile()
                 self.compiled, self.history.compiled = loop, True

@@ -1,8 +1,9 @@
 """Running epochs as machine code.
 
-An epoch has three stages, each a traced function: "step" for each full batch, "last_step" for an odd last
-batch, and "end", which reports on the epoch. The compiler's driver calls them in turn. What they pass to each
-other is held in Values, as the weights are, and between calls of `run` the Values hold all the numbers.
+An epoch has three stages, each a traced function: "step" for each full batch, "last_step" for a last
+batch of another size, and "end", which reports on the epoch. The compiler's driver calls them in turn. What
+they pass to each other is held in Values, as the weights are, and between calls of `run` the Values hold all
+the numbers.
 """
 
 import time
@@ -78,7 +79,7 @@ class CompiledLoop(EagerLoop):
         return []
 
     def _end(self, **tables: Table) -> list[Operand]:
-        """One epoch's entry in each field of the Report."""
+        """One epoch's entry in each field of the EpochReport."""
         problem = self.problem
         scores = {"train": Score(self.total_loss.data, self.total_correct.data), "validation": Score(np.nan)}
         for name, table in tables.items():

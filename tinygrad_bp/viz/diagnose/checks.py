@@ -12,8 +12,9 @@ To add a check, write a function that yields a `Finding` for each problem, and a
 
     Check("a negative loss", computation.negative_loss),  # in CHECKS
 
-`net` has the graph's nodes, values and gradients (`common/graph_info.py`), its layers and its loss
-(`common/network_info.py`), the `model` and the `optimizer`. Put the function in the module for its subject:
+`net` is what a check may read: the graph's nodes, values and gradients (`common/graph_info.py`), its layers
+and its loss (`common/network_info.py`), the `model` and the `optimizer`. Those gradients come from a separate
+backward pass, not from `.grad`. Put the function in the module for its subject:
 
 - `computation`: code that runs, but does not compute what was meant
 - `initialization`: bad starting weights, and data in raw units
