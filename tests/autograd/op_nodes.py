@@ -21,6 +21,7 @@ from tinygrad_bp.compiler.backward import call
 from tinygrad_bp.functions import decompositions, gamma, special, waves
 from tinygrad_bp.functions.randomness import uniform
 from tinygrad_bp.graph.transforms.loops import loop, output
+from tinygrad_bp.nn.fusing import fused_op
 
 for _module in pkgutil.walk_packages(nn.__path__, "tinygrad_bp.nn."):
     importlib.import_module(_module.name)
@@ -99,8 +100,8 @@ def nodes_by_op():
 
 
 def plain_ops():
-    """All but those that hold a graph, which the tests of `scan` and of `jit` check."""
-    return [op for op in op_table() if op not in (loop, output, call)]
+    """All but those that hold a graph, which the tests of `scan`, `jit` and fusing check."""
+    return [op for op in op_table() if op not in (loop, output, call, fused_op)]
 
 
 def differentiable_ops():

@@ -12,7 +12,8 @@ from ..autograd.base.types import ArrayLike, Operand, Shape
 from ..autograd.internals.inputs import as_operand
 from ..autograd.value import apply
 from ..functions.products import contract
-from ..functions.windows import bordered, first_max, windows, zero_pad
+from ..functions.windows import Widths, bordered, first_max, windows, zero_pad
+from .fusing import Layer, fused
 from .init import Initialiser, fan_in
 from .layers import Linear
 from .module import Module
@@ -70,11 +71,12 @@ class _SlidingWindow(Module):
             return "If each sample has one channel, pass x[:, None], and build the layer with in_channels=1."
         return f"Reshape it, as in x.reshape(-1, {channels or 1}, {', '.join(self.axes)})."
 
-    def _windows(self, x: Operand, size: Shape) -> Value:
-        """Every window of the zero-padded input, in the shape (..., *positions, *size)."""
-        if any(map(any, self.borders)):
-            x = apply(zero_pad, x, widths=self.borders)
-        return apply(windows, x, size=size, stride=self.stride)
+    def _slide(self, function: Layer, x: Operand, numbers_per_window: int, **arguments: Any) -> Value:
+        """Call one of the functions at the end of this file."""
+        size = len(x) * math.prod(x.shape[-len(self.axes) :]) // math.prod(self.stride) * numbers_per_window
+        by_sample = x.ndim > len(self.axes) + 1
+        arguments |= {"stride": self.stride, "borders": self.borders}
+        return fused(self, function, size=size, by_sample=by_sample, x=x, **arguments)[0]
 
     def _describe(self, **defaults: object) -> str:
         """For `repr`: those of these attributes that differ from their defaults, with (3, 3) written as 3."""
@@ -139,20 +141,9 @@ class _Convolution(_SlidingWindow):
             return self.forward(images[None])[0]
         if not isinstance(images, Value):
             images = images.astype(self.weight.dtype)
-        # As in einsum: n is the sample, g the group, c and o the channels in and out,
-        # hw the window's position, and ij the position within it.
-        weight, g, hw, ij = self.weight, "", "hw"[:count], "ij"[:count]
-        if self.groups > 1:  # Each group of output channels sees its own group of input channels.
-            images = images.reshape(len(images), self.groups, weight.shape[1], *images.shape[2:])
-            weight, g = weight.reshape(self.groups, -1, *weight.shape[1:]), "g"
-        patches = self._windows(images, window)
-        if max(self.dilation) > 1:
-            steps = [slice(None, None, step) for step in self.dilation]
-            patches = patches[..., *steps]
-        y = contract(weight, patches, subscripts=f"{g}oc{ij},n{g}c{hw}{ij}->n{g}o{hw}")
-        if self.groups > 1:
-            y = y.reshape(len(y), self.out_channels, *y.shape[3:])
-        return y if self.bias is None else y + self.bias.reshape(-1, *[1] * count)
+        numbers = max(self.in_channels * math.prod(window), self.out_channels)
+        settings = {"window": window, "dilation": self.dilation, "groups": self.groups}
+        return self._slide(_convolve, images, numbers, weight=self.weight, bias=self.bias, **settings)
 
     def __repr__(self) -> str:
         settings = self._describe(kernel_size=None, stride=1, padding=0, dilation=1, groups=1)
@@ -186,6 +177,11 @@ class _Pool(_SlidingWindow):
         if any(2 * n > size for n, size in zip(self.padding, self.kernel_size)):
             raise ValueError(f"{self!r} would pool padding alone. Make it at most half of the kernel_size.")
 
+    def _pool(self, function: Layer, x: ArrayLike) -> Value:
+        images = self._checked_input(x, self.kernel_size)
+        channels = images.shape[1] if images.ndim == 4 else 1
+        return self._slide(function, images, channels * math.prod(self.kernel_size), window=self.kernel_size)
+
     def __repr__(self) -> str:
         settings = self._describe(kernel_size=None, stride=self.kernel_size, padding=0)
         return f"{type(self).__name__}({settings})"
@@ -195,16 +191,55 @@ class MaxPool2d(_Pool):
     """The largest number in each window. The stride is the window's size unless given."""
 
     def forward(self, x: ArrayLike) -> Value:
-        images = self._checked_input(x, self.kernel_size)
-        if any(self.padding):
-            floats = images if images.dtype.kind == "f" else images.astype(float)
-            images = bordered(floats, self.borders, -np.inf)
-        patches = apply(windows, images, size=self.kernel_size, stride=self.stride)
-        return first_max(patches, axis=(images.ndim, images.ndim + 1), keepdims=False)
+        return self._pool(_max_pool, x)
 
 
 class AvgPool2d(_Pool):
     """The mean of each window, padding of zeros included. The stride is the window's size unless given."""
 
     def forward(self, x: ArrayLike) -> Value:
-        return self._windows(self._checked_input(x, self.kernel_size), self.kernel_size).mean((-2, -1))
+        return self._pool(_average_pool, x)
+
+
+def _windows(x: Operand, window: Shape, stride: Shape, borders: Widths) -> Value:
+    """Every window of the zero-padded input, in the shape (..., *positions, *window)."""
+    if any(map(any, borders)):
+        x = apply(zero_pad, x, widths=borders)
+    return apply(windows, x, size=window, stride=stride)
+
+
+def _convolve(
+    x: Operand,
+    weight: Value,
+    bias: Value | None,
+    window: Shape,
+    stride: Shape,
+    borders: Widths,
+    dilation: Shape,
+    groups: int,
+) -> tuple[Value]:
+    # As in einsum: n is the sample, g the group, c and o the channels in and out,
+    # hw the window's position, and ij the position within it.
+    count = len(window)
+    g, hw, ij = "", "hw"[:count], "ij"[:count]
+    if groups > 1:  # Each group of output channels sees its own group of input channels.
+        x = x.reshape(len(x), groups, weight.shape[1], *x.shape[2:])
+        weight, g = weight.reshape(groups, -1, *weight.shape[1:]), "g"
+    patches = _windows(x, window, stride, borders)
+    if max(dilation) > 1:
+        patches = patches[..., *(slice(None, None, step) for step in dilation)]
+    y = contract(weight, patches, subscripts=f"{g}oc{ij},n{g}c{hw}{ij}->n{g}o{hw}")
+    if groups > 1:
+        y = y.reshape(len(y), groups * y.shape[2], *y.shape[3:])
+    return (y if bias is None else y + bias.reshape(-1, *[1] * count),)
+
+
+def _max_pool(x: Operand, window: Shape, stride: Shape, borders: Widths) -> tuple[Value]:
+    if any(map(any, borders)):
+        x = bordered(x if x.dtype.kind == "f" else x.astype(float), borders, -np.inf)
+    patches = apply(windows, x, size=window, stride=stride)
+    return (first_max(patches, axis=(x.ndim, x.ndim + 1), keepdims=False),)
+
+
+def _average_pool(x: Operand, window: Shape, stride: Shape, borders: Widths) -> tuple[Value]:
+    return (_windows(x, window, stride, borders).mean((-2, -1)),)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from ..autograd import Value
 from ..autograd.base.types import ArrayLike, Operand
 from ..autograd.internals.storage import array_of
+from .fusing import fused
 from .layers import as_input, whole_sizes
 from .module import Module
 
@@ -44,25 +46,20 @@ class BatchNorm(Module):
             self.num_batches_tracked = Value(0.0, requires_grad=False)
 
     def forward(self, x: ArrayLike) -> Value:
-        x = as_input(x, like=self.running_mean if self.track_running_stats else self.weight)
+        x = as_input(x, like=self.running_mean if self._has_averages() else self.weight)
         self._check_input(x)
-        other_axes = (0, *range(2, x.ndim))
+        arguments: dict[str, Any] = {"x": x, "weight": self.weight, "bias": self.bias, "eps": self.eps}
+        if self._has_averages() and not self.training:
+            arguments |= {"mean": self.running_mean, "variance": self.running_var}
+            return fused(self, _norm_by_averages, size=x.size, by_sample=True, **arguments)[0]
+        y, mean, variance = fused(self, _norm_by_batch, size=x.size, by_sample=False, **arguments)
+        if self._has_averages() and self.track_running_stats:
+            self._update_averages(array_of(mean), array_of(variance), x.size // self.num_features)
+        return y
 
-        def by_channel(numbers: Value) -> Value:
-            return numbers.reshape(-1, *[1] * (x.ndim - 2)) if x.ndim > 2 else numbers
-
-        if self.training or not self.track_running_stats:
-            mean = x.mean(other_axes)
-            centred = x - by_channel(mean)
-            variance = (centred * centred).mean(other_axes)
-            if self.track_running_stats:
-                self._update_averages(array_of(mean), array_of(variance), x.size // self.num_features)
-        else:
-            centred, variance = x - by_channel(self.running_mean), self.running_var
-        y = centred * by_channel(1 / (variance + self.eps).sqrt())
-        if self.weight is None or self.bias is None:
-            return y
-        return y * by_channel(self.weight) + by_channel(self.bias)
+    def _has_averages(self) -> bool:
+        """As in PyTorch, setting `track_running_stats = False` later only stops their updates."""
+        return getattr(self, "running_mean", None) is not None
 
     def _update_averages(self, mean: Operand, variance: Operand, count: int) -> None:
         self.num_batches_tracked.data = batches = array_of(self.num_batches_tracked) + 1
@@ -83,8 +80,8 @@ class BatchNorm(Module):
                 remedy = "Give the layer the number of channels that the one before it puts out."
             layout = self.layout.format(self.num_features)
             raise ValueError(f"{self!r} needs the shape {layout}, but the input has {x.shape}. {remedy}")
-        if x.size <= self.num_features and (self.training or not self.track_running_stats):
-            remedy = "call model.eval() first" if self.track_running_stats else "track running statistics"
+        if x.size <= self.num_features and (self.training or not self._has_averages()):
+            remedy = "call model.eval() first" if self._has_averages() else "track running statistics"
             raise ValueError(
                 f"{self!r} needs more than one row to find a variance, but the input has shape {x.shape}. "
                 f"To train, use batches of 2 rows or more. To predict, {remedy}."
@@ -140,17 +137,47 @@ class LayerNorm(Module):
                 f"{self!r} needs a shape that ends in {self.normalized_shape}, but the input has {x.shape}. "
                 "Give the layer the sizes of the last axes, or move the features there with np.moveaxis."
             )
-        last_axes = tuple(range(-count, 0))
-        centred = x - x.mean(last_axes, keepdims=True)
-        variance = (centred * centred).mean(last_axes, keepdims=True)
-        y = centred * (1 / (variance + self.eps).sqrt())
-        if self.weight is not None:
-            y = y * self.weight
-        return y if self.bias is None else y + self.bias
+        arguments = {"x": x, "weight": self.weight, "bias": self.bias, "count": count, "eps": self.eps}
+        return fused(self, _layer_norm, size=x.size, by_sample=x.ndim > count, **arguments)[0]
 
     def __repr__(self) -> str:
         shape = self.normalized_shape
         return f"LayerNorm({shape[0] if len(shape) == 1 else shape})"
+
+
+def _norm_by_batch(x: Value, weight: Value | None, bias: Value | None, eps: float) -> tuple[Value, ...]:
+    other_axes = (0, *range(2, x.ndim))
+    mean = x.mean(other_axes)
+    centred = x - _by_channel(mean, x)
+    variance = (centred * centred).mean(other_axes)
+    return _scaled(centred, variance, weight, bias, eps), mean, variance
+
+
+def _norm_by_averages(
+    x: Value, mean: Value, variance: Value, weight: Value | None, bias: Value | None, eps: float
+) -> tuple[Value]:
+    return (_scaled(x - _by_channel(mean, x), variance, weight, bias, eps),)
+
+
+def _scaled(centred: Value, variance: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
+    y = centred * _by_channel(1 / (variance + eps).sqrt(), centred)
+    if weight is None or bias is None:
+        return y
+    return y * _by_channel(weight, y) + _by_channel(bias, y)
+
+
+def _by_channel(numbers: Value, x: Value) -> Value:
+    return numbers.reshape(-1, *[1] * (x.ndim - 2)) if x.ndim > 2 else numbers
+
+
+def _layer_norm(x: Value, weight: Value | None, bias: Value | None, count: int, eps: float) -> tuple[Value]:
+    last_axes = tuple(range(-count, 0))
+    centred = x - x.mean(last_axes, keepdims=True)
+    variance = (centred * centred).mean(last_axes, keepdims=True)
+    y = centred * (1 / (variance + eps).sqrt())
+    if weight is not None:
+        y = y * weight
+    return (y if bias is None else y + bias,)
 
 
 def _checked_eps(layer: str, eps: float) -> float:

@@ -9,6 +9,7 @@ from ..autograd import Op, Value
 from ..autograd.base.types import ArrayLike
 from ..autograd.value import apply
 from ..functions.special import ndtr
+from .fusing import fused
 from .layers import as_input
 from .module import Module
 
@@ -48,12 +49,16 @@ class GELU(Module):
 
     def forward(self, x: ArrayLike) -> Value:
         x = as_input(x)
-        if self.approximate == "none":
-            return x * ndtr(x)
-        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return fused(self, _gelu, size=x.size, by_sample=True, x=x, approximate=self.approximate)[0]
 
     def __repr__(self) -> str:
         return "GELU()" if self.approximate == "none" else "GELU('tanh')"
+
+
+def _gelu(x: Value, approximate: str) -> tuple[Value]:
+    if approximate == "none":
+        return (x * ndtr(x),)
+    return (0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),)
 
 
 class SiLU(Module):

@@ -1,5 +1,6 @@
 """Recurrent layers. Each defines one step, its cell, and their base class runs that along a sequence."""
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -8,6 +9,7 @@ from ..autograd import Value, array_ops
 from ..autograd.base.types import ArrayLike, Shape
 from ..autograd.value import apply
 from ..graph.transforms.scan import scan
+from .fusing import fused
 from .layers import Dropout, as_input, as_sequence, project, whole_sizes
 from .module import Module
 from .pytorch_hints import refuse_options
@@ -15,6 +17,8 @@ from .randomness import generator
 from .types import Seed
 
 State: TypeAlias = tuple[Value, ...]  # (h,), or an LSTM's (h, c)
+# The next state, from `x @ weight_ih.T + bias_ih`, `h @ weight_hh.T + bias_hh` and the state.
+Cell: TypeAlias = Callable[[Value, Value, State], State]
 
 
 class _Recurrent(Module):
@@ -54,21 +58,16 @@ class _Recurrent(Module):
         """The ending of the weights' names, for each direction."""
         return ("", "_reverse") if self.bidirectional else ("",)
 
-    def _cell(self, from_input: Value, from_hidden: Value, state: State) -> State:
-        """The next state, from `x @ weight_ih.T + bias_ih` and `h @ weight_hh.T + bias_hh`."""
+    def _cell(self) -> Cell:
         raise NotImplementedError
 
-    def _scan(self, x: Value, start: State, suffix: str) -> tuple[State, Value]:
-        """Run one layer in one direction. Gives the last state, and `h` at every step."""
-        weights = vars(self)  # Unlike getattr, this tells jit's guards that any parameter may be read.
-        weight_ih, weight_hh = weights[f"weight_ih{suffix}"], weights[f"weight_hh{suffix}"]
-        bias_ih, bias_hh = weights.get(f"bias_ih{suffix}"), weights.get(f"bias_hh{suffix}", 0.0)
-
-        def step(state: State, from_input: Value) -> tuple[State, Value]:
-            state = self._cell(from_input, apply(array_ops.linear, state[0], weight_hh, bias_hh), state)
-            return state, state[0]
-
-        return scan(step, start, project(x, weight_ih, bias_ih))
+    def _scan(self, x: Value, start: State, suffix: str) -> tuple[Value, ...]:
+        """Run one layer in one direction. Gives `h` at every step, and then the last state."""
+        attributes = vars(self)  # Unlike getattr, this tells jit's guards that any parameter may be read.
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        arguments = {name: attributes.get(name + suffix) for name in names} | dict(zip("hc", start))
+        size = x.size // x.shape[-1] * self.gates * self.hidden_size
+        return fused(self, _along_sequence, size=size, by_sample=False, x=x, cell=self._cell(), **arguments)
 
     def _run(self, x: ArrayLike, starts: dict[str, ArrayLike | None]) -> tuple[Value, State]:
         """The top layer's `h` at every step, and the last state of every layer and direction."""
@@ -77,14 +76,14 @@ class _Recurrent(Module):
         if swapped:
             x = x.swapaxes(0, 1)
         start = [self._checked_start(name, given, x) for name, given in starts.items()]
-        ends: list[State] = []
+        ends: list[list[Value]] = []
         for layer in range(self.num_layers):
             if layer:
                 x = self.dropout(x)
             outputs = []
             for direction in self._directions:
                 state = tuple(part[len(ends)] for part in start)
-                end, hs = self._scan(x[::-1] if direction else x, state, f"_l{layer}{direction}")
+                hs, *end = self._scan(x[::-1] if direction else x, state, f"_l{layer}{direction}")
                 outputs.append(hs[::-1] if direction else hs)
                 ends.append(end)
             x = array_ops.concatenate(*outputs, axis=x.ndim - 1) if self.bidirectional else outputs[0]
@@ -144,9 +143,8 @@ class RNN(_Recurrent):
             input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, rng=rng
         )
 
-    def _cell(self, from_input: Value, from_hidden: Value, state: State) -> State:
-        total = from_input + from_hidden
-        return (total.tanh() if self.nonlinearity == "tanh" else total.relu(),)
+    def _cell(self) -> Cell:
+        return _tanh_cell if self.nonlinearity == "tanh" else _relu_cell
 
     def forward(self, x: ArrayLike, hx: ArrayLike | None = None) -> tuple[Value, Value]:
         output, (h_n,) = self._run(x, {"hx": hx})
@@ -158,13 +156,8 @@ class GRU(_Recurrent):
 
     gates = 3
 
-    def _cell(self, from_input: Value, from_hidden: Value, state: State) -> State:
-        (h,) = state
-        x_reset, x_update, x_new = _gates(from_input, 3)
-        h_reset, h_update, h_new = _gates(from_hidden, 3)
-        reset, update = (x_reset + h_reset).sigmoid(), (x_update + h_update).sigmoid()
-        new = (x_new + reset * h_new).tanh()
-        return (new + update * (h - new),)
+    def _cell(self) -> Cell:
+        return _gru_cell
 
     def forward(self, x: ArrayLike, hx: ArrayLike | None = None) -> tuple[Value, Value]:
         output, (h_n,) = self._run(x, {"hx": hx})
@@ -199,11 +192,8 @@ class LSTM(_Recurrent):
             input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, rng=rng
         )
 
-    def _cell(self, from_input: Value, from_hidden: Value, state: State) -> State:
-        _, c = state
-        input_gate, forget_gate, new, output_gate = _gates(from_input + from_hidden, 4)
-        c = forget_gate.sigmoid() * c + input_gate.sigmoid() * new.tanh()
-        return output_gate.sigmoid() * c.tanh(), c
+    def _cell(self) -> Cell:
+        return _lstm_cell
 
     def forward(
         self, x: ArrayLike, hx: tuple[ArrayLike, ArrayLike] | None = None
@@ -213,6 +203,48 @@ class LSTM(_Recurrent):
         h_0, c_0 = hx or (None, None)
         output, (h_n, c_n) = self._run(x, {"h_0 in hx": h_0, "c_0 in hx": c_0})
         return output, (h_n, c_n)
+
+
+def _along_sequence(
+    x: Value,
+    cell: Cell,
+    weight_ih: Value,
+    weight_hh: Value,
+    bias_ih: Value | None,
+    bias_hh: Value | None,
+    **start: Value,
+) -> tuple[Value, ...]:
+    def step(state: State, from_input: Value) -> tuple[State, Value]:
+        from_hidden = apply(array_ops.linear, state[0], weight_hh, 0.0 if bias_hh is None else bias_hh)
+        state = cell(from_input, from_hidden, state)
+        return state, state[0]
+
+    last, hs = scan(step, tuple(start.values()), project(x, weight_ih, bias_ih))
+    return hs, *last
+
+
+def _tanh_cell(from_input: Value, from_hidden: Value, state: State) -> State:
+    return ((from_input + from_hidden).tanh(),)
+
+
+def _relu_cell(from_input: Value, from_hidden: Value, state: State) -> State:
+    return ((from_input + from_hidden).relu(),)
+
+
+def _gru_cell(from_input: Value, from_hidden: Value, state: State) -> State:
+    (h,) = state
+    x_reset, x_update, x_new = _gates(from_input, 3)
+    h_reset, h_update, h_new = _gates(from_hidden, 3)
+    reset, update = (x_reset + h_reset).sigmoid(), (x_update + h_update).sigmoid()
+    new = (x_new + reset * h_new).tanh()
+    return (new + update * (h - new),)
+
+
+def _lstm_cell(from_input: Value, from_hidden: Value, state: State) -> State:
+    _, c = state
+    input_gate, forget_gate, new, output_gate = _gates(from_input + from_hidden, 4)
+    c = forget_gate.sigmoid() * c + input_gate.sigmoid() * new.tanh()
+    return output_gate.sigmoid() * c.tanh(), c
 
 
 def _gates(x: Value, count: int) -> list[Value]:

@@ -64,7 +64,7 @@ class LevenbergMarquardt(Optimizer):
         """With `bayesian=True`, how many parameters the data determine."""
         return self.state.get("effective_parameters")
 
-    @set_mode(grad_enabled=True, jit_disabled=True)
+    @set_mode(grad_enabled=True, jit_disabled=True, fuses_layers=False)
     @np.errstate(all="ignore")  # A trial step may overflow; it is then rejected.
     def step(self, closure: Closure) -> float:
         """Take one step, and return the sum of squared residuals after it.

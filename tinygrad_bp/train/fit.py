@@ -108,7 +108,7 @@ def fit(
         return problem, own_rng
 
     # Overflows get no warning, since divergence has an error of its own.
-    with set_mode(grad_enabled=True, jit_disabled=True), np.errstate(all="ignore"):
+    with set_mode(grad_enabled=True, jit_disabled=True, fuses_layers=False), np.errstate(all="ignore"):
         with evaluating(model):  # If anything is refused, the model keeps its mode.
             problem, own_rng = _first_that_works(set_up, input_forms(X, dtype, holds_a(nn.Embedding, model)))
             history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
@@ -225,7 +225,7 @@ class _Run:
     def _callback_says_stop(self) -> bool:
         if self.callback is None:
             return False
-        with set_mode(jit_disabled=False):
+        with set_mode(jit_disabled=False, fuses_layers=True):
             answer = self.callback(self.history)
         # Only True stops: a lambda that draws or logs returns whatever its last call did.
         return isinstance(answer, bool | np.bool_) and bool(answer)

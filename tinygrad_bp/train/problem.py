@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Value, no_grad
+from ..autograd.base.mode import set_mode
 from ..autograd.base.types import Operand
 from ..autograd.internals.storage import array_of, assign
 from ..autograd.value import leaf
@@ -124,7 +125,8 @@ class Problem:
         """Training mode, for a block of steps. All else in `fit` happens in evaluation mode."""
         self.modes.set(True)
         try:
-            yield
+            with set_mode(fuses_layers=True):
+                yield
         finally:
             self.modes.set(False)
 

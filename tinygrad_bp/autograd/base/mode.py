@@ -42,7 +42,8 @@ class Mode(threading.local):
         self.trace: TraceProtocol | None = None  # set while `jit`, `vmap` or an export traces a function
         self.scope: Scope | None = None  # the Modules that are being called, for drawings
         self.differentiating = False  # inside `grad` and its kin
-        self.jit_disabled = False  # as inside `fit`, which needs the graph of every op
+        self.jit_disabled = False  # `jit(f)` just calls `f`, as inside `fit`, which compiles whole steps
+        self.fuses_layers = True  # False where a large layer, too, must record every op
         self.backward_passes = 0  # so far, from which `jit` tells a training step from a forward pass
         self.watches: tuple[Any, ...] = ()  # the calls that `graph.guards` is watching, outermost first
 

@@ -54,7 +54,7 @@ def least_squares(
     parameters = Parameters(start, bounds)
     check_size(len(parameters.start), len(parameters.start))
     function = ResidualFunction(residuals, parameters, sigma)
-    with set_mode(grad_enabled=True, jit_disabled=True), np.errstate(all="ignore"):
+    with set_mode(grad_enabled=True, jit_disabled=True, fuses_layers=False), np.errstate(all="ignore"):
         for method in methods_for(function, parameters.start, USUAL_PASSES):
             found = _search(method, robust, max_steps)
             x = _last_step(found)

@@ -58,7 +58,7 @@ class Solution:
         if not callable(f):
             raise TypeError("derived needs a function of the parameters, such as lambda p: p[0] / p[1].")
         function, x = ResidualFunction(f, self._parameters), self._vector
-        with set_mode(grad_enabled=True, jit_disabled=True), np.errstate(all="ignore"):
+        with set_mode(grad_enabled=True, jit_disabled=True, fuses_layers=False), np.errstate(all="ignore"):
             for method in methods_for(function, x, passes=1):
                 local, values = Objective(method).linearise(x), function.evaluate(x)
                 if not method.discrepancy(x, values, np.nan_to_num(local.term_size)):

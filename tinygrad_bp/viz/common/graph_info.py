@@ -15,8 +15,8 @@ from ...autograd.base.mode import Scope
 from ...autograd.base.types import Operand
 from ...autograd.internals.nan_safe import contributions, propagate_nan_safe
 from ...autograd.internals.storage import array_of
-from ...autograd.internals.traversal import ancestors
 from ...nn import Module
+from ...nn.fusing import unfused
 from ...nn.module import is_parameter
 from . import text
 from .nodes import Edge, is_loss, location, module_calls
@@ -68,7 +68,7 @@ class GraphInfo:
         if model is not None and not isinstance(model, Module):
             raise TypeError(f"{tool} needs an nn.Module as the model, but got {type(model).__name__}.")
         self.root, self.model = root, model
-        self.nodes: list[Value] = ancestors(root)  # oldest first
+        self.nodes: list[Value] = unfused(root)  # oldest first
         self._chain_steps: dict[Value, dict[int, ChainStep]] = {}
         given = root.grad if root.inputs and root.size > 1 else None  # left by backward(seed)
         self.has_seed = given is not None or root.size == 1

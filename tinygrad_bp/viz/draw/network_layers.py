@@ -9,8 +9,9 @@ from ...autograd.base.convert import as_floats
 from ...autograd.base.mode import set_mode
 from ...autograd.base.types import ArrayLike, Operand, Tree
 from ...autograd.internals.storage import array_of
-from ...autograd.internals.traversal import ancestors, parents
+from ...autograd.internals.traversal import parents
 from ...nn import GELU, BatchNorm1d, Ensemble, LayerNorm, Linear, Module, Rescale, SiLU
+from ...nn.fusing import unfused
 from ...nn.module import evaluating
 from ..common.nodes import location, op_of
 
@@ -47,7 +48,7 @@ def read_layers(model: Module, row: ArrayLike | None = None) -> list[NeuronLayer
         x = Value(_as_row(row, x))
         y = _predicted(model, x)
     layer_of = {x: NeuronLayer(x.size, x)}
-    for node in ancestors(y):
+    for node in unfused(y):
         sources = [layer_of[parent] for parent in parents(node) if parent in layer_of]
         if sources:
             layer_of[node] = _extend(model, node, sources, layer_of)

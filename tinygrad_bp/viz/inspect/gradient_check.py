@@ -19,6 +19,7 @@ from ...autograd.value import leaf, next_serial
 from ...graph.guards.state import Guards
 from ...graph.guards.watch import Watch
 from ...graph.transforms.jacobians import outputs_of
+from ...nn.fusing import unfused
 from ..common.nodes import is_trainable_leaf, location, op_of
 
 TOLERANCE = 1e-5
@@ -227,7 +228,7 @@ def _rounding(terms: Operand) -> float:
 def _find_wrong_rule(y: Value, x: Value) -> str:
     """Test the rules between `x` and `y` one by one, in the backward pass's order, users' own first."""
     between: dict[Value, None] = {x: None}
-    for node in ancestors(y):
+    for node in unfused(y):
         if any(parent in between for parent in parents(node)):
             between[node] = None
     steps = [node for node in between if node is not x]
