@@ -1,5 +1,8 @@
+import gc
 import pickle
 import runpy
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -154,3 +157,58 @@ def test_a_grid_search_on_a_local_dask_cluster_matches_one_process():
 def test_a_bad_setting_is_named(settings, message):
     with pytest.raises(ValueError, match=message):
         BPRegressor(**settings).fit(U, SURFACE)
+
+
+def asked_often(model, X):
+    """What `predict` gives once it has been called often enough to run compiled."""
+    return [model.predict(X) for _ in range(70)][-1]
+
+
+@pytest.fixture(scope="module")
+def pickled_blend():
+    return pickle.dumps(BPRegressor(n_networks=2, max_iter=5, random_state=0).fit(U, SURFACE + (U[:, 0] > 0)))
+
+
+@pytest.mark.parametrize("rows", [1, 7, 33, 1025])
+def test_repeated_predictions_are_the_modules_own_and_leave_the_pickle_as_it_was(pickled_blend, rows):
+    model, X = pickle.loads(pickled_blend), np.random.default_rng(1).normal(size=(rows, 2))
+    X[0, 0], before = np.nan, pickle.dumps(model)
+    np.testing.assert_allclose(asked_often(model, X), model.model_(X).data[:, 0], atol=1e-12)
+    assert len(pickle.dumps(model)) == len(before)
+
+
+def test_repeated_predictions_follow_every_change_to_the_module():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x * 2 if x.data.sum() > -1e9 else x
+
+    model, X = BPRegressor(**QUICK, max_iter=5).fit(U, SURFACE), U[:1]
+    weight, seen = model.model_.parameters()[0], [asked_often(model, X)]
+    for change in [
+        lambda: setattr(weight, "data", weight.data * 2),
+        lambda: weight.data.fill(0.3),
+        lambda: setattr(model.model_[1], "members", model.model_[1].members[:1]),
+        lambda: model.fit(U, -SURFACE),
+        lambda: setattr(model, "model_", nn.Sequential(*model.model_, Branching())),
+    ]:
+        change()
+        expected = model.model_(X).data[:, 0]
+        assert expected != seen[-1]
+        seen += [model.predict(X), asked_often(model, X)]
+        np.testing.assert_allclose(seen[-2:], [expected] * 2, atol=1e-12)
+
+
+def test_threads_that_predict_at_once_each_get_their_own_rows(pickled_blend):
+    model = pickle.loads(pickled_blend)
+    with ThreadPoolExecutor(4) as pool:
+        predicted = list(pool.map(model.predict, np.tile(U, (4, 1))[:, None]))
+    np.testing.assert_allclose(predicted, np.tile(model.model_(U).data, (4, 1)), atol=1e-12)
+
+
+def test_an_estimator_that_predicted_often_is_freed_with_its_module(pickled_blend):
+    model = pickle.loads(pickled_blend)
+    asked_often(model, U[:1])
+    module = weakref.ref(model.model_)
+    del model
+    gc.collect()
+    assert module() is None

@@ -16,10 +16,10 @@ from .. import nn
 from ..autograd import no_grad
 from ..autograd.base.types import ArrayLike, Operand
 from ..optim.settings import checked_count
-from ..train.batches import ROWS_AT_ONCE
 from ..train.data import Table
 from .kinds import LM_LIMIT, Job, ModelKind, default_kinds, lm_cost, mlp_kind
 from .modules import TableModel
+from .predicting import in_blocks, predictor_for
 from .stacking import default_networks, fit_stack, one_thread
 from .tables import Layout, TableLike, as_table, check_targets, target_name
 from .trust import Errors, Region
@@ -103,6 +103,8 @@ class _Estimator(BaseEstimator):
         if not hasattr(self, "_layout"):  # pickled by version 0.1
             return validate_data(self, X, reset=False, dtype=np.float64)
         table = as_table(X, self)
+        if hasattr(self, "feature_names_in_") and list(getattr(X, "columns", ())) == self._layout.columns:
+            return self._layout.numbers(table)  # scikit-learn takes longer to see this than we do to predict.
         validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
         names = {str(name): name for name in getattr(X, "columns", ())}
         if names and names.keys() == set(self.model_.columns):
@@ -114,7 +116,7 @@ class _Estimator(BaseEstimator):
         x = self._numbers(X)
         if isinstance(self.model_[0], nn.Rescale) and np.isnan(x).any():  # It has no layer to fill gaps.
             x = self._features[0](x).data
-        return _in_blocks(self.model_, x)
+        return predictor_for(self, self.model_)(x)
 
     def _check_fitted_for(self, method: str) -> None:
         check_is_fitted(self, "model_")
@@ -132,7 +134,7 @@ class _Estimator(BaseEstimator):
         """
         self._check_fitted_for("extrapolates")
         x = self._numbers(X)
-        return self._region.excludes(x, _in_blocks(self._features, x))
+        return self._region.excludes(x, in_blocks(self._features, x))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -147,13 +149,6 @@ def _default_width(job: Job, solver: str) -> int:
             if lm_cost(job, (units,)) <= LM_LIMIT:
                 return units
     return 10 if solver == "lm" else 100
-
-
-def _in_blocks(model: nn.Module, x: np.ndarray) -> np.ndarray:
-    # The last block takes the odd rows too: alone, a single row would be rounded differently.
-    blocks = np.split(x, range(ROWS_AT_ONCE, len(x) - ROWS_AT_ONCE, ROWS_AT_ONCE))
-    with no_grad():
-        return np.concatenate([model(block).data for block in blocks])
 
 
 def _check_given(estimator: BaseEstimator, y: TableLike) -> None:

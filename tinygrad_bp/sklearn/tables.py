@@ -41,13 +41,15 @@ class Layout(NamedTuple):
 
     def numbers(self, table: TableLike) -> np.ndarray:
         """The table as `model_` takes it: a category as its index, a gap as NaN."""
-        if type(table) is np.ndarray and table.dtype.kind in "biuf" and not self.categories:
-            x = np.ascontiguousarray(table, np.float64)
+        if not self.categories and _is_array_of_numbers(cells := _as_array(table)):
+            x = np.ascontiguousarray(cells, np.float64)
         else:
-            parts = zip(_columns(table), self.columns)
-            x = np.stack(
-                [numbers(part, name, self.categories.get(name)) for part, name in parts], 1, dtype=float
-            )
+            x = np.empty(table.shape)
+            for i, (column, name) in enumerate(zip(_columns(table), self.columns)):
+                if name not in self.categories and _is_array_of_numbers(cells := _as_array(column)):
+                    x[:, i] = cells
+                else:
+                    x[:, i] = numbers(column, name, self.categories.get(name))
         if (infinite := np.isinf(x)).any():
             row, column = np.argwhere(infinite)[0]
             raise ValueError(
@@ -80,7 +82,7 @@ class Layout(NamedTuple):
 
 def as_table(X: TableLike, estimator: BaseEstimator) -> TableLike:
     """A DataFrame as it is, and anything else as a 2-D array. scikit-learn checks the shape."""
-    if hasattr(X, "columns") and 0 not in X.shape:
+    if (hasattr(X, "columns") or (_is_array_of_numbers(X) and X.ndim == 2)) and 0 not in X.shape:
         return X
     if isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
         X = np.array(X, object)  # or its numbers and gaps would become text too
@@ -110,6 +112,14 @@ def check_targets(y: TableLike) -> None:
         raise ValueError(
             f"The target {name!r} is missing (NaN) or inf in row {row}, counting from 0. Drop such rows."
         )
+
+
+def _is_array_of_numbers(table: TableLike) -> bool:
+    return type(table) is np.ndarray and table.dtype.kind in "biuf"
+
+
+def _as_array(table: TableLike) -> np.ndarray:
+    return table if isinstance(table, np.ndarray) else table.to_numpy()
 
 
 def _columns(table: TableLike) -> list[TableLike]:
