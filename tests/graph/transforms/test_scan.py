@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 
 import tinygrad_bp as bp
 from tinygrad_bp import Value, nn, optim
+from tinygrad_bp.compiler.primitives import is_primitive
+from tinygrad_bp.graph.simplify import simplified
 from tinygrad_bp.graph.trace import trace
 
 RNG = np.random.default_rng(0)
@@ -118,6 +120,15 @@ def test_the_traced_graph_does_not_grow_with_the_length():
         return len(trace(lambda xs: [f(xs)], [np.zeros((length, 3))]).steps)
 
     assert steps(5) == steps(100_000)
+
+
+def test_the_backward_pass_does_not_compute_a_steps_product_again():
+    def loss(w, xs):
+        return bp.scan(lambda h, x: (np.tanh(h @ w + x), None), np.ones((2, 3)), xs)[0].sum()
+
+    graph = simplified(trace(lambda *a: [bp.grad(loss)(*a)], [np.eye(3), np.ones((5, 2, 3))]), is_primitive)
+    bodies = [node.options["body"] for node in graph.steps if node.is_loop]
+    assert [sum(node.op.name == "@" for node in body.steps) for body in bodies] == [1, 2]
 
 
 def test_a_graph_through_a_scan_can_be_drawn_and_diagnosed():

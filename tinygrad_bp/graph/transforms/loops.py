@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from ...autograd import Op, Value
+from ...autograd import Op, Value, ops
 from ...autograd.base.mode import set_mode
 from ...autograd.base.types import Operand
 from ...autograd.functional.gradients import propagate_back_to
 from ...autograd.internals.nan_safe import unchecked_input_grads
 from ...autograd.internals.storage import array_of
 from ...autograd.value import apply, leaf
-from ..interpreter import apply_keeping_dtypes, run
+from ..interpreter import apply_keeping_dtypes, computed, run
 from ..nodes import Graph, Node
 from ..shapes import SHAPE_RULES, ShapeDType
 from ..trace import active_trace, trace
@@ -50,11 +50,18 @@ def apply_loop(
     body: Graph, carry: list[Operand], xs: list[Operand], shared: list[Operand], length: int, reverse: bool
 ) -> list[Operand]:
     """Run or record a loop. Returns the last carries and the stacked results."""
-    # The backward pass needs the carries that each step began with. Without one, they are dropped as unused.
-    whole = replace(body, outputs=[*body.outputs, *body.arguments[: len(carry)]])
+    # Each step also stacks what the backward pass will need. Without one, all that is dropped as unused.
+    whole = replace(
+        body, outputs=[*body.outputs, *filter(_is_kept, body.steps), *body.arguments[: len(carry)]]
+    )
     options = {"body": whole, "carries": len(carry), "scanned": len(xs), "length": length, "reverse": reverse}
     node = apply_keeping_dtypes(loop, [*carry, *xs, *shared], **options)
     return [_result(node, k, y) for k, y in enumerate(body.outputs)]
+
+
+def _is_kept(node: Node) -> bool:
+    """Whether a step is quicker to store than to compute again, as a product is."""
+    return node.op is not None and node.op.kind == "product" and node.dtype.kind == "f"
 
 
 def _result(node: Operand, k: int, y: Node) -> Operand:
@@ -82,18 +89,27 @@ def _loop_vjp(
     length: int,
     reverse: bool,
 ) -> list[Operand]:
-    """Go through the steps in the other direction. Each is computed again, and then differentiated."""
+    """Go through the steps in the other direction. Each is redone from what it kept, and differentiated."""
     floats = [i for i, x in enumerate(body.arguments) if x.dtype.kind == "f"]
     # The gradient of a carry is carried, that of a shared input summed, and that of a scanned one stacked.
     carried = [i for i in floats if i < carries]
     summed = [i for i in floats if i >= carries + scanned]
     stacked = [i for i in floats if carries <= i < carries + scanned]
     used = sorted(k for k in g.gradients if k >= carries)
+    kept = {node: k for k, node in enumerate(body.outputs) if k >= carries and _is_kept(node)}
 
     def step_back(*arguments: Operand) -> list[Operand]:
-        g_carry, totals, g_ys, given = split(arguments, len(carried), len(summed), len(used))
+        g_carry, totals, g_ys, stored, given = split(
+            arguments, len(carried), len(summed), len(used), len(kept)
+        )
+        known = dict(zip(kept, stored))
+
+        def compute(node: Node, operands: list[Operand]) -> Operand:
+            result = computed(node, operands)  # If its numbers are known, only its rules will be left.
+            return ops.with_data(result, known[node]) if node in known else result
+
         given = [leaf(x, True) if i in floats else x for i, x in enumerate(given)]
-        results = run(replace(body, runtime_checks=[]), given)
+        results = run(replace(body, runtime_checks=[]), given, compute)
         weighted = sum((results[k] * g_k).sum() for k, g_k in zip([*carried, *used], [*g_carry, *g_ys]))
         variables, found = [given[i] for i in floats], {}
         if isinstance(weighted, Value) and variables:
@@ -104,15 +120,15 @@ def _loop_vjp(
         totals = [total + grads[i] for total, i in zip(totals, summed)]
         return [*(grads[i] for i in carried), *totals, *(grads[i] for i in stacked)]
 
-    first = len(body.outputs) - carries
-    starts = [_result(y, first + i, body.arguments[i]) for i in range(carries)]
+    starts = range(len(body.outputs) - carries, len(body.outputs))
+    stored = [_result(y, k, body.outputs[k]) for k in (*kept.values(), *starts)]
     _, xs, shared = split(inputs, carries, scanned)
     carry = [g.gradients[i] if i in g.gradients else _zeros(inputs[i]) for i in carried]
     carry += [_zeros(inputs[i]) for i in summed]
     examples = [*(body.arguments[i] for i in carried + summed), *(body.outputs[k] for k in used)]
     with set_mode(grad_enabled=True):
-        back = trace(step_back, [*examples, *body.arguments])
-    xs = [*(g.gradients[k] for k in used), *starts, *xs]
+        back = trace(step_back, [*examples, *kept, *body.arguments])
+    xs = [*(g.gradients[k] for k in used), *stored, *xs]
     results = apply_loop(back, carry, xs, shared, length, not reverse)
     answers = dict(zip([*carried, *summed, *stacked], results))
     return [answers.get(i) for i in range(len(inputs))]
