@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tinygrad_bp import Value, nn
-from tinygrad_bp.optim import SGD, Adam
+from tinygrad_bp.optim import SGD, Adam, AdamW, RMSprop
 
 # The weights after steps 1, 2 and 30 of `descend` from [1.5, -0.5], in PyTorch 2.13 with float64.
 # fmt: off
@@ -205,3 +205,18 @@ def test_changed_betas_correct_the_bias_as_in_pytorch():
         mean, square = b1 * mean + (1 - b1) * 2 * expected, b2 * square + (1 - b2) * 4 * expected**2
         expected -= 0.1 * mean / (1 - b1**t) / (np.sqrt(square / (1 - b2**t)) + 1e-8)
     assert w.item() == pytest.approx(expected, rel=1e-10)
+
+
+@pytest.mark.parametrize("kind", [Adam, AdamW, RMSprop])
+def test_a_large_parameter_whose_update_compiles_moves_as_a_small_one_does(kind):
+    large, small = Value(np.ones((300, 200))), Value(np.ones(3))
+    optimizer = kind([large, small], lr=0.1, weight_decay=0.1)
+    for step in range(12):
+        optimizer.zero_grad()
+        ((large**3).sum() + (small**3).sum()).backward()
+        optimizer.step()
+        if step == 6:
+            optimizer.lr, optimizer.centered, checkpoint = 0.02, True, optimizer.state_dict()
+        if step == 9:
+            optimizer.load_state_dict(checkpoint)
+        np.testing.assert_allclose(large.data[-1, :3], small.data, rtol=1e-10)

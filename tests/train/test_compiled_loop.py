@@ -32,7 +32,7 @@ def assert_both_loops_agree(model, x=X, y=Y, optimizer=sgd, rtol=1e-9, **options
         opt = optimizer(twin.parameters())
         history = bp.fit(twin, x, y, opt, compile=compile, **{"epochs": 8, "rng": 1} | options)
         assert history.compiled == compile
-        state = [part for p in opt.params for part in opt.state_of(p)]
+        state = [part.data for p in opt.params for part in opt.state_values(p)]
         outcomes.append((history, [*twin.state_dict().values(), *state]))
     (eager, eager_numbers), (compiled, compiled_numbers) = outcomes
     assert (compiled.stop_reason, compiled.best_epoch) == (eager.stop_reason, eager.best_epoch)

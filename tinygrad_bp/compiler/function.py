@@ -32,7 +32,7 @@ from .version import Version
 MOST_VERSIONS = 32
 MOST_BYTES = 2**28  # in the versions that are kept beside the two latest
 MOST_TRACES_IN_A_ROW = 8
-PLAIN_ARGUMENT_TYPES = {np.ndarray, np.float64, float}  # These need no flattening.
+PLAIN_ARGUMENT_TYPES = {np.ndarray, np.float64, np.float32, float}  # These need no flattening.
 
 
 class Compiled:

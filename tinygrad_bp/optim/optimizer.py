@@ -1,18 +1,22 @@
 """The base classes: `Optimizer` holds parameters and state, and `GradientOptimizer` has the `step`."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..autograd import Value
 from ..autograd.base.convert import FLOAT64, as_floats
-from ..autograd.base.mode import runtime_check, set_mode
+from ..autograd.base.mode import mode, runtime_check, set_mode
 from ..autograd.base.pytorch_hints import explains
 from ..autograd.base.types import Operand
 from ..autograd.internals.storage import array_of, assign, clear_grads, with_gradients
 from ..autograd.value import leaf
+from ..compiler.hot import Job, count_call
+from ..graph.guards.objects import is_ours
 from .schedules import Schedule
 from .settings import Hyperparameter, LearningRate, Limit
 
@@ -22,6 +26,7 @@ ParamGrads = list[
     tuple[Value, Operand, Operand]
 ]  # each parameter that has a gradient: it, its data, its grad
 
+FEWEST_COMPILED = 2**15  # numbers in a parameter
 SCHEDULED = "schedule"  # what a state_dict, which holds no code, has for such an lr
 
 
@@ -127,7 +132,7 @@ class GradientOptimizer(Optimizer):
         self._refused: dict[str, tuple[Hyperparameter, object]] = {}
         self.lr, self.max_grad_norm = lr, max_grad_norm
         for p in self.params:
-            self.state_of(p)
+            self.state_values(p)
 
     def step(self) -> None:
         """Update every parameter that has a gradient and is not frozen."""
@@ -138,19 +143,42 @@ class GradientOptimizer(Optimizer):
             params = _clip_grad_norm(params, h.pop("max_grad_norm"))
         has_state = self.begin_step(h, params)
 
+        job = (
+            self._hot_job(h) if len(self.state_names) > 1 else None
+        )  # NumPy is as quick for simpler updates.
         dtype, h_in_dtype = FLOAT64, h
         for i, (p, data, grad) in enumerate(params):
             if data.dtype is not dtype:  # A float64 rate would promote a float32 parameter.
                 dtype = data.dtype
                 h_in_dtype = {name: x.astype(dtype) for name, x in h.items()}
-            new, state = self.update(data, grad, self.state_of(p) if has_state else (), h_in_dtype, i)
+            if not has_state:
+                new, _ = self.update(data, grad, (), h_in_dtype, i)
+            elif job and data.size >= FEWEST_COMPILED:
+                # A copy, since what a job holds must not keep its owner alive.
+                update = partial(_update_with_state, copy.copy(self), self.state_values(p), tuple(h), i)
+                new = job.run((p, i), update, data, grad, *h_in_dtype.values())
+            else:
+                new = self._updated(data, grad, self.state_values(p), h_in_dtype, i)
             if new.shape == data.shape and new.dtype is dtype:
                 assign(p, new)
             else:
                 p.data = new  # The user set a .grad of another shape or dtype: convert it, or raise.
-            if has_state:
-                for value, array in zip(self.state[p], state):
-                    assign(value, array if array.dtype is dtype else array.astype(dtype))
+
+    def _updated(
+        self, p: Operand, g: Operand, state: tuple[Value, ...], h: Hyperparameters, i: int
+    ) -> Operand:
+        """Move one parameter's state on, and return its new data."""
+        new, arrays = self.update(p, g, tuple(map(array_of, state)), h, i)
+        for value, array in zip(state, arrays):
+            assign(value, array if array.dtype is p.dtype else array.astype(p.dtype))
+        return new
+
+    def _hot_job(self, h: Hyperparameters) -> Job | None:
+        """The job that compiles large updates, once it is hot. A user's own update may not be pure."""
+        if mode.trace is not None or mode.jit_disabled or not is_ours(self.update.__module__):
+            return None
+        job = count_call(self, (*h, *(getattr(self, flag) for flag in self.flags)))
+        return job if job.is_hot else None
 
     def begin_step(self, h: Hyperparameters, params: ParamGrads) -> bool:
         """Add to `h` what `update` needs for all parameters. Returns whether this step uses the state."""
@@ -184,7 +212,7 @@ class GradientOptimizer(Optimizer):
         assign(self.schedule_step, step + 1)
         return lr
 
-    def state_of(self, p: Value) -> State:
+    def state_values(self, p: Value) -> tuple[Value, ...]:
         """One parameter's state, which starts as zeros."""
         values = self.state.get(p)
         if values is None:
@@ -194,7 +222,7 @@ class GradientOptimizer(Optimizer):
             with set_mode(trace=None):
                 for value in values:
                     assign(value, array_of(value).astype(p.dtype))
-        return tuple(map(array_of, values))
+        return values
 
     def remembered_values(self) -> dict[str, Value]:
         values = {
@@ -230,6 +258,13 @@ class GradientOptimizer(Optimizer):
 
 def _shapes(params: list[Value]) -> str:
     return str([p.shape for p in params])
+
+
+def _update_with_state(
+    optimizer: GradientOptimizer, state: tuple[Value, ...], names: tuple[str, ...], i: int, *arrays: Operand
+) -> Operand:
+    p, g, *hyperparameters = arrays
+    return optimizer._updated(p, g, state, dict(zip(names, hyperparameters)), i)
 
 
 def _clip_grad_norm(params: ParamGrads, max_norm: Operand) -> ParamGrads:
