@@ -11,6 +11,8 @@ from tinygrad_bp.autograd import array_ops, ops
 from tinygrad_bp.autograd.op import op_table
 from tinygrad_bp.compiler import threads, version
 from tinygrad_bp.compiler.instructions import elementwise
+from tinygrad_bp.graph.interpreter import run
+from tinygrad_bp.graph.trace import trace
 
 pytest.importorskip("llvmlite")
 pytest.importorskip("hypothesis")
@@ -185,13 +187,54 @@ def test_a_long_float32_sum_does_not_drift():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_large_products_go_to_blas_and_agree(dtype):
+def test_large_products_agree(dtype):
     rng = np.random.default_rng(0)
     side = 330
     w, x = rng.normal(size=(side + 3, side)).astype(dtype), rng.normal(size=(side + 1, side)).astype(dtype)
     f = bp.grad(lambda w, x: np.tanh(x @ w.T / side).sum(), (0, 1))
     for native, eager in zip(bp.jit(f)(w, x), f(w, x)):
         assert_same(native, eager, slack=100)
+
+
+@pytest.mark.parametrize("rows, terms, columns", [(1, 1500, 3), (7, 5001, 19), (40, 1025, 33)])
+def test_a_long_product_is_summed_in_blocks_and_then_finished(rows, terms, columns):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(rows, terms)), rng.normal(size=(terms, columns))
+    compiled = bp.jit(lambda a, b: np.tanh(a @ b / 50 + 1))
+    for scale in (1, 2):  # The second call finds the first one's sums in memory.
+        assert_same(compiled(scale * a, b), np.tanh(scale * a @ b / 50 + 1), slack=100)
+
+
+def reshapes(seed):
+    """A function that splits, merges and swaps axes between its products and sums, and its argument."""
+    rng = np.random.default_rng(seed)
+    factors = [*rng.choice([1, 2, 3, 5, 16], 3).tolist(), int(rng.choice([16, 17, 32, 48]))]
+
+    def grouped(rng):
+        cuts = sorted(rng.choice([1, 2, 3], rng.integers(4), replace=False))
+        return [math.prod(part) for part in np.split(factors, cuts)]
+
+    def f(x):
+        rng = np.random.default_rng(seed)
+        for _ in range(4):
+            x = x.reshape(grouped(rng))
+            axis, kind = _axis(x, rng), rng.integers(4)
+            if kind == 0:
+                x = x - np.sin(x).mean(axis, keepdims=True)
+            elif kind == 1 and x.shape[-1] < 100:
+                x = x @ (rng.normal(size=(x.shape[-1],) * 2) / 8).astype(x.dtype)
+            else:
+                x = np.sin(x).swapaxes(axis, _axis(x, rng))
+        return (x * x.reshape(-1)[::-1].reshape(x.shape)).sum()
+
+    return f, rng.normal(size=grouped(rng)).astype(DTYPES[seed % 2])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_reshapes_that_are_only_index_arithmetic_agree(seed):
+    f, x = reshapes(seed)
+    graph = trace(lambda x: [bp.grad(f)(x)], [x])  # `jit` would refuse the random choices.
+    assert_same(bp.jit(lambda x: run(graph, [x])[0])(x), bp.grad(f)(x), slack=1000)
 
 
 # Each operation takes an array of any shape, a second array, and a source of random choices.

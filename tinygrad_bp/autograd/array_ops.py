@@ -140,7 +140,7 @@ log_softmax = Op("log_softmax", _log_softmax,
 matmul = Op("@", np.matmul, _matmul_left_rule, _matmul_right_rule,
             kind="product", formula="{a} @ {b}", slope=("{g} @ {b}ᵀ", "{a}ᵀ @ {g}"))
 linear = Op("linear", lambda x, w, b: x @ w.T + b, lambda g, y, x, w, b: g @ w,
-            lambda g, y, x, w, b: g[..., None] * x if x.ndim == 1 else g.mT @ x,
+            lambda g, y, x, w, b: g.reshape(-1, w.shape[0]).T @ x.reshape(-1, w.shape[1]),
             lambda g, y, x, w, b: g,
             kind="product", formula="{x} @ {w}ᵀ + {b}", slope=("{g} @ {w}", "{g}ᵀ @ {x}", "{g}"))
 

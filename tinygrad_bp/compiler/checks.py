@@ -39,18 +39,6 @@ def with_counted_checks(graph: Graph, is_body: bool = False) -> tuple[Graph, Nod
     return replace(graph, steps=counter.steps, runtime_checks=[], nan_checks=[]), counter.total
 
 
-def keep_state_on_failure(graph: Graph, failed_checks: Node) -> None:
-    """Have the graph leave its state as it was when a check fails."""
-    passed = Node((), np.dtype(bool), ops.equal, (failed_checks, _number(0.0)))
-    graph.steps.append(passed)
-    graph.assigned = dict(graph.assigned)
-    for state, new in graph.assigned.items():
-        old = graph.captured.get(state)
-        if new and old and (new.shape, new.dtype) == (old.shape, old.dtype):
-            graph.steps.append(Node(new.shape, new.dtype, ops.where, (passed, new, old)))
-            graph.assigned[state] = graph.steps[-1]
-
-
 def _number(number: float) -> Node:
     return Node((), np.asarray(number).dtype, data=np.asarray(number))
 

@@ -23,7 +23,6 @@ from ..graph.nodes import structure
 from .codegen.module import ModuleWriter
 from .planning.buffers import CACHE_LINE, round_up
 from .planning.plan import Plan
-from .planning.views import base_of, numpy_view
 from .primitives import is_literal
 from .stage import FAILED_CHECKS, Stage, with_loop_bodies
 from .threads import MIN_PARALLEL_CALL, JobState
@@ -105,7 +104,7 @@ def _structure(stage: Stage) -> Hashable:
     inputs, outputs = list(stage.reads), list(stage.writes.values())
     graph = replace(stage.graph, arguments=inputs, outputs=outputs, captured={}, assigned={})
     slots = [stage.reads.values(), stage.writes, stage.fed, stage.logged]
-    return structure(graph, is_literal), *map(tuple, slots)
+    return structure(graph, is_literal), stage.exits_if is None, *map(tuple, slots)
 
 
 class Executable:
@@ -167,17 +166,9 @@ class Machine:
                 self.slots[name, i][...] = node.data
         self.job_state = None
         if module.job_state is not None:
-            worker = self.executable.function("worker", pointers=2)
+            worker = self.executable.function("worker", pointers=1)
             self.job_state = JobState(arena, module.job_state, worker, owner=self.executable)
-        self.blas_callbacks = []
-        embedded = dict(plan.arena.embedded)
-        for offset, (node, buffers) in module.blas_calls.items():
-            a, b, out = (numpy_view(x, buffers[base_of(x)].view(arena)) for x in (*node.inputs, node))
-            # A partial runs no Python code, in which Ctrl-C would be raised and then lost.
-            callback = ctypes.CFUNCTYPE(None)(functools.partial(np.matmul, a, b, out))
-            self.blas_callbacks.append(callback)
-            embedded[offset] = np.array([ctypes.cast(callback, ctypes.c_void_p).value], np.uint64)
-        for offset, array in embedded.items():
+        for offset, array in plan.arena.embedded.items():
             arena[offset : offset + array.nbytes] = array.view(np.uint8)
 
     def stage(self, name: str) -> Callable[[], None]:
@@ -185,7 +176,7 @@ class Machine:
         run: Callable[[], None] = functools.partial(self.executable.function(name, pointers=1), self.address)
         if self.job_state and self.executable.plan.stages[name].cost > MIN_PARALLEL_CALL:
             run = self.job_state.workers_running()(run)
-        return np.errstate(all="ignore")(run) if self.blas_callbacks else run
+        return run
 
     def failed_a_check(self) -> bool:
         """Whether a runtime check has failed since this was last asked."""

@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
 from ..autograd import ops
-from ..graph.nodes import Graph, Node
+from ..graph.nodes import Graph, Node, needed_steps
 from ..graph.simplify import simplified
 from ..graph.transforms.loops import loop
-from .checks import COUNT, keep_state_on_failure, with_counted_checks
+from .checks import COUNT, with_counted_checks
 from .primitives import is_primitive
 
 FAILED_CHECKS = "failed checks"  # the slot that counts failed checks
@@ -24,6 +24,7 @@ class Stage:
     writes: dict[Hashable, Node]  # slot -> what it holds afterwards
     by_rows: list[Hashable] = field(default_factory=list)  # slots to keep in C order, for copying rows
     bodies: dict[Node, str] = field(default_factory=dict)  # each `scan` -> the name of its body's stage
+    exits_if: Node | None = None  # a step; unless it is 0, the run ends before it overwrites what it read
     # For an EpochMachine:
     fed: list[Hashable] = field(default_factory=list)  # slots that get a batch of each table before a run
     logged: list[Hashable] = field(default_factory=list)  # float64 scalars that go to the log after a run
@@ -40,14 +41,14 @@ class Stage:
         """`arguments` and `outputs` name the graph's slots, and `slot_of` those of the state that it uses.
 
         The slot FAILED_CHECKS adds up the failed runtime checks of all runs. With `all_or_nothing` it counts
-        those of the last run alone, and a run with any leaves the state as it was.
+        those of the last run alone. They are made first, and a run with any leaves the state as it was.
         """
         graph = _without_argument_casts(simplified(graph, is_primitive))
         graph, failed_checks = with_counted_checks(graph)
         reads = dict(zip(graph.arguments, arguments))
         reads |= {node: slot_of(state, node) for state, node in graph.captured.items()}
         if failed_checks and all_or_nothing:
-            keep_state_on_failure(graph, failed_checks)
+            graph.steps = list(dict.fromkeys([*needed_steps(graph.steps, [failed_checks]), *graph.steps]))
         elif failed_checks:
             so_far = Node((), COUNT)
             reads[so_far] = FAILED_CHECKS
@@ -57,7 +58,7 @@ class Stage:
         if failed_checks:
             writes[FAILED_CHECKS] = failed_checks
         writes |= {slot_of(state, node): node for state, node in graph.assigned.items() if node}
-        return cls(graph, reads, writes)
+        return cls(graph, reads, writes, exits_if=failed_checks if all_or_nothing else None)
 
 
 def _without_argument_casts(graph: Graph) -> Graph:

@@ -9,12 +9,14 @@ from ...functions.products import contract
 from ...functions.windows import fold
 from ..instructions import elementwise
 from ..instructions.ir import BYTES, Int, IRFunction, Vec, lane_type_of, where
-from ..planning.buffers import Arena, Buffers
+from ..planning.buffers import Arena, Buffer, Buffers
 from ..planning.fusion import Expr, Kernel
-from ..primitives import REDUCTIONS, VIEW_WRITES, is_literal
+from ..planning.views import writes_view
+from ..primitives import REDUCTIONS, is_literal
 
 MAX_FLOAT32_SUM = 8192  # Longer sums run in float64, or they would drift from NumPy's.
 MAX_FLOAT32_COUNT = 2**24  # A sum of booleans is exact up to here.
+BLOCK = 256  # iterations of a long sum, whose operands then stay in the cache from one tile to the next
 Point = dict[int, int]  # a position in a tile: loop -> its offset in elements
 
 # For each reduction: the value that it starts from, and how it combines two values.
@@ -33,8 +35,14 @@ class KernelWriter:
         self.output_lanes = kernel.lanes if kernel.vector_loop in kernel.output_loops else 1
         self.spans = [kernel.span(loop) for loop in range(len(kernel.sizes))]
         self.trip_counts = [kernel.trip_count(loop) for loop in range(len(kernel.sizes))]
+        self.starts: dict[Buffer, str] = {}  # pointers to the buffers, where those come at run time
         self.counters: dict[int, Int] = {}  # of the loops that are open
-        self.partial_loops: dict[int, tuple[Vec, Vec]] = {}  # loop -> its first iteration, and how many
+        self.partial_loops: dict[int, tuple[Int, Int]] = {}  # loop -> its first iteration, and how many
+        self.depth = math.prod(self.trip_counts[loop] for loop in kernel.reduction_loops)
+        self.block: Int = 0
+        self.blocks = 1
+        if kernel.sums_in_blocks:
+            self.blocks = min(math.ceil(self.depth / BLOCK), self.trip_counts[self._reduction_order()[0]])
         # An update in place starts with the rows that were read last, which are still in the cache.
         in_place = any(buffers[x] is buffers[kernel.node] for x in kernel.sources)
         self.backwards = in_place and kernel.reduction is None
@@ -44,17 +52,20 @@ class KernelWriter:
             self.windows_overlap = any(step < n for step, n in zip(stride, kernel.shape[-len(stride) :]))
 
     def write(self) -> None:
-        for _ in self._loops(self._output_order()):
-            if self.kernel.transposes:
-                self._write_transpose()
-            else:
-                self._write_tile()
+        for block in self.fn.loop(self.blocks):
+            self.block = block
+            if self.blocks > 1:
+                self.restrict(self._reduction_order()[0], block, self.blocks)
+            for _ in self._loops(self._output_order()):
+                if self.kernel.transposes:
+                    self._write_transpose()
+                else:
+                    self._write_tile()
 
-    def write_chunk(self, loop: int, chunk: Vec, chunks: int) -> None:
-        """Write the kernel with one loop split into equal chunks, of which it runs only one."""
-        first, end = (i * self.trip_counts[loop] // chunks for i in (chunk, chunk + 1))
+    def restrict(self, loop: int, part: Int, parts: int) -> None:
+        """Split a loop into equal parts, and run only one."""
+        first, end = (i * self.trip_counts[loop] // parts for i in (part, part + 1))
         self.partial_loops[loop] = first, end - first
-        self.write()
 
     def _output_order(self) -> list[int]:
         """The output loops, outermost first."""
@@ -103,8 +114,10 @@ class KernelWriter:
             known = [{kernel.reduction: total} for total in self._reduce(kernel.reduction, points)]
         values = [self._evaluate(kernel.root, point, found) for point, found in zip(points, known)]
         for value, point in zip(values, points):
-            value = value.to(self.buffers[kernel.node].lane_type)
-            self.fn.store(value, self._pointer(kernel.root, point), kernel.node, add=self.windows_overlap)
+            value, pointer = value.to(self.buffers[kernel.node].lane_type), self._pointer(kernel.root, point)
+            if isinstance(self.block, Vec):  # Later blocks add to the result.
+                value += where(self.block > 0, self.fn.load(pointer, value.lane_type, value.lanes), 0)
+            self.fn.store(value, pointer, kernel.node, add=self.windows_overlap)
 
     def _write_transpose(self) -> None:
         """Transpose a square: interleaving its halves log₂(side) times turns rows into columns."""
@@ -123,7 +136,7 @@ class KernelWriter:
         kernel, lane_type = self.kernel, lane_type_of(expr.node.dtype)
         start, combine = REDUCERS[expr.node.op]
         limit = MAX_FLOAT32_COUNT if all(x.node.dtype == bool for x in expr.arguments) else MAX_FLOAT32_SUM
-        is_long = math.prod(self.trip_counts[loop] for loop in kernel.reduction_loops) > limit
+        is_long = self.depth / self.blocks > limit
         totals = [self.fn.constant(start, "double" if is_long else lane_type, kernel.lanes)] * len(points)
         for _ in self._loops(self._reduction_order(), carried=totals):
             updated = [self._accumulate(expr, total, point, {}) for total, point in zip(totals, points)]
@@ -162,7 +175,7 @@ class KernelWriter:
                 known[expr] = self.fn.constant(node.data.item(), lane_type, lanes)
             elif not expr.arguments:
                 known[expr] = self._load(expr, point, lanes)
-            elif node.op in VIEW_WRITES:
+            elif writes_view(node):
                 known[expr] = self._evaluate(expr.arguments[0], point, known)
             elif node.op in REDUCTIONS:  # over a single element
                 start, _ = REDUCERS[node.op]
@@ -185,7 +198,8 @@ class KernelWriter:
 
     def _pointer(self, expr: Expr, point: Point) -> str:
         buffer = self.buffers[expr.node]
-        fixed = furthest = buffer.offset
+        pointer, fixed = (self.starts[buffer], 0) if self.starts else ("%arena", buffer.offset)
+        furthest = buffer.offset
         varying = []
         for index, stride in zip(expr.access, buffer.strides):
             fixed += index.start * stride
@@ -196,7 +210,6 @@ class KernelWriter:
                 if self.trip_counts[loop] > 1:
                     varying.append((loop, self.counters[loop] * (self.spans[loop] * step * stride)))
         self.arena.furthest_read = max(self.arena.furthest_read, furthest + BYTES[buffer.lane_type])
-        pointer = "%arena"
         # The output loops' offsets come first, so that LLVM can hoist their sum out of the reduction.
         for _, offset in sorted(varying, key=lambda item: item[0] in self.kernel.reduction_loops):
             pointer = self.fn.pointer(pointer, offset)

@@ -135,6 +135,12 @@ class IRFunction:
         self.lines += [f"br {counter < count}, label %{label}, label %{label}.end", f"{label}.end:"]
         self.block = f"{label}.end"
 
+    def return_if(self, condition: Vec) -> None:
+        label = f"exit{len(self.lines)}"
+        self.lines += [f"br {condition}, label %{label}, label %{label}.end", f"{label}:", "ret void"]
+        self.lines.append(f"{label}.end:")
+        self.block = f"{label}.end"
+
     def where_rare(self, rare: Vec, slow_path: Callable[[], Vec], usual: Vec) -> Vec:
         """`where(rare, slow_path(), usual)`, with a branch round the slow path if no lane needs it."""
         bits = self.vec(f"bitcast {rare} to i{rare.lanes}", f"i{rare.lanes}")

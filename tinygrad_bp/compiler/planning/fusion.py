@@ -16,7 +16,7 @@ from ...graph.nodes import Node
 from ...graph.transforms.loops import loop as loop_op
 from ...graph.transforms.loops import output
 from ..instructions import elementwise
-from ..primitives import MOVES, REDUCTIONS, VIEW_WRITES, is_literal
+from ..primitives import MOVES, REDUCTIONS, is_literal
 from .views import (
     ZERO,
     Access,
@@ -25,11 +25,11 @@ from .views import (
     broadcast,
     identity_access,
     resolve_views,
+    writes_view,
     written_at,
 )
 
-MIN_BLAS_PRODUCT = 2**25  # multiplications; beyond this, BLAS's cache blocking and threads win
-MIN_BLAS_SIDE = 48
+MAX_UNBLOCKED_SUM = 1024  # terms; a product with more adds them up a block at a time, in its result
 MAX_FUSION_DEPTH = 40  # keeps recursion shallow on long scalar chains
 MAX_EPILOGUE_COST = 12  # The work after a reduction is written out once for each of its accumulators.
 
@@ -64,25 +64,28 @@ class Kernel:
 
     def __init__(self, node: Node) -> None:
         self.node, self.results = node, [node]
-        writes_view = node.op in VIEW_WRITES
-        self.shape = node.inputs[0].shape if writes_view else node.shape  # what the output loops run over
+        self.shape = node.inputs[0].shape if writes_view(node) else node.shape  # what the output loops cover
         self.sizes = list(self.shape)  # of all the loops
         self.output_loops = [loop for loop, n in enumerate(self.shape) if n != 1]
-        self.unpadded_loops: list[int] = []  # These may not run past their ends: real elements lie there.
         access = identity_access(self.shape)
-        if writes_view:
+        if writes_view(node):
             access = written_at(node, access)
-            batch_axes = len(node.shape) - len(node.options.get("widths") or node.options["stride"])
-            self.unpadded_loops = [loop for loop in self.output_loops if loop >= batch_axes]
+        # A loop that does not run along a whole axis may not run past its end: real elements lie there.
+        whole = [index.terms[0][0] for index, n in zip(access, node.shape) if self._is_whole(index, n)]
+        self.unpadded_loops = [loop for loop in self.output_loops if loop not in whole]
         self.root = Expr(node, self, access)
         self.exprs = [self.root]
         self.reduction: Expr | None = None
+        self.sums_in_blocks = _is_long_product(node)
         # The rest is set by scheduling.
         self.vector_loop: int | None = None
         self.lanes = 1
         self.tile: dict[int, int] = {}  # loop -> how many times it is unrolled
         self.cost = 0.0  # in instructions
         self.transposes = False  # whether it only copies a buffer into another layout
+
+    def _is_whole(self, index: Index, length: int) -> bool:
+        return len(index.terms) == 1 and self.sizes[index.terms[0][0]] == length
 
     @property
     def reduction_loops(self) -> list[int]:
@@ -111,7 +114,7 @@ class Kernel:
 
 @dataclass(eq=False)
 class Unfused:
-    """A step with code of its own: a move that is no view, a `scan`, or a product large enough for BLAS."""
+    """A step with code of its own: a move that is no view, or a `scan`."""
 
     node: Node
     results: list[Node]  # the node itself or, for a `scan`, its outputs
@@ -121,7 +124,16 @@ class Unfused:
         return [base_of(x) for x in self.node.inputs]
 
 
-Step = Kernel | Unfused  # Each reads the buffers of its `sources` and writes those of its `results`.
+@dataclass(eq=False)
+class Exit:
+    """A step that ends the run unless `node` is 0. It counts as reading the state, so that is still whole."""
+
+    node: Node
+    sources: list[Node]
+    results: list[Node] = field(default_factory=list)
+
+
+Step = Kernel | Unfused | Exit  # Each reads the buffers of its `sources` and writes those of its `results`.
 Uses = dict[Node, dict[tuple[Kernel, Access, bool], Expr]]  # the distinct ways in which kernels read a node
 
 
@@ -138,7 +150,7 @@ def fuse(nodes: list[Node], results: list[Node]) -> list[Step]:
         if node.op is output:
             loop_outputs.setdefault(node.inputs[0], []).append(node)
             stored.add(node.inputs[0])
-        elif node.op in MOVES or node.op is loop_op or _is_for_blas(node):
+        elif (node.op in MOVES and not writes_view(node)) or node.op is loop_op:
             steps.append(Unfused(node, loop_outputs.get(node, [node])))
             stored.update(steps[-1].sources)
         elif node not in stored and len(used_as) == 1 and _can_inline(used_as[0]):
@@ -150,26 +162,25 @@ def fuse(nodes: list[Node], results: list[Node]) -> list[Step]:
     return steps[::-1]
 
 
-def _is_for_blas(node: Node) -> bool:
-    if node.op is not array_ops.matmul or node.dtype.kind != "f" or len(node.shape) < 2:
-        return False
-    a, b = node.inputs
-    sides = (*node.shape[-2:], a.shape[-1])
-    return a.dtype == b.dtype and min(sides) >= MIN_BLAS_SIDE and math.prod(sides) >= MIN_BLAS_PRODUCT
+def _is_long_product(node: Node) -> bool:
+    is_product = node.op in (array_ops.matmul, contract) and node.dtype.kind == "f"
+    return is_product and math.prod(node.shape) > 1 and math.prod(_reduced_sizes(node)) > MAX_UNBLOCKED_SUM
 
 
 def _can_inline(expr: Expr) -> bool:
     """Whether a node can be computed where it is read, with none of its elements computed twice."""
     kernel, node = expr.kernel, expr.node
     enclosing = kernel.output_loops + kernel.reduction_loops if expr.in_reduction else kernel.output_loops
-    if expr.depth >= MAX_FUSION_DEPTH or len(expr.loops) < len(enclosing) or node.op in VIEW_WRITES:
+    if expr.depth >= MAX_FUSION_DEPTH or len(expr.loops) < len(enclosing) or writes_view(node):
         return False
     if node.op not in REDUCTIONS:
         return True
-    if any(len(index.terms) > 1 for index in expr.access):  # It is read through windows, which may overlap.
+    if any(len(index.terms) > 1 for index in expr.access):  # It may be read through overlapping windows.
         return False
     if all(n == 1 for n in _reduced_sizes(node)):
         return True
+    if _is_long_product(node):
+        return False
     return kernel.reduction is None and kernel.work(in_reduction=False) <= MAX_EPILOGUE_COST
 
 
@@ -186,7 +197,7 @@ def _inline(expr: Expr, uses: Uses) -> None:
                 kernel.sizes.append(n)
                 kernel.reduction = expr
         accesses = _reduction_accesses(node, expr.access, indices)
-    elif node.op in VIEW_WRITES:
+    elif writes_view(node):
         accesses = [identity_access(kernel.shape)]
     else:
         accesses = [broadcast(expr.access, x.shape) for x in node.inputs]

@@ -11,8 +11,8 @@ from ...graph.nodes import Node
 from ...graph.transforms.loops import output
 from ..stage import Stage
 from .buffers import Arena, Buffer, Buffers
-from .fusion import Expr, Kernel, Step, Unfused, fuse
-from .schedule import lanes_for, schedule
+from .fusion import Exit, Expr, Kernel, Step, Unfused, fuse
+from .schedule import RELAYOUT_COST, lanes_for, schedule
 from .views import is_view
 
 
@@ -61,6 +61,10 @@ class Plan:
                 nodes.append(node)
             results[node] = self._slot(slot, node)
         steps = fuse(nodes, list(results))
+        if stage.exits_if:
+            state = [node for node, slot in stage.reads.items() if slot in stage.writes]
+            position = next(i for i, step in enumerate(steps) if step.node is stage.exits_if)
+            steps.insert(position + 1, Exit(stage.exits_if, [stage.exits_if, *state]))
         _assign_buffers(steps, results, buffers)
         self._keep_rows_contiguous(stage, steps, buffers)
 
@@ -97,8 +101,7 @@ class Plan:
     def _unfused_cost(self, node: Node, stage: Stage) -> float:
         if node in stage.bodies:
             return node.options["length"] * self.stages[stage.bodies[node]].cost
-        per_element = node.inputs[0].shape[-1] / 8 if node.op is array_ops.matmul else 4
-        return math.prod(node.shape) * per_element
+        return math.prod(node.shape) * 4
 
     def _place_temporaries(self, stage: StagePlan) -> None:
         """Give each buffer that is not a slot an offset, from the step that writes it to its last reader."""
@@ -132,7 +135,7 @@ def _assign_buffers(steps: list[Step], results: Buffers, buffers: Buffers) -> No
     """
     last_read = {buffers[x]: i for i, step in enumerate(steps) for x in step.sources if x in buffers}
     for i, step in enumerate(list(steps)):
-        slot = results.get(step.node)
+        slot = results.get(step.node) if step.results else None
         if slot:
             last = last_read.get(slot, -1)
             if last < i or (last == i and _can_update_in_place(step, slot, buffers)):
@@ -166,6 +169,7 @@ def _with_relayouts(steps: list[Step], buffers: Buffers, lanes: int) -> list[Ste
                     copy = _copy_kernel(load.node)
                     copy.lanes = lanes_for(min(copy.sizes[wanted], copy.sizes[actual]), lanes)
                     copy.vector_loop, copy.tile, copy.transposes = wanted, {actual: copy.lanes}, True
+                    copy.cost = RELAYOUT_COST * math.prod(copy.sizes) / copy.lanes
                     complete.append(copy)
                     copies[load.node, wanted] = copy.node
                     buffers[copy.node] = Buffer(copy.node.shape, copy.node.dtype, contiguous=wanted)
@@ -181,5 +185,7 @@ def _pad(steps: list[Step], buffers: Buffers, lanes: int) -> None:
             buffer.pad(buffer.contiguous, lanes_for(buffer.shape[buffer.contiguous], lanes))
     for step in steps:
         if isinstance(step, Kernel):
-            for loop in set(step.output_loops) - set(step.unpadded_loops):
-                buffers[step.node].pad(loop, step.span(loop))
+            for axis, index in enumerate(step.root.access):
+                for loop, _ in index.terms:
+                    if loop not in step.unpadded_loops:
+                        buffers[step.node].pad(axis, step.span(loop))

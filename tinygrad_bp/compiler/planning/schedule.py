@@ -12,10 +12,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...functions.products import contract
+from ...functions.windows import fold
 from .buffers import Buffer, Buffers
-from .fusion import Kernel
+from .fusion import Expr, Kernel
 
-RELAYOUT_COST = 8  # per vector
+RELAYOUT_COST = 8  # per vector; four times that for a buffer that outgrows the L2 cache
+STREAM_COST = 4  # per vector of an operand that outgrows the L1 cache
+L1_BYTES, L2_BYTES = 2**16, 2**19
 LONG_CHAIN = 20  # instructions that wait for one another, as in exp or tanh
 LONG_REDUCTION = 4096  # iterations
 LATENCY = 8  # An accumulator takes this long to be ready again, so fewer accumulators are no faster.
@@ -40,14 +43,14 @@ def schedule(kernels: list[Kernel], buffers: Buffers, lanes: int, accumulators: 
     """Set each kernel's `vector_loop` and `tile`, and each buffer's `contiguous` axis. Returns the cost."""
     candidates = {kernel: _candidates(kernel, buffers, lanes, accumulators) for kernel in kernels}
     candidates = {kernel: found for kernel, found in candidates.items() if found}
-    # The search can get stuck, so it starts from nothing, from the first candidates and from the last.
-    first, last = ({kernel: found[i] for kernel, found in candidates.items()} for i in (0, -1))
-    outcomes = [_local_search(start, candidates, lanes) for start in ({}, first, last)]
+    # The search can get stuck, so it starts from nothing, and from vectors along samples, channels and rows.
+    starts = [{kernel: found[i % len(found)] for kernel, found in candidates.items()} for i in (0, 1, -1)]
+    outcomes = [_local_search(start, candidates, lanes) for start in ({}, *starts)]
     cost, chosen = min(outcomes, key=lambda outcome: outcome[0])
     for kernel, best in chosen.items():
         kernel.cost, kernel.vector_loop, kernel.lanes, kernel.tile, _ = best
         if best.vector_loop in kernel.output_loops:
-            buffers[kernel.node].contiguous = best.vector_loop
+            buffers[kernel.node].contiguous = kernel.root.axis_along(best.vector_loop)
     for best in chosen.values():  # Where no writer has decided a layout, the first reader does.
         for buffer, axis in best.layouts:
             if buffer.contiguous is None:
@@ -72,7 +75,8 @@ def _local_search(
         if len(axes) < 2 or 0 in buffer.shape:
             return 0
         side = min(lanes, *(buffer.shape[axis] for axis in axes))
-        return RELAYOUT_COST * (math.prod(buffer.shape) / side + side) * (len(axes) - 1)
+        per_vector = RELAYOUT_COST * (4 if math.prod(buffer.shape) * buffer.dtype.itemsize > L2_BYTES else 1)
+        return per_vector * (math.prod(buffer.shape) / side + side) * (len(axes) - 1)
 
     def full_cost(schedule: Schedule) -> float:
         extra = (relayout_cost(buffer, [axis]) - relayout_cost(buffer) for buffer, axis in schedule.layouts)
@@ -95,13 +99,16 @@ def _candidates(kernel: Kernel, buffers: Buffers, lanes: int, accumulators: int)
     is_one_long_sum = not outputs and math.prod(kernel.sizes) > LONG_REDUCTION
     candidates = []
     for loop in [*outputs[:-1], *kernel.reduction_loops, *outputs[-1:]]:
-        if loop in kernel.unpadded_loops or (loop in outputs and result.contiguous not in (None, loop)):
+        width, written = lanes_for(kernel.sizes[loop], lanes), kernel.root.axis_along(loop)
+        if written is not None and result.contiguous not in (None, written):
+            continue
+        fills_vectors = kernel.sizes[loop] % width == 0 and kernel.root.step_along(loop) == 1
+        if loop in kernel.unpadded_loops and (kernel.node.op is fold or not fills_vectors):
             continue
         axes = [(buffers[load.node], load.axis_along(loop)) for load in loads]
         layouts = {(buffer, axis) for buffer, axis in axes if axis is not None}
-        if loop in outputs:
-            layouts.add((result, loop))
-        width = lanes_for(kernel.sizes[loop], lanes)
+        if written is not None:
+            layouts.add((result, written))
         cost, tile = _best_tile(kernel, loop, width, accumulators)
         if any(load.step_along(loop) > 1 for load in loads):
             cost *= width  # The lanes are fetched one by one.
@@ -127,13 +134,16 @@ def _best_tile(kernel: Kernel, vector_loop: int, lanes: int, accumulators: int) 
     work = 1 + kernel.work(in_reduction=True)
     operand_loops = [load.loops for load in kernel.loads if load.in_reduction]
 
+    stream_costs = [_stream_cost(load, vector_loop) for load in kernel.loads if load.in_reduction]
+
     def loads_per_operand(tile: Tile) -> list[int]:
         return [math.prod(n for loop, n in tile.items() if loop in loops) for loops in operand_loops]
 
     def cost(tile: Tile) -> float:
         sums, loads = math.prod(tile.values()), sum(loads_per_operand(tile))
         tiles = math.prod(math.ceil(trips[loop] / tile.get(loop, 1)) for loop in outputs)
-        per_iteration = max(sums * work, loads, LATENCY) + loads / 8 + 0.5
+        streamed = sum(n * c for n, c in zip(loads_per_operand(tile), stream_costs))
+        per_iteration = max(sums * work, loads, LATENCY, streamed) + (loads + streamed) / 8 + 0.5
         code_size = sums * (work + per_result)
         return tiles * (depth * per_iteration + sums * per_result) + code_size
 
@@ -159,7 +169,15 @@ def _best_tile(kernel: Kernel, vector_loop: int, lanes: int, accumulators: int) 
     # The operand with the fewest loads stays in registers, so its loops must vary fastest.
     _, fastest = min(zip(loads_per_operand(best), map(list, operand_loops)))
     best = {loop: best[loop] for loop in sorted(best, key=lambda loop: loop in fastest) if best[loop] > 1}
-    return cost(best) * (2 if vector_loop in outputs and depth > LONG_REDUCTION else 1), best
+    return cost(best), best
+
+
+def _stream_cost(load: Expr, vector_loop: int) -> float:
+    """What it takes to fetch one of an operand's vectors, if the operand outgrows the fastest cache."""
+    axis = load.axis_along(vector_loop)
+    if axis is None or math.prod(load.node.shape) * load.node.dtype.itemsize < L1_BYTES:
+        return 0
+    return STREAM_COST * (2 if len(load.access[axis].terms) > 1 else 1)  # A window straddles cache lines.
 
 
 def _tiles(factors: dict[int, list[int]], max_sums: int) -> list[Tile]:

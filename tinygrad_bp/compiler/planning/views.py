@@ -4,6 +4,7 @@ An `Access` says which element of an array a loop nest touches, with an `Index` 
 reading `x.T[2:]` at (i, j) is reading `x` at (j, 2 + i).
 """
 
+import math
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from ...autograd.base.convert import same_but_for_ones
 from ...autograd.base.types import Shape
 from ...functions.windows import fold, window_view, windows
 from ...graph.nodes import Node
+from ..primitives import VIEW_WRITES
+
+WIDEST_VECTOR = 16  # lanes
 
 
 class Index(NamedTuple):
@@ -41,10 +45,42 @@ def identity_access(shape: Shape) -> Access:
 
 def is_view(node: Node) -> bool:
     if node.op is array_ops.reshape:
-        return same_but_for_ones(node.shape, node.inputs[0].shape)
+        shape = node.inputs[0].shape
+        return same_but_for_ones(node.shape, shape) or _splits(node.shape, shape)
     if node.op is array_ops.index:
         return all(map(_is_basic_forward_index, node.options["index"]))
     return node.op in (array_ops.transpose, array_ops.broadcast_to, windows)
+
+
+def writes_view(node: Node) -> bool:
+    """Whether a node is its input, written into a view of its result. A reshape that merges axes is."""
+    if node.op is array_ops.reshape:
+        return not is_view(node) and _splits(node.inputs[0].shape, node.shape)
+    return node.op in VIEW_WRITES
+
+
+def _splits(fine: Shape, coarse: Shape) -> bool:
+    """Whether `fine` only splits axes of `coarse`, and leaves a last axis that suits whole vectors."""
+    if not (fine and coarse and set(_strides(coarse)) <= {*_strides(fine), math.prod(fine)}):
+        return False
+    return fine[-1] % WIDEST_VECTOR == 0 or (fine[-1] == coarse[-1] and fine[-1] > WIDEST_VECTOR)
+
+
+def _strides(shape: Shape) -> list[int]:
+    """In elements, and in C order."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _merged(access: Access, fine: Shape, coarse: Shape) -> Access:
+    """An element of the shape `fine`, in the shape `coarse` whose axes it splits."""
+    parts = list(zip(access, _strides(fine), fine))
+    merged = []
+    for n, stride in zip(coarse, _strides(coarse)):
+        own = [
+            i.scaled(step // stride) for i, step, size in parts if size > 1 and stride <= step < stride * n
+        ]
+        merged.append(Index(sum(i.start for i in own), tuple(term for i in own for term in i.terms)))
+    return tuple(merged)
 
 
 def _is_basic_forward_index(part: object) -> bool:
@@ -71,8 +107,7 @@ def _through_view(view: Node, access: Access) -> Access:
     if view.op is array_ops.transpose:
         return tuple(access[view.options["axes"].index(axis)] for axis in range(len(shape)))
     if view.op is array_ops.reshape:
-        long_axes = (index for index, n in zip(access, view.shape) if n != 1)
-        return tuple(ZERO if n == 1 else next(long_axes) for n in shape)
+        return _merged(access, view.shape, shape)
     if view.op is array_ops.broadcast_to:
         return broadcast(access, shape)
     if view.op is windows:
@@ -88,7 +123,9 @@ def _through_windows(stride: tuple[int, ...], access: Access) -> Access:
 
 
 def written_at(node: Node, access: Access) -> Access:
-    """Where `fold` or `zero_pad` puts the element of its input that is read at `access`."""
+    """Where a node that `writes_view` puts the element of its input that is read at `access`."""
+    if node.op is array_ops.reshape:
+        return _merged(access, node.inputs[0].shape, node.shape)
     if node.op is fold:
         return _through_windows(node.options["stride"], access)
     widths = node.options["widths"]
