@@ -1,9 +1,11 @@
 """A training step of a course's models, in the plain loop and compiled, beside PyTorch."""
 
+import sys
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
-from harness import Contestant, Task, compare, flat, on_any_threads, ours
+from harness import OURS, Contestant, Row, Task, compare, end_processes, flat, on_any_threads, ours
 
 WARM_UP = 5  # steps; a plain loop has compiled its heavy layers by then
 VOCABULARY = 65
@@ -168,7 +170,7 @@ def built(lib, name):
 def warmed_up(step, x, y, model, steps):
     """The answer is the first step's gradients, since Adam's steps blow rounding up."""
     if not steps:
-        return Task(lambda: step(x, y))
+        return Task(lambda: step(x, y), lambda: flat(p.grad for p in model.parameters()))
     step(x, y)
     first = flat(p.grad for p in model.parameters())
     for _ in range(steps):
@@ -205,6 +207,19 @@ def torch_step(name, fused=None, channels_last=False, compiled=False):
     return warmed_up(step, x, y, model, WARM_UP)
 
 
+def numbers(name):
+    model, x, y = built(Ours(), name)
+    return model.astype(np.float32).state_dict(), x, y
+
+
+def jax_step(name, *numbers):
+    import in_jax
+    import jax
+
+    model = in_jax.gpt if JOBS[name][0] is gpt else partial(in_jax.mlp, activation=jax.nn.relu)
+    return in_jax.adamw_step(model, *numbers)
+
+
 def torch_forms(name):
     is_image = JOBS[name][0] is resnet
     best = "PyTorch, fused" + ", channels last" * is_image
@@ -215,9 +230,53 @@ def torch_forms(name):
     ]
 
 
+def peak_memory(library):
+    """The megabytes that predicting on 10,000 images adds to the process's peak."""
+    import resource
+
+    if library == "PyTorch":
+        import torch as lib
+
+        convert = lib.from_numpy
+    else:
+        if library.endswith("no llvmlite"):
+            sys.modules["llvmlite"] = None
+        import tinygrad_bp as lib
+
+        convert = np.asarray
+    nn, x = lib.nn, convert(np.random.default_rng(0).standard_normal((10_000, 1, 28, 28), "f"))
+    layers = nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1), nn.ReLU()
+    model = nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16 * 14 * 14, 10))
+    model = model if library == "PyTorch" else model.astype(np.float32)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with lib.no_grad():
+        model(x)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def memory_rows():
+    job, peaks = "Predicting on 10,000 images, two 16-channel layers", []
+    for library in ("PyTorch", OURS, f"{OURS}, no llvmlite"):
+        end_processes()  # A peak is that of the whole process.
+        peaks.append(Contestant(library, peak_memory, library).result())
+    yield Row(job, peaks[1], "PyTorch", peaks[0], "MB", 1)
+    yield Row(f"{job}, without llvmlite", peaks[2], "PyTorch", peaks[0], "MB", 1)
+
+
+def jax_rows():
+    first_dense, second_dense, first_gpt, *_ = JOBS
+    for name in (first_dense, second_dense):
+        peers = on_any_threads("JAX", jax_step, name, *ours(numbers, name).result())
+        yield compare(f"Compiled step: {name}", ours(our_step, name, True), *peers, target=1)
+    peer = Contestant("JAX", jax_step, first_gpt, *ours(numbers, first_gpt).result())
+    yield compare(f"First call: {first_gpt}", ours(our_step, first_gpt, True, 0), peer, target=1, cold=True)
+
+
 def rows():
     for name, (_, _, plain_target, target) in JOBS.items():
         row = compare(f"Compiled step: {name}", ours(our_step, name, True), *torch_forms(name), target=target)
         yield row
         plain = min(ours(our_step, name, False).timed()[0] for _ in range(2))
         yield row._replace(job=f"Plain loop: {name}", ours=plain, target=plain_target)
+    yield from jax_rows()
+    yield from memory_rows()

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import Task
+from harness import Task, flat
 from networks import RATE, in_batches, moved
 
 
@@ -78,16 +78,59 @@ def stepping(job, donate):
     return Task(run, lambda: moved(job.weights(), transposed(weights)), len(batches))
 
 
+def adamw_step(model, state, x, y):
+    """A jitted step of AdamW on one batch, which donates its weights and moments."""
+    weights = {name: jnp.asarray(w.T if name.endswith("weight") else w) for name, w in state.items()}
+    carried = weights, jax.tree.map(jnp.zeros_like, weights), jax.tree.map(jnp.zeros_like, weights), 0.0
+    x, y = jax.block_until_ready(jax.device_put((x, y)))
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(carried, x, y):
+        weights, means, squares, t = carried
+        gradients, t = jax.grad(lambda w: cross_entropy(model(w, x), y))(weights), t + 1
+        means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
+        squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, gradients)
+
+        def updated(p, m, v):
+            return p - 1e-4 * (0.01 * p + m / (1 - 0.9**t) / (jnp.sqrt(v / (1 - 0.999**t)) + 1e-8))
+
+        return jax.tree.map(updated, weights, means, squares), means, squares, t
+
+    def run():
+        nonlocal carried
+        carried = jax.block_until_ready(step(carried, x, y))
+
+    def first_gradients():
+        return flat(transposed(carried[1])[name] * np.float32(10) for name in state)
+
+    return Task(run, first_gradients)
+
+
 def linear(w, name, x):
     product = x @ w[f"{name}.weight"]
     return product + w[f"{name}.bias"] if f"{name}.bias" in w else product
 
 
-def mlp(w, x, prefix=""):
+def mlp(w, x, prefix="", activation=jnp.tanh):
     *hidden, last = range(0, len(w), 2)
     for i in hidden:
-        x = jnp.tanh(linear(w, f"{prefix}{i}", x))
+        x = activation(linear(w, f"{prefix}{i}", x))
     return linear(w, f"{prefix}{last}", x)
+
+
+def layer_norm(w, name, x):
+    return jax.nn.standardize(x, epsilon=1e-5, algorithm="stable") * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+
+def gpt(w, ids, blocks=4, heads=4):
+    x = w["token.weight"].T[ids] + w["position.weight"].T
+    for name in (f"blocks.{i}" for i in range(blocks)):
+        qkv = linear(w, f"{name}.qkv", layer_norm(w, f"{name}.norm", x))
+        q, k, v = (part.reshape(*ids.shape, heads, -1) for part in jnp.split(qkv, 3, -1))
+        x += linear(w, f"{name}.mix", jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        hidden = linear(w, f"{name}.mlp.1", layer_norm(w, f"{name}.mlp.0", x))
+        x += linear(w, f"{name}.mlp.3", jax.nn.gelu(hidden, approximate=False))
+    return linear(w, "out", layer_norm(w, f"blocks.{blocks}", x)).reshape(ids.size, -1)
 
 
 def next_token(w, ids):

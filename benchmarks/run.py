@@ -18,6 +18,7 @@ SECTIONS = {
     "native": "Compiled training",
     "own_code": "Your own steps and Modules, compiled",
     "convolutions": "Convolutional networks",
+    "course": "A course's models",
     "engine": "The engine",
     "second_order": "Levenberg-Marquardt",
     "curve_fits": "Curve fitting",
