@@ -190,3 +190,10 @@ def test_an_exported_embedding_refuses_unknown_ids_too(token, tmp_path):
     bp.export(nn.Embedding(5, 2), tmp_path / "layer.py", [[0, 1], [2, 3]])
     with pytest.raises(IndexError):
         runpy.run_path(str(tmp_path / "layer.py"))["predict"]([[0, token]])
+
+
+def test_batch_norm_that_stops_tracking_still_evaluates_by_its_averages():
+    layer = nn.BatchNorm1d(1, eps=0)
+    layer.running_mean.data, layer.running_var.data, layer.track_running_stats = [10], [4], False
+    assert layer([[12], [16]]).data.tolist() == [[-1], [1]]
+    assert layer.eval()([[12], [16]]).data.tolist() == [[1], [3]]

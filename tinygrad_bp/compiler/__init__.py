@@ -12,5 +12,6 @@ From a call of `bp.jit(f)` to running code:
    parallel, through `threads.py`, on as many cores as `cores.py` finds.
 
 `fit` does not use `jit`: it enters at step 2, from `train/loops/compiled.py`, and runs an `EpochMachine`.
-`backward.py` differentiates a compiled call. `payoff.py` estimates whether compiling is worth its time.
+`backward.py` differentiates a compiled call. `payoff.py` estimates whether compiling is worth its time, and
+`hot.py` compiles what a plain loop calls again and again.
 """

@@ -25,8 +25,9 @@ def jit(f: Any) -> Any:
     changed. The Values that it closes over, an optimiser's rates among them, are read at every call, and
     those that it sets are updated, so it may be a whole training step.
 
-    It may not change other Python state, or read a clock, a file or random numbers. Nor may it branch on its
-    numbers, unless an argument is a Value that needs a gradient: what cannot be traced then runs in Python.
+    It may not change other Python state, or read a clock, a file or NumPy's random numbers (use `bp.randn`
+    and its kin). Nor may it branch on its numbers. These raise TraceError; but if an argument is a Value that
+    needs a gradient, a call that cannot be traced runs wholly in Python instead.
 
     A result that wants a gradient comes as a Value. All others are arrays, as is everything from a step
     that calls `backward()` itself, or under `no_grad()`. Needs the `fast` extra.
