@@ -5,6 +5,7 @@ from heapq import heappop, heappush
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import float64
 
 from .array_ops import SparseGrad
 from .base.types import Operand, Shape
@@ -15,13 +16,14 @@ InputGrads = Callable[[Node, Operand], list[tuple[int, Operand]]]
 
 def input_grads(node: Node, g: Operand) -> list[tuple[int, Operand]]:
     """One step of the chain rule: from a node's gradient `g`, (i, gradient) for each input that needs one."""
-    op, args, grads = node.op, (g, *node.saved), []
+    op, args, options, grads = node.op, (g, *node.saved), node.options, []
     if op.variadic:  # One rule answers for all the inputs.
-        every_grad = op.rules[0](*args, **node.options)
+        every_grad = op.rules[0](*args, **options)
         return [(i, every_grad[i]) for i, needed in enumerate(node.needs_input_grad) if needed]
     for i, needed in enumerate(node.needs_input_grad):
         if needed:
-            grads.append((i, op.rules[i](*args, **node.options)))
+            rule = op.rules[i]
+            grads.append((i, rule(*args, **options) if options else rule(*args)))  # `**` copies even {}.
     return grads
 
 
@@ -40,7 +42,7 @@ def propagate(root: Node, seed: Operand, input_grads: InputGrads = input_grads) 
         try:
             for i, grad in input_grads(node, g):
                 parent, x = node.inputs[i], node.saved[1 + i]
-                if grad.shape != x.shape or grad.dtype is not x.dtype:
+                if type(grad) is not float64 or type(x) is not float64:  # Two such numbers fit already.
                     grad = like_input(grad, x)
                 if parent in grads:
                     grads[parent] = grads[parent] + grad

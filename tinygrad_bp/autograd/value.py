@@ -32,7 +32,7 @@ def apply(op: Op, /, *inputs: Any, **options: Any) -> Any:
         return mode.trace.apply(op, inputs, options)
     inputs, args, needs_input_grad = unpack(op, inputs)
     try:
-        result = op.forward(*args, **options)
+        result = op.forward(*args, **options) if options else op.forward(*args)
     except ValueError as error:
         explain_shapes(error, op, args)
         raise
@@ -43,7 +43,7 @@ def apply(op: Op, /, *inputs: Any, **options: Any) -> Any:
         is_float = type(result) is float64 or result.dtype.kind == "f"
         return node(result, op, detached_by="no_grad()") if is_float else result
     if True in needs_input_grad:
-        return node(result, op, inputs, (result, *args), needs_input_grad, options)
+        return node(result, op, inputs, (result, *args), needs_input_grad, options or NO_OPTIONS)
     return constant(result, op, inputs, args, options)
 
 
