@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .autograd import Op, TraceError, Value, grad, no_grad, value_and_grad
+from .autograd.base.pytorch_hints import TORCH_NAMES, module_explains
 from .functions import log_softmax, logsumexp, relu, sigmoid, softmax, softplus
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ def __getattr__(name: str) -> Any:
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"{__name__}.{package}"), name)
             return globals()[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return module_explains(__name__, TORCH_NAMES)(name)
 
 
 def __dir__() -> list[str]:

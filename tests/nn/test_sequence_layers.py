@@ -283,3 +283,18 @@ def test_an_lstm_language_model_learns_and_repeats_under_a_seed_compiled_or_not(
     while len(text) < 19:
         text.append(model([text[-7:]]).data[0, -1].argmax())
     assert "".join(letters[text]) == "hello world. hello "
+
+
+def test_a_state_is_not_stacked_with_an_output_of_the_same_shape():
+    with pytest.raises(ValueError, match="was given a tuple"):
+        nn.Sequential(nn.GRU(4, 2), nn.Linear(2, 1))(X[:1])
+    with pytest.raises(ValueError, match=r"pick one, as in result\[0\]"):
+        Value(1.0) + nn.GRU(4, 2)(X)
+
+
+def test_a_boolean_mask_that_a_value_made_floats_is_refused_and_the_remedy_works():
+    x, attention = np.ones((3, 1, 4)), nn.MultiheadAttention(4, 2)
+    mask = Value(~np.tri(3, dtype=bool), requires_grad=False)
+    with pytest.raises(ValueError, match="pass mask == 1"):
+        attention(x, x, x, attn_mask=mask)
+    assert attention(x, x, x, attn_mask=mask == 1)[1].data[0, 0].tolist() == [1, 0, 0]

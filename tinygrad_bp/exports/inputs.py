@@ -48,6 +48,11 @@ def accepts(model: Module, x: np.ndarray) -> bool:
 
 def _example_as_batch(model: Module, example: ArrayLike, dtype: DType) -> np.ndarray:
     """The example as rows of floats; or of integers, if it has those and the model takes nothing else."""
+    if isinstance(example, tuple) and len({np.shape(x) for x in example}) > 1:
+        raise ValueError(
+            "The example is a tuple of different shapes, but an exported model takes one array. "
+            "Wrap the model in a Module that takes all its inputs as the columns of one."
+        )
     given = as_numbers(array_of(example), "The example")
     if not given.size:
         raise ValueError(f"The example is empty, of shape {given.shape}. Pass at least one row.")

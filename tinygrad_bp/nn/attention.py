@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..autograd import Value
+from ..autograd.base.mode import runtime_check
 from ..autograd.base.types import ArrayLike, Operand, Shape
 from ..autograd.internals.inputs import as_operand
 from ..autograd.internals.storage import array_of
@@ -138,6 +139,11 @@ class MultiheadAttention(Module):
             )
         if mask.dtype == bool:
             mask = np.where(mask, -np.inf, 0)
+        elif not getattr(mask, "requires_grad", False) and not runtime_check(~_is_zeros_and_ones(mask)):
+            raise ValueError(
+                f"{name} holds only 0.0 and 1.0, which would be added to the scores and hide nothing. "
+                "A Value turns booleans into those. To hide the keys that are marked 1, pass mask == 1."
+            )
         return mask.astype(self.in_proj_weight.dtype)
 
     def __repr__(self) -> str:
@@ -145,6 +151,10 @@ class MultiheadAttention(Module):
         bias = ", bias=False" if self.in_proj_bias is None else ""
         batch_first = ", batch_first=True" if self.batch_first else ""
         return f"MultiheadAttention({self.embed_dim}, {self.num_heads}{dropout}{bias}{batch_first})"
+
+
+def _is_zeros_and_ones(mask: Operand) -> Operand:
+    return ((mask == 0) | (mask == 1)).all() & (mask == 1).any()
 
 
 def _masked_softmax(scores: Value, mask: Operand) -> Value:

@@ -281,6 +281,16 @@ class Dropout(Module):
         return f"Dropout({self.p:g})"
 
 
+def _holds_batches(items: tuple[Any, ...]) -> bool:
+    return any(isinstance(item, Value) and item.ndim > 1 for item in items)
+
+
+def _takes_one_array(layer: Layer) -> bool:
+    """Whether it is a built-in layer, which would stack a tuple's arrays if their shapes agreed."""
+    is_built_in = type(layer).__module__.startswith("tinygrad_bp.")
+    return is_built_in and not (isinstance(layer, Sequential | Ensemble) or hasattr(layer, "__wrapped__"))
+
+
 def _checked_layers(container: str, layers: tuple[Layer, ...]) -> list[Any]:
     for layer in layers:
         if isinstance(layer, type):
@@ -321,15 +331,12 @@ class Sequential(Module):
 
     def forward(self, x: Operand) -> Value:
         for layer in self.layers:
-            try:
-                x = layer(x)
-            except (TypeError, ValueError) as error:
-                if isinstance(x, tuple):
-                    error.add_note(
-                        f"{layer!r} was given a tuple, such as a recurrent layer's (output, state). "
-                        "To pass on the output alone, put `lambda result: result[0]` before it."
-                    )
-                raise
+            if type(x) is tuple and _holds_batches(x) and _takes_one_array(layer):
+                raise ValueError(
+                    f"{layer!r} was given a tuple, such as a recurrent layer's (output, state). "
+                    "To pass on the output alone, put `lambda result: result[0]` before it."
+                )
+            x = layer(x)
         return x
 
     def _members(self) -> Iterator[Member]:

@@ -21,6 +21,8 @@ NN_NAMES = {
     **{f"{name}Cell": f"nn.{name}, and give it one step, x[None]" for name in ("RNN", "GRU", "LSTM")},
     "TransformerEncoderLayer": "a Module of nn.MultiheadAttention, nn.LayerNorm and nn.Linear",
     "ConvTranspose1d": "nn.ConvTranspose2d with a kernel_size of (1, k), and give it x[:, :, None]",
+    "GroupNorm": "nn.LayerNorm on x.reshape(len(x), groups, -1), and reshape the result back",
+    "Dropout2d": "x * dropout(np.ones((*x.shape[:2], 1, 1))), with dropout = nn.Dropout(p)",
     "utils": "max_grad_norm= in the optimiser, to clip gradients",
 }
 MODULE_METHODS = {

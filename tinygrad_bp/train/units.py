@@ -203,6 +203,8 @@ class StandardUnitsLoop(EagerLoop):
 
 def why_nothing_was_learned(problem: Problem, final_loss: float, scaled: StandardUnits | None) -> str:
     """Empty if the model predicts better than a constant does, or if there was nothing to tell apart."""
+    if problem.has_several_outputs:  # One may be the target of another, as a diffusion model's noise is.
+        return ""
     y = problem.train.y
     baseline = problem.baseline_loss()
     if not final_loss >= baseline - 0.01 * abs(baseline) or (y == y[0]).all():

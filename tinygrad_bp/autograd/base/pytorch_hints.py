@@ -9,6 +9,12 @@ from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
+TORCH_NAMES = {
+    **{f"{name}_like": f"bp.{name}(x.shape)" for name in ("rand", "randn")},
+    "randperm": "a NumPy Generator's permutation(n)",
+    "multinomial": "a NumPy Generator's choice(len(p), p=p)",
+    "tensor": "a plain array for data, and bp.Value(array) for a parameter",
+}
 METHODS = {
     "view": "x.reshape(shape)",
     "view_as": "x.reshape(other.shape)",
@@ -23,6 +29,7 @@ METHODS = {
     "unbind": "list(np.moveaxis(x, axis, 0))",
     "gather": "np.take_along_axis(x, index, axis)",
     "masked_fill": "np.where(mask, number, x)",
+    "topk": "np.sort(x)[..., -k:] for the values, and np.argsort(x)[..., -k:] for the indices",
     "clamp": "x.clip(low, high)",
     "pow": "x ** power",
     "norm": "np.linalg.norm(x)",

@@ -90,7 +90,15 @@ def stacked(data: Any) -> Any:
     if not isinstance(data, (list, tuple)) or {float, int}.issuperset(map(type, data)):
         return data
     items = [stacked(item) for item in data]
-    return array_ops.stack(*items, axis=0) if any(isinstance(item, GraphArray) for item in items) else data
+    if not any(isinstance(item, GraphArray) for item in items):
+        return data
+    try:
+        return array_ops.stack(*items, axis=0)
+    except ValueError as error:
+        raise ValueError(
+            f"One array is needed here, but this is a {type(data).__name__} of arrays with different shapes. "
+            f"If a model or layer returned several results, pick one, as in result[0]. ({error})"
+        ) from None
 
 
 def as_operand(x: ArrayLike, what: str) -> Operand:
