@@ -18,6 +18,7 @@ CALLS = hot.COLD_CALLS + 2
 LAYERS = {
     "convolution": (lambda: nn.Conv2d(4, 6, 3, padding=1, rng=0), (8, 4, 12, 12)),
     "grouped": (lambda: nn.Conv2d(4, 6, 3, 2, dilation=2, groups=2, bias=False, rng=0), (8, 4, 17, 15)),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 4, 2, 1, groups=2, rng=0), (8, 4, 7, 7)),
     "signal": (lambda: nn.Conv1d(3, 5, 7, rng=0), (9, 3, 200)),
     "max pool": (lambda: nn.MaxPool2d(3, 2, 1), (8, 6, 20, 20)),
     "one image": (lambda: nn.AvgPool2d(2), (6, 80, 80)),

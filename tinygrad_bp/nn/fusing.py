@@ -26,7 +26,7 @@ from ..compiler.hot import Job, count_call
 
 # These count the numbers in a layer's largest array, such as a convolution's windows.
 FEWEST_FUSED = 2**15
-MOST_IN_A_BLOCK = 2**23
+MOST_IN_A_BLOCK = 5_000_000
 
 Layer = Callable[..., tuple[Value, ...]]
 
@@ -87,7 +87,7 @@ class _Call:
             y = None
             for rows in self._slices(x):
                 (part,) = self._run("forward", forward, x[rows], *rest)
-                y = np.empty((len(x), *part.shape[1:]), part.dtype) if y is None else y
+                y = np.empty_like(part, shape=(len(x), *part.shape[1:])) if y is None else y
                 y[rows] = part
             return [y]
         if self.argnums and not self.is_hot:  # NumPy would be slow to compute it all again.
@@ -105,10 +105,13 @@ class _Call:
         elif self.blocks == 1:
             grads = self._run(k, vjp, g, *inputs)
         else:
-            grads = [np.zeros(inputs[i].shape, inputs[i].dtype) for i in self.argnums]
+            grads = [np.zeros_like(inputs[i]) for i in self.argnums]
             for rows in self._slices(x):
                 for i, total, part in zip(self.argnums, grads, self._run(k, vjp, g[rows], x[rows], *rest)):
-                    total[rows if i == 0 else ...] += part
+                    if i == 0:
+                        total[rows] = part
+                    else:  # A weight serves every block.
+                        total += part
         by_position = dict(zip(self.argnums, grads))
         return [by_position.get(i) for i in range(len(inputs))]
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..autograd import Value
-from ..autograd.base.types import ArrayLike
+from ..autograd.base.types import ArrayLike, Shape
 from ..functions.products import contract
-from ..functions.windows import fold, zero_pad
+from ..functions.windows import Widths, fold, zero_pad
 from .convolution import Size, _Convolution
 from .layers import as_input, whole_sizes
 from .module import Module
@@ -59,38 +59,63 @@ class ConvTranspose2d(_Convolution):
         images = as_input(self._checked_input(x, (1, 1), self.in_channels), like=self.weight)
         if images.ndim == 3:  # one image, with no batch axis
             return self.forward(images[None])[0]
-        sides, window = images.shape[2:], self._dilated_size()
-        lengths = tuple((n - 1) * step + size for n, step, size in zip(sides, self.stride, window))
-        y = fold(self._patches(images), lengths=lengths, stride=self.stride)
-        if any(self.output_padding):
-            y = zero_pad(y, widths=tuple((0, extra) for extra in self.output_padding))
-        y = y[..., *(slice(before, -after or None) for before, after in self.borders)]
+        window = self._dilated_size()
+        numbers = max(self.out_channels * math.prod(window), self.in_channels) * math.prod(self.stride)
+        settings = {"window": window, "dilation": self.dilation, "groups": self.groups}
+        y = self._slide(
+            _convolve_transposed,
+            images,
+            numbers,
+            weight=self.weight,
+            bias=self.bias,
+            output_padding=self.output_padding,
+            **settings,
+        )
         if 0 in y.shape[2:]:
             raise ValueError(
                 f"{self!r} cuts off all of its output for shape {images.shape}. Use less padding."
             )
-        return y if self.bias is None else y + self.bias.reshape(-1, 1, 1)
-
-    def _patches(self, images: Value) -> Value:
-        """What each pixel adds to the output, in the shape (batch, out_channels, height, width, *window)."""
-        weight, g, shape = self.weight, "", (len(images), self.out_channels, *images.shape[2:])
-        if self.groups > 1:
-            images = images.reshape(len(images), self.groups, len(weight) // self.groups, *images.shape[2:])
-            weight, g = weight.reshape(self.groups, -1, *weight.shape[1:]), "g"
-        patches = contract(weight, images, subscripts=f"{g}coij,n{g}chw->n{g}ohwij")  # Conv2d's letters
-        if self.groups > 1:
-            patches = patches.reshape(*shape, *self.kernel_size)
-        if max(self.dilation) > 1:  # Follow each row and column with zeros, and drop those at the end.
-            (rows, columns), (down, across) = self.kernel_size, self.dilation
-            patches = patches.reshape(*shape, rows, 1, columns, 1)
-            patches = zero_pad(patches, widths=((0, down - 1), (0, 0), (0, across - 1)))
-            patches = patches.reshape(*shape, rows * down, columns * across)
-            patches = patches[..., *map(slice, self._dilated_size())]
-        return patches
+        return y
 
     def __repr__(self) -> str:
         extra = self._describe(output_padding=0)
         return f"{super().__repr__()[:-1]}, {extra})" if extra else super().__repr__()
+
+
+def _convolve_transposed(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    window: Shape,
+    stride: Shape,
+    borders: Widths,
+    dilation: Shape,
+    groups: int,
+    output_padding: Shape,
+) -> tuple[Value]:
+    lengths = tuple((n - 1) * step + size for n, step, size in zip(x.shape[2:], stride, window))
+    y = fold(_patches(x, weight, window, dilation, groups), lengths=lengths, stride=stride)
+    if any(output_padding):
+        y = zero_pad(y, widths=tuple((0, extra) for extra in output_padding))
+    y = y[..., *(slice(before, -after or None) for before, after in borders)]
+    return (y if bias is None else y + bias.reshape(-1, 1, 1),)
+
+
+def _patches(x: Value, weight: Value, window: Shape, dilation: Shape, groups: int) -> Value:
+    """What each pixel adds to the output, in the shape (batch, out_channels, height, width, *window)."""
+    g, shape, (rows, columns) = "", (len(x), groups * weight.shape[1], *x.shape[2:]), weight.shape[2:]
+    if groups > 1:
+        x = x.reshape(len(x), groups, len(weight) // groups, *x.shape[2:])
+        weight, g = weight.reshape(groups, -1, *weight.shape[1:]), "g"
+    patches = contract(weight, x, subscripts=f"{g}coij,n{g}chw->n{g}ohwij")  # Conv2d's letters
+    if groups > 1:
+        patches = patches.reshape(*shape, rows, columns)
+    if max(dilation) > 1:  # Follow each row and column with zeros, and drop those at the end.
+        down, across = dilation
+        patches = patches.reshape(*shape, rows, 1, columns, 1)
+        patches = zero_pad(patches, widths=((0, down - 1), (0, 0), (0, across - 1)))
+        patches = patches.reshape(*shape, rows * down, columns * across)[..., *map(slice, window)]
+    return patches
 
 
 class Upsample(Module):
