@@ -12,8 +12,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy import ndarray
 
+from ..autograd.base.types import Operand
+
 EPS = float(np.finfo(np.float64).eps)
 TINY = 1e-200  # replaces a zero that would be divided by
+FIRST_GROWTH = 2.0  # of the damping, after a step that fails
 
 # Tries a step. Returns the cost after it, and the residuals if `LinearModel.row_blocks` can use them.
 Trial = Callable[[ndarray], tuple[float, ndarray | None]]
@@ -77,7 +80,7 @@ def damped_step(
 
     # Too much damping stalls too, in the flattest directions. So before giving up, rise again from the least.
     for damping, limit in ((first, np.inf), (least, first)):
-        growth = 2.0
+        growth = FIRST_GROWTH
         while damping < limit:
             ridge = damping * diagonal + least_ridge
             step = model.solve(ridge, penalty_gradient)
@@ -88,15 +91,30 @@ def damped_step(
                 cost, residuals = trial(step)
                 if residuals is not None and gain_of(step, cost) <= options.correct_below * predicted:
                     corrected = model.solve(ridge, _with_curvature(penalty_gradient, model, step, residuals))
-                    change = corrected - step
-                    if change.dot(diagonal * change) <= 0.25 * step.dot(diagonal * step):  # small enough
+                    if is_small_correction(step, corrected, diagonal):
                         step, cost = corrected, trial(corrected)[0]
                 if (gain := gain_of(step, cost)) > 0:
-                    # Nielsen's rule: the better the linear model predicted the gain, the less damping.
-                    fall = 1 - (2 * min(gain / predicted, 1) - 1) ** 3
-                    return AcceptedStep(step, cost, damping * max(options.fastest_fall, fall))
-            damping, growth = damping * growth, min(2 * growth, 16)
+                    return AcceptedStep(step, cost, float(after_success(damping, gain / predicted, options)))
+            damping, growth = map(float, after_failure(damping, growth))
     return None
+
+
+# These rules also serve many curve fits at once, where each argument has a last axis for the fits.
+
+
+def after_success(damping: Operand, gain_ratio: Operand, options: DampingOptions) -> Operand:
+    """Nielsen's rule: the better the linear model predicted the gain, the less damping."""
+    centred = 2 * np.minimum(gain_ratio, 1) - 1
+    return damping * np.maximum(options.fastest_fall, 1 - centred * centred * centred)
+
+
+def after_failure(damping: Operand, growth: Operand) -> tuple[Operand, Operand]:
+    """More damping, and its growth after another failure."""
+    return damping * growth, np.minimum(2 * growth, 16)
+
+
+def is_small_correction(step: ndarray, corrected: ndarray, diagonal: Operand) -> Operand:
+    return (diagonal * (corrected - step) ** 2).sum(0) <= 0.25 * (diagonal * step**2).sum(0)
 
 
 def _squared(vector: ndarray) -> float:
