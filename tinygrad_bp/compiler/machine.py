@@ -167,7 +167,9 @@ class Machine:
         self.job_state = None
         if module.job_state is not None:
             worker = self.executable.function("worker", pointers=1)
-            self.job_state = JobState(arena, module.job_state, worker, owner=self.executable)
+            self.job_state = JobState(
+                arena, module.job_state, worker, module.most_chunks, owner=self.executable
+            )
         for offset, array in plan.arena.embedded.items():
             arena[offset : offset + array.nbytes] = array.view(np.uint8)
 

@@ -21,7 +21,8 @@ from .cores import usable_cores
 
 MIN_PARALLEL_KERNEL = 100_000  # instructions: some tens of microseconds
 MIN_PARALLEL_CALL = 1_000_000  # instructions in a whole call, to be worth waking the workers
-MAX_CHUNKS = 8
+FEW_CHUNKS, MOST_CHUNKS = 8, 64
+TRIPS_PER_CHUNK = 16  # enough to reuse one operand of a product, while the other's rows stay in the cache
 
 # The job state is 64-bit words in the arena:
 #   0: the chunks not yet claimed: the first in the high half, and how many in the low half
@@ -102,6 +103,12 @@ exit:
 """
 
 
+def chunk_count(trips: int, cost: float) -> int:
+    """Into how many chunks to split a loop of so many trips, in a kernel of this cost."""
+    many = min(trips // TRIPS_PER_CHUNK, int(cost // MIN_PARALLEL_KERNEL), MOST_CHUNKS)
+    return max(min(trips, FEW_CHUNKS), many)
+
+
 class _ThreadPool:
     """Daemon threads. Unlike an executor's, they still take jobs after the main thread has ended."""
 
@@ -132,13 +139,15 @@ def _pool(process: int) -> _ThreadPool:
 class JobState:
     """Python's side of a Machine's job state. `worker` is the compiled @worker, whose code `owner` holds."""
 
-    def __init__(self, arena: np.ndarray, offset: int, worker: Callable[..., None], owner: object) -> None:
+    def __init__(
+        self, arena: np.ndarray, offset: int, worker: Callable[..., None], chunks: int, owner: object
+    ) -> None:
         self.worker, self.owner = worker, owner
         self.words = arena[offset : offset + JOB_STATE_BYTES].view(np.uint64)
         yield_ = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
         self.words[YIELD_WORD] = ctypes.cast(yield_, ctypes.c_void_p).value or 0
         self.address = self.words.ctypes.data
-        self.workers = min(usable_cores(), MAX_CHUNKS) - 1
+        self.workers = min(usable_cores(), chunks) - 1
 
     def _work(self) -> None:
         self.worker(self.address)  # A late worker holds `self`, and so keeps the code and the arena alive.

@@ -32,6 +32,7 @@ class ModuleWriter:
         self.declarations: set[str] = set()
         self.definitions: list[str] = []
         self.kernel_names: dict[tuple[str, ...], str] = {}  # by the lines of their functions
+        self.most_chunks = 1  # of any kernel
         self.job_state: int | None = None  # its offset, if any kernel runs in parallel
         for name, stage in plan.stages.items():
             self._write_stage(name, stage)
@@ -86,8 +87,9 @@ class ModuleWriter:
         overlapping = kernel.unpadded_loops if kernel.node.op is fold else []
         loops = [i for i in kernel.output_loops if i not in overlapping and trips(i) > 1]
         if kernel.cost >= threads.MIN_PARALLEL_KERNEL and loops:
-            loop = max(loops, key=lambda i: (i != kernel.vector_loop, min(trips(i), threads.MAX_CHUNKS)))
-            chunks = min(trips(loop), threads.MAX_CHUNKS)
+            loop = max(loops, key=lambda i: (i != kernel.vector_loop, min(trips(i), threads.FEW_CHUNKS)))
+            chunks = threads.chunk_count(trips(loop), kernel.cost)
+            self.most_chunks = max(self.most_chunks, chunks)
             name, table = self._as_function(kernel, buffers, loop, chunks)
             if self.job_state is None:
                 self.job_state = arena.extend(threads.JOB_STATE_BYTES)
