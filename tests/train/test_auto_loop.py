@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import sys
 import time
 
 import numpy as np
@@ -169,3 +170,23 @@ def test_auto_runs_eagerly_while_a_callback_keeps_changing_the_model_and_compile
         losses.append(train(model, epochs=200, compile=compile, callback=anneal).loss)
     assert_allclose(*losses)
     assert (compiled[200], compiled[205], compiled[-1]) == (True, False, True)
+
+
+def test_a_short_run_is_neither_watched_nor_traced():
+    def note(self, x):
+        calls.append((type(x), sys.getprofile()))
+
+    calls = []
+    assert "too short" in train(Doing(note), epochs=10).compile_reason
+    assert set(calls) == {(np.ndarray, None)}
+
+
+def test_a_short_run_of_a_long_scan_is_compiled():
+    pytest.importorskip("llvmlite")
+
+    def settle(self, x):
+        return bp.scan(lambda state, _: (state / 2 + np.tanh(x + self.layer(state)), None), x, np.zeros(100))[
+            0
+        ]
+
+    assert train(Doing(settle), epochs=5).compiled

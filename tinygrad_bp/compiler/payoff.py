@@ -2,6 +2,10 @@
 
 import math
 
+import numpy as np
+
+from ..autograd import Value
+from ..autograd.internals.traversal import ancestors
 from ..graph.nodes import Graph
 from ..graph.transforms.loops import loop
 from .instructions import elementwise
@@ -10,7 +14,9 @@ FEWEST_STEPS = 8  # Tracing alone takes as long as a few.
 COMPILE_TIME, COMPILE_TIME_PER_OP = 10_000, 500
 SAVED_PER_OP = 1.5  # Python's overhead
 SAVED_PER_ELEMENT = 3e-4  # NumPy's pass over each result
+MOST_OPS_PER_VALUE = 10  # in a step: the forward op, and those of its gradient or its update
 LOST_PER_LIBM_ELEMENT = 5e-3  # NumPy is quicker than calling the C library for each element.
+MAYBE_TOO_FEW_STEPS = (COMPILE_TIME / MOST_OPS_PER_VALUE + COMPILE_TIME_PER_OP) / SAVED_PER_OP
 
 
 def repays_compiling(graphs: list[Graph], calls: float) -> bool:
@@ -24,6 +30,18 @@ def calls_to_repay(graphs: list[Graph]) -> float:
     if saved <= 0:
         return math.inf
     return (COMPILE_TIME + COMPILE_TIME_PER_OP * sum(map(_op_count, graphs))) / saved
+
+
+def fewest_steps_to_repay(loss: Value) -> float:
+    """A hopeful `calls_to_repay` for a training step, from the graph of its loss, with no tracing.
+
+    It is at most MAYBE_TOO_FEW_STEPS.
+    """
+    values = ancestors(loss)
+    saved = sum(SAVED_PER_OP + value.size * SAVED_PER_ELEMENT for value in values)
+    # Like ops may be the turns of a `scan`, which is compiled once.
+    distinct = {(value.op, *map(np.shape, value.saved)) if value.op else value for value in values}
+    return (COMPILE_TIME / MOST_OPS_PER_VALUE + COMPILE_TIME_PER_OP * len(distinct)) / saved
 
 
 def _saved_per_call(graph: Graph) -> float:

@@ -4,16 +4,19 @@ No stage of an epoch (see `compiled.py`) is traced before a real call of it has 
 Those calls are part of the training, so a model that stays eager does just what it does under
 `compile=False`. The job alone decides, never a clock or the cache, so a seeded run repeats bit for bit.
 
-So it watches, traces, estimates the gain, and compiles, in up to two rounds: the full batches alone as soon
-as "step" is watched, if the rest of that epoch repays it; then whole epochs, once every stage is watched. If
-a guard fails later, as after a callback's change, it trains eagerly for about as long as compiling takes, and
-then starts over.
+Watching and tracing take as long as a hundred small steps, so a short run's first step is a plain one, whose
+graph shows whether the run is too short to be worth them.
+
+If not, it watches, traces, estimates the gain, and compiles, in up to two rounds: the full batches alone as
+soon as "step" is watched, if the rest of that epoch repays it; then whole epochs, once every stage is
+watched. If a guard fails later, as after a callback's change, it trains eagerly for about as long as
+compiling takes, and then starts over.
 """
 
 from collections.abc import Callable
 from functools import partial
 
-from ...compiler.payoff import FEWEST_STEPS, calls_to_repay
+from ...compiler.payoff import FEWEST_STEPS, MAYBE_TOO_FEW_STEPS, calls_to_repay, fewest_steps_to_repay
 from ...graph.guards.state import Guards
 from ...graph.guards.watch import Watch
 from ..data import Table
@@ -28,7 +31,9 @@ class AutoLoop(EagerLoop):
     def __init__(self, problem: Problem, history: History, epochs: int) -> None:
         super().__init__(problem)
         self.history, self.epochs = history, epochs
-        self.gave_up = epochs * problem.steps_per_epoch < FEWEST_STEPS
+        self.total_steps = epochs * problem.steps_per_epoch
+        self.gave_up = self.total_steps < FEWEST_STEPS
+        self.needs_plain_step = self.total_steps <= MAYBE_TOO_FEW_STEPS
         self.steps_to_repay = 0.0
         self.eager_until = 0.0  # an epoch; after a change, which may be one of many, compiling waits
         self.had_effects: set[str] = set()  # Each stage gets a second try, as its first may fill a cache.
@@ -65,7 +70,7 @@ class AutoLoop(EagerLoop):
     def steps(self, order: Order, batches: range, total: Score) -> Score:
         """An epoch that begins eagerly. Machine code takes over in the middle of it, if it can."""
         full, done = self.problem.full_batches, batches.start
-        while done < full and self._is_watching("step"):
+        while done < full and (self.needs_plain_step or self._is_watching("step")):
             total = self._watch("step", partial(super().steps, order, range(done, done + 1), total))
             done += 1
         if done < full:
@@ -80,6 +85,13 @@ class AutoLoop(EagerLoop):
             total = self._watch("last_step", partial(super().steps, order, range(full, batches.stop), total))
         return total
 
+    def step(self, batch: Table) -> Score:
+        loss, score = self.problem.step(batch)
+        if self.needs_plain_step:
+            self.needs_plain_step = False
+            self.gave_up |= self.total_steps <= fewest_steps_to_repay(loss)
+        return score
+
     def score(self, table: Table) -> Score:
         return self._watch("end", partial(super().score, table))
 
@@ -88,7 +100,7 @@ class AutoLoop(EagerLoop):
         return stage in self.unwatched and not self.gave_up and self.history.epochs + 1 >= self.eager_until
 
     def _watch(self, stage: str, call: Callable[[], Score]) -> Score:
-        if not self._is_watching(stage):
+        if self.needs_plain_step or not self._is_watching(stage):
             return call()
         watch = Watch(*self.problem.roots)
         score = watch.run(call)

@@ -50,10 +50,13 @@ class EagerLoop:
         with problem.training():
             for number in batches:
                 batch = problem.batch(number, order)
-                _, score = problem.step(batch)
+                score = self.step(batch)
                 loss += float(score.loss) * problem.weight_in_epoch(batch.rows)
                 correct += score.correct
         return Score(loss, correct)
+
+    def step(self, batch: Table) -> Score:
+        return self.problem.step(batch)[1]
 
     def score(self, table: Table) -> Score:
         return self.problem.score(table)
@@ -73,9 +76,7 @@ class EagerLoop:
 
 
 def movement(before: list[Operand], after: list[Operand]) -> tuple[Operand, Operand]:
-    """The squared length of the weights' change, and of the weights."""
-    change = size = 0.0
-    for old, new in zip(before, after):
-        step = new - old
-        change, size = change + np.vdot(step, step), size + np.vdot(new, new)
+    """The squared length of the weights' change, which is 0 if `before` is empty, and of the weights."""
+    steps = (new - old for old, new in zip(before, after))
+    change, size = (sum(np.vdot(x, x) for x in arrays) for arrays in (steps, after))
     return change, size
