@@ -12,6 +12,7 @@ import pytest
 import tinygrad_bp as bp
 from tinygrad_bp import Value, nn, optim
 from tinygrad_bp.compiler import machine
+from tinygrad_bp.train.loops.compiled import CompileOnce
 
 pytest.importorskip("llvmlite")
 
@@ -299,3 +300,17 @@ def test_a_single_wild_epoch_is_divergence(compile):
     model = nn.MLP([3, 8, 2])
     with pytest.raises(bp.DivergenceError, match="epoch 1"):
         bp.fit(model, X, Y, optim.SGD(model.parameters(), 1000), epochs=1, compile=compile)
+
+
+def test_fits_that_share_one_trace_each_train_as_they_would_alone():
+    def trained(seed, compile):
+        rng = np.random.default_rng(seed)
+        model, x, y = nn.MLP([3, 4, 2], rng=rng), rng.normal(size=(30, 3)), rng.normal(size=(30, 2))
+        options = {"validation": 0.2, "sample_weight": rng.uniform(1, 2 + seed, 30), "rng": seed}
+        optimizer = optim.Adam(model.parameters(), 0.05)
+        history = bp.fit(model, x, y, optimizer, epochs=9, batch_size=5, compile=compile, **options)
+        return np.r_[history.loss, history.val_loss, model(x).data.ravel()]
+
+    once = CompileOnce()
+    for seed in range(3):
+        np.testing.assert_allclose(trained(seed, once), trained(seed, False), rtol=1e-8)

@@ -22,7 +22,7 @@ from .checks import check_problem, check_settings
 from .data import InputForm, Table, check_same_columns, checked_tables, input_forms
 from .history import History
 from .loops.auto import AutoLoop
-from .loops.compiled import CompiledLoop
+from .loops.compiled import CompiledLoop, CompileOnce
 from .loops.eager import EagerLoop, Order
 from .loops.second_order import SecondOrderLoop, is_deterministic, is_small
 from .loss_info import SQUARED_ERRORS, Loss
@@ -43,7 +43,7 @@ def fit(
     batch_size: int | None = None,
     shuffle: bool = True,
     validation: float | Sequence[ArrayLike] | None = None,
-    compile: bool | str = "auto",
+    compile: bool | str | CompileOnce = "auto",
     progress: bool | str = "auto",
     *,
     sample_weight: ArrayLike | None = None,
@@ -88,6 +88,9 @@ def fit(
     """
     seconds = np.inf if time_limit in (None, np.inf) else checked("time_limit", time_limit)
     deadline = time.perf_counter() + seconds
+    once = None
+    if isinstance(compile, CompileOnce):
+        once, compile = compile, True
     check_settings(model, optimizer, loss, callback, goal, compile=compile, progress=progress)
     epochs, patience = checked_count("epochs", epochs, least=0), checked_count("patience", patience)
     batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
@@ -117,12 +120,13 @@ def fit(
                 _check_second_order(problem, compile)
             # The user's own SGD or Adam takes the very steps that its settings describe.
             units = StandardUnits(problem) if second_order or optimizer is None else None
-            loop = _choose_loop(problem, units, history, compile, epochs)
+            if min_change is None:
+                # Levenberg-Marquardt has a stop of its own, and a schedule may rise from zero.
+                min_change = 0 if second_order or getattr(optimizer, "schedule", None) else 1e-12
+            problem.measures_movement = min_change > 0
+            loop = _choose_loop(problem, units, history, once or compile, epochs)
         problem.modes.set(False)  # and so it stays, ready to predict, but for the steps themselves
 
-        if min_change is None:
-            # Levenberg-Marquardt has a stop of its own, and a schedule may rise from zero.
-            min_change = 0 if second_order or getattr(optimizer, "schedule", None) else 1e-12
         rules = StopRules(goal, min_change, patience if problem.validation else None, problem.initial_loss)
         shuffler = own_rng if shuffle and problem.batch_size < problem.train.rows else None
         with closing(display_for(progress, history, epochs)) as display:
@@ -313,7 +317,11 @@ def _check_second_order(problem: Problem, compile: bool | str) -> None:
 
 
 def _choose_loop(
-    problem: Problem, units: StandardUnits | None, history: History, compile: bool | str, epochs: int
+    problem: Problem,
+    units: StandardUnits | None,
+    history: History,
+    compile: bool | str | CompileOnce,
+    epochs: int,
 ) -> EagerLoop:
     if units and units.layers:
         with units.in_forward():
@@ -322,9 +330,11 @@ def _choose_loop(
         return SecondOrderLoop(problem, history)
     if compile == "auto":
         return AutoLoop(problem, history, epochs)
-    history.compiled, history.compile_reason = bool(compile), f"compile={compile} was given"
+    history.compiled, history.compile_reason = bool(compile), f"compile={bool(compile)} was given"
     if not compile:
         return EagerLoop(problem)
+    if isinstance(compile, CompileOnce):
+        return compile.loop_for(problem)
     loop = CompiledLoop(problem)
     loop.compile()
     return loop

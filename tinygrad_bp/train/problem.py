@@ -55,6 +55,7 @@ class Problem:
         self.full_batches = (train.rows - self.last_batch) // self.batch_size
         self.steps_per_epoch = self.full_batches + bool(self.last_batch)
         self.measures_train_loss = False  # on all rows after each epoch, as a goal needs
+        self.measures_movement = True  # of the weights in each epoch, as `min_change` needs
         self.has_callback = False
 
         # Class scores for each token of a text may fill the memory, so then a sample of the rows is kept.

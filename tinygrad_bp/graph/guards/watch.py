@@ -7,7 +7,8 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -38,6 +39,19 @@ HARMLESS |= {"abc", "array", "bisect", "contextvars", "heapq", "io", "random", "
 HARMLESS |= {"datetime", "struct", "types", "typing", "warnings", "weakref"}
 
 
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """No garbage collection for a block."""
+    if not gc.isenabled():  # Another thread may be about to switch it back on, so leave it alone.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class Watch:
     """One call of a function that starts from the `roots`, and what it was seen to do, in words."""
 
@@ -52,7 +66,7 @@ class Watch:
         self._skipping: tuple[FrameType, set[str]] | None = None  # until this frame has such an event
 
     def run(self, function: Callable[[], T]) -> T:
-        watches, ours, was_collecting = (*mode.watches, self), self._our_code, gc.isenabled()
+        watches, ours = (*mode.watches, self), self._our_code
         profiler: Any = sys.getprofile()
 
         def hook(frame: FrameType, event: str, argument: Any) -> None:
@@ -60,8 +74,8 @@ class Watch:
                 for watch in watches:
                     watch._see(frame, event, argument)
 
-        with set_mode(watches=watches, jit_disabled=True):
-            gc.disable()  # A collection would run finalisers, which are not the function's doing.
+        # A collection would run finalisers, which are not the function's doing.
+        with set_mode(watches=watches, jit_disabled=True), gc_paused():
             sys.setprofile(hook)
             try:
                 result = function() if self._is_seeing() else _at_a_debuggers_prompt(function)
@@ -70,8 +84,6 @@ class Watch:
                     profiler.enable()
                 else:
                     sys.setprofile(profiler)
-                if was_collecting:
-                    gc.enable()
         for item, name, then in self.guards.positions:
             if position(item) != then:
                 self.effects.append(self.at_line_of(name, DRAWS if is_random(item) else f"advances `{name}`"))

@@ -6,6 +6,8 @@ they pass to each other is held in Values, as the weights are, and between calls
 the numbers.
 """
 
+import copy
+import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -20,6 +22,7 @@ from ...compiler.machine import SECONDS_PER_CALL, EpochMachine, check_llvm
 from ...compiler.stage import Stage, StateSlots
 from ...graph.guards.purity import pure_trace
 from ...graph.guards.state import Guards
+from ...graph.guards.watch import gc_paused
 from ...graph.nodes import Grad, Graph
 from ...graph.trace import trace
 from ..data import Table
@@ -42,8 +45,7 @@ OPS_THAT_PASS_NAN_ON = (
 
 class TracedStage(NamedTuple):
     graph: Graph
-    arguments: dict[Hashable, np.ndarray]  # the columns of its tables, by the names of their slots
-    guards: Guards
+    arguments: list[Hashable]  # the names of the slots for its tables' columns
 
 
 class CompiledLoop(EagerLoop):
@@ -56,17 +58,30 @@ class CompiledLoop(EagerLoop):
         super().__init__(problem)
         self.whole_epochs = whole_epochs
         self.has_one_batch = problem.batch_size == problem.train.rows
-        self.measured: dict[str, Table] = {}  # after each epoch
-        if whole_epochs and problem.measures_train_loss:
-            self.measured["train"] = problem.train
-        if whole_epochs and problem.validation:
-            self.measured["validation"] = problem.validation
         most = MOST_BLOCKS_MEASURED * problem.blocks.size
         # All or none, so that a model that draws random numbers meets the tables in the eager loop's order.
-        self.too_long = self.measured if any(table.rows > most for table in self.measured.values()) else {}
-        self.total_loss, self.total_correct = _variable(0), _variable(0)
+        self.too_long = any(table.rows > most for table in self._measured().values())
         self.seconds_at_once = 0.002  # It doubles, so a run that stops early wastes little.
+        self._make_variables()
         self._trace_steps(nan_safe=False)
+
+    def _make_variables(self) -> None:
+        self.total_loss, self.total_correct = _variable(0), _variable(0)
+        params = self.problem.optimizer.params if self.problem.measures_movement else []
+        self.old_weights = [leaf(array_of(p), False) for p in params]
+
+    @property
+    def _variables(self) -> list[Value]:
+        return [self.total_loss, self.total_correct, *self.old_weights]
+
+    def _measured(self) -> dict[str, Table]:
+        """The tables that are scored after each epoch."""
+        problem, tables = self.problem, {}
+        if self.whole_epochs and problem.measures_train_loss:
+            tables["train"] = problem.train
+        if self.whole_epochs and problem.validation:
+            tables["validation"] = problem.validation
+        return tables
 
     # The stages.
 
@@ -102,7 +117,7 @@ class CompiledLoop(EagerLoop):
     def _trace_steps(self, nan_safe: bool) -> None:
         problem = self.problem
         self.nan_safe = nan_safe
-        self.old_weights = [leaf(array_of(p), False) for p in problem.optimizer.params]
+        self.guards: list[Guards] = []
         self.traced = {
             "step": self._trace_step("train" if self.has_one_batch else "step", problem.batch_size)
         }
@@ -115,12 +130,7 @@ class CompiledLoop(EagerLoop):
         return self._trace(lambda **tables: self._step(tables[table], weight), {table: batch})
 
     def _trace(self, stage: Callable[..., list[Operand]], tables: dict[str, Table]) -> TracedStage:
-        arguments: dict[Hashable, np.ndarray] = {
-            (field, name): column
-            for name, table in tables.items()
-            for field, column in table._asdict().items()
-            if column is not None
-        }
+        arguments = _columns(tables)
 
         def on_columns(*columns: Operand) -> list[Operand]:
             given = dict(zip(arguments, columns))
@@ -130,32 +140,49 @@ class CompiledLoop(EagerLoop):
             return trace(on_columns, list(arguments.values()), self.nan_safe, ["the data"] * len(arguments))
 
         graph, guards = pure_trace(make, self.problem.roots, "the training step")
-        return TracedStage(graph, arguments, guards)
+        self.guards.append(guards)
+        return TracedStage(graph, list(arguments))
 
+    @gc_paused()  # Its many small objects would set off a full collection, which can take half as long again.
     def compile(self) -> None:
         check_llvm()
         problem, slot_of = self.problem, StateSlots().slot_of
-        short_tables = {name: table for name, table in self.measured.items() if name not in self.too_long}
-        self.traced["end"] = self._trace(self._end, short_tables)
-        stages = {}
-        for name, (graph, arguments, _) in self.traced.items():
+        self.traced["end"] = self._trace(self._end, {} if self.too_long else self._measured())
+        self.stages: dict[str, Stage] = {}
+        for name, (graph, arguments) in self.traced.items():
             self._drop_gradients(graph)
             outputs: list[Hashable] = list(EpochReport._fields) if name == "end" else []
-            stages[name] = stage = Stage.of(graph, list(arguments), outputs, slot_of)
+            self.stages[name] = stage = Stage.of(graph, arguments, outputs, slot_of)
             stage.logged = outputs
             if name != "end" and not self.has_one_batch:
-                stage.fed = list(arguments)
-        self.machine = EpochMachine(stages, problem.train.rows, problem.batch_size, problem.last_batch)
-        self.seconds_per_epoch = self.machine.seconds_per_epoch
-        graphs = [stage.graph for stage in stages.values()]
+                stage.fed = arguments
+        graphs = [stage.graph for stage in self.stages.values()]
         self.reads = {state: slot_of(state, x) for graph in graphs for state, x in graph.captured.items()}
         self.writes = {
             state: slot_of(state, x) for graph in graphs for state, x in graph.assigned.items() if x
         }
-        own = {self.total_loss, self.total_correct, *self.old_weights}
-        self.writes = {state: slot for state, slot in self.writes.items() if state not in own}
+        for variable in self._variables:
+            self.writes.pop(variable, None)
         problem.add_state([state for state in self.writes if isinstance(state, Value)])
+        self._start_machine()
+
+    def _start_machine(self) -> None:
+        problem = self.problem
+        self.machine = EpochMachine(self.stages, problem.train.rows, problem.batch_size, problem.last_batch)
+        self.seconds_per_epoch = self.machine.seconds_per_epoch
         self._load_data()
+
+    def twin(self, problem: Problem) -> "CompiledLoop":
+        """The same code, with memory of its own, for a problem that differs only in its numbers."""
+        twin = copy.copy(self)
+        twin.problem, twin.guards = problem, []
+        twin._make_variables()
+        ours, theirs = ([*x.problem.state, x.problem.mean_row_weight, *x._variables] for x in (self, twin))
+        counterpart = dict(zip(ours, theirs, strict=True))
+        twin.reads = {counterpart.get(state, state): slot for state, slot in self.reads.items()}
+        twin.writes = {counterpart[state]: slot for state, slot in self.writes.items()}
+        twin._start_machine()
+        return twin
 
     def _drop_gradients(self, graph: Graph) -> None:
         """Nothing reads a step's gradients afterwards, unless a callback does. Nor may the next step."""
@@ -171,6 +198,7 @@ class CompiledLoop(EagerLoop):
             raise TraceError("The step reads a .grad that is left from before it. Pass compile=False.")
 
     def _recompile(self, nan_safe: bool) -> None:
+        self._make_variables()  # A callback may have changed the weights' dtype.
         self._trace_steps(nan_safe)
         self.compile()
 
@@ -178,7 +206,7 @@ class CompiledLoop(EagerLoop):
 
     def guards_hold(self) -> bool:
         same_dtypes = all(value.dtype == self.machine.slots[slot].dtype for value, slot in self.reads.items())
-        return same_dtypes and all(stage.guards.hold() for stage in self.traced.values())
+        return same_dtypes and all(guards.hold() for guards in self.guards)
 
     def epochs_at_once(self) -> int:
         if self.too_long:
@@ -193,10 +221,11 @@ class CompiledLoop(EagerLoop):
         if report is None:
             return super().run(count, orders)
         self.seconds_at_once = min(2 * self.seconds_at_once, SECONDS_PER_CALL)
-        if "train" in self.too_long:
-            report.loss[-1], report.correct[-1] = self.problem.score(self.too_long["train"])
-        if "validation" in self.too_long:
-            report.val_loss[-1], report.val_correct[-1] = self.problem.score(self.too_long["validation"])
+        unscored = self._measured() if self.too_long else {}
+        if "train" in unscored:
+            report.loss[-1], report.correct[-1] = self.problem.score(unscored["train"])
+        if "validation" in unscored:
+            report.val_loss[-1], report.val_correct[-1] = self.problem.score(unscored["validation"])
         return report
 
     def rest_of_epoch(self, order: Order, steps_done: int, total: Score) -> Score | None:
@@ -230,9 +259,45 @@ class CompiledLoop(EagerLoop):
 
     def _load_data(self) -> None:
         self.machine.feed([column for column in self.problem.train if column is not None])
-        for stage in self.traced.values():
-            for slot, column in stage.arguments.items():
-                self.machine.slots[slot][...] = column
+        tables = {} if self.too_long else self._measured()
+        if self.has_one_batch:
+            tables["train"] = self.problem.train
+        for slot, column in _columns(tables).items():
+            self.machine.slots[slot][...] = column
+
+
+class CompileOnce:
+    """For `fit`'s `compile`, in fits that differ only in their numbers, as the folds of a table do.
+
+    The first is traced and compiled, and the others reuse that, on any thread. Nothing checks that their
+    models and settings are alike, so this is for our own use.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.loops: dict[Hashable, CompiledLoop] = {}  # by the lengths of the tables
+
+    def loop_for(self, problem: Problem) -> CompiledLoop:
+        lengths = problem.train.rows, problem.validation and problem.validation.rows
+        with self.lock:
+            if lengths not in self.loops:
+                loop = CompiledLoop(problem)
+                loop.compile()
+                self.loops[lengths] = loop
+        return self.loops[lengths].twin(problem)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CompileOnce, ()  # A worker process compiles for itself.
+
+
+def _columns(tables: dict[str, Table]) -> dict[Hashable, np.ndarray]:
+    """The tables' columns, by the names of their slots."""
+    return {
+        (field, name): column
+        for name, table in tables.items()
+        for field, column in table._asdict().items()
+        if column is not None
+    }
 
 
 def _drop_needless_nan_checks(graph: Graph, params: set[Value]) -> None:
