@@ -1,10 +1,10 @@
-"""BPRegressor and BPClassifier on raw units, beside scikit-learn's networks on standardised ones."""
+"""BPRegressor and BPClassifier on raw units, beside CatBoost, and scikit-learn's networks on scaled ones."""
 
 import time
 import warnings
 
 import numpy as np
-from harness import Contestant, Row, ours
+from harness import Contestant, Row, Task, compare, ours
 from sklearn import datasets, neural_network
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.exceptions import ConvergenceWarning
@@ -21,9 +21,14 @@ TUNED = {
     "early stopping": {"early_stopping": True},
 }
 QUICK = {"hidden_layer_sizes": 20, "solver": "lm", "n_networks": 1, "max_iter": 40}
+SMALL_TABLES = [(30, 3), (30, 30), (300, 3), (300, 8), (3000, 3), (3000, 30)]  # rows and columns
 
 
 def estimator(kind, **settings):
+    if kind.startswith("CatBoost"):
+        import catboost
+
+        return getattr(catboost, kind)(verbose=False, allow_writing_files=False, **settings)
     if kind.startswith("BP"):
         import tinygrad_bp.sklearn
 
@@ -91,7 +96,53 @@ def quick_network():
         yield row._replace(job=f"{job}, one quick network", ours=figure)
 
 
+def noisy_table(rows, columns):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, columns))
+    y = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] + X @ rng.normal(size=columns) / columns**0.5
+    return X, y + rng.normal(0, 0.3, rows)
+
+
+def fitting(kind, rows, columns):
+    (X, y), model = noisy_table(rows, columns), estimator(kind, random_state=0)
+    return Task(lambda: model.fit(X, y if "Regressor" in kind else y > 0))
+
+
+def predicting(kind, rows, as_frame, calls):
+    import pandas
+
+    X, y = noisy_table(100_000, 8)
+    X = pandas.DataFrame(X, columns=list("abcdefgh")) if as_frame else X
+    model, new = estimator(kind, random_state=0).fit(X[:1000], y[:1000]), X[:rows]
+    return Task(lambda: [model.predict(new) for _ in range(calls)], steps=calls)
+
+
+def beside_catboost(job, function, kind, *arguments, **how):
+    peer = Contestant("CatBoost", function, f"CatBoost{kind}", *arguments)
+    return compare(job, ours(function, f"BP{kind}", *arguments), peer, **how)
+
+
+def small_tables():
+    for kind in ("Regressor", "Classifier"):
+        for size in SMALL_TABLES:
+            job = "{}, {:,} rows by {}".format(kind.lower(), *size)
+            yield beside_catboost(f"{job}, first fit", fitting, kind, *size, target=1, cold=True)
+            yield beside_catboost(f"{job}, a later fit", fitting, kind, *size, target=1, turns=1)
+
+
+def predictions():
+    for job, arguments, how in [
+        ("one row, repeatedly", (1, False, 100), {"target": 1}),
+        ("one row of a DataFrame, repeatedly", (1, True, 100), {"target": 1}),
+        ("100,000 rows", (100_000, False, 1), {"target": 1 / 7}),
+        ("100,000 rows, first call", (100_000, False, 1), {"cold": True}),
+    ]:
+        yield beside_catboost(f"predict {job}", predicting, "Regressor", *arguments, **how)
+
+
 def rows():
+    yield from small_tables()
+    yield from predictions()
     yield from quick_network()
     yield from classes()
     yield from long_table()

@@ -124,6 +124,16 @@ def test_workers_and_blas_threads_do_not_change_the_result(backend):
     np.testing.assert_equal(alone, together)
 
 
+@pytest.mark.parametrize("kind", [BPRegressor, BPClassifier])
+def test_the_blend_is_the_same_on_any_number_of_cores(kind, monkeypatch):
+    y, fits = SURFACE + U[:, 0] > 0, []
+    for n_jobs, cores in [(1, 1), (None, 1), (None, 2), (None, 16), (2, 2)]:
+        monkeypatch.setattr("tinygrad_bp.sklearn.stacking.usable_cores", lambda cores=cores: cores)
+        fits.append(kind(max_iter=25, n_jobs=n_jobs, random_state=0).fit(U, y).model_.state_dict())
+        np.testing.assert_equal(fits[-1], fits[0])
+    assert gc.isenabled()
+
+
 def test_a_grid_search_on_a_local_dask_cluster_matches_one_process():
     distributed = pytest.importorskip("distributed")
     pipeline = make_pipeline(PolynomialFeatures(1), BPRegressor(**QUICK, max_iter=10, n_jobs=-1))

@@ -9,11 +9,15 @@ import pytest
 pytest.importorskip("sklearn")
 
 from sklearn import datasets
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 from sklearn.neural_network import MLPRegressor
 from sklearn.preprocessing import StandardScaler
 
+from tinygrad_bp import nn
 from tinygrad_bp.sklearn import BPClassifier, BPRegressor
+from tinygrad_bp.sklearn.kinds import Job, default_kinds
+from tinygrad_bp.train.data import Table
 
 QUICK = {"hidden_layer_sizes": 4, "max_iter": 10, "random_state": 0}
 
@@ -61,6 +65,15 @@ def test_raw_classic_tables_are_classified_well(load):
 def test_a_truth_table_is_learned_though_its_rows_cannot_be_told_from_each_other(sizes, y):
     X = [[0, 0], [0, 1], [1, 0], [1, 1]]
     assert BPClassifier(sizes, random_state=0).fit(X, y).predict(X).tolist() == y
+
+
+def test_the_linear_kind_for_classes_is_logistic_regression():
+    X, y = datasets.make_classification(300, 5, n_informative=3, n_classes=3, random_state=0)
+    table = Table(StandardScaler().fit_transform(X), y, np.tile([0.5, 1.5], 150))
+    linear = default_kinds(Job(table, 3, nn.cross_entropy, 5, None))[0]
+    logits = linear.train(table, np.arange(60), np.random.default_rng(0)).predicted
+    peer = LogisticRegression().fit(*table.take(slice(60, None)))
+    np.testing.assert_allclose(nn.Softmax()(logits).data, peer.predict_proba(table.x[:60]), atol=0.03)
 
 
 def test_a_threshold_is_found_despite_skew_and_a_wild_cell_and_a_useless_kind_is_left_out():

@@ -207,7 +207,8 @@ class BPRegressor(RegressorMixin, _Estimator):
         solver: "lm" (Bayesian Levenberg-Marquardt), "adam", or "auto" for "lm" where that is affordable.
         n_networks: How many networks of each kind to average. By default 5, falling to 1 above 30,000 rows.
         max_iter: The most epochs for each network.
-        n_jobs: How many networks joblib trains at once. The result does not depend on it.
+        n_jobs: How many networks joblib trains at once; by default, threads use all cores. The result does
+            not depend on it.
         random_state: A seed, for the same result each time.
 
     Attributes:
@@ -283,7 +284,7 @@ class BPClassifier(ClassifierMixin, _Estimator):
     >>> BPClassifier(random_state=0).fit([[1.1], [1.2], [1.8], [1.9]], list("aabb")).predict([[1.0]]).tolist()
     ['a']
 
-    It has `BPRegressor`'s options and attributes, but always trains by Adam. `class_weight` is a dict from
+    It has `BPRegressor`'s options and attributes, but no `solver`. `class_weight` is a dict from
     class to weight, or "balanced". `model_` gives the probability of each of `classes_`.
     """
 

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
+from scipy.optimize import minimize
 
 from .. import nn, optim
+from ..autograd.base.mode import set_mode
 from ..autograd.base.types import Operand
 from ..compiler.machine import can_compile
 from ..optim.optimizer import Optimizer
@@ -18,11 +20,15 @@ from ..optim.schedules import Schedule
 from ..train.data import Table
 from ..train.fit import fit
 from ..train.history import History
+from ..train.loops.compiled import CompileOnce
 from ..train.loops.second_order import step_cost
 from .modules import Clip, Dense, Ramps, SoftClip
 
+FOLDS = 5
+MOST_HELD_OUT = 4000  # rows in a fold
 LM_BUDGET = 1e8  # multiplications in a Levenberg-Marquardt step, for a network that nobody asked for
 LM_LIMIT = 5e8  # and for any
+LBFGS_BUDGET = 5e5  # multiplications in a forward pass
 ADAM_BUDGET = 1.2e10  # multiplications in the forward passes of all the networks of one kind
 FEWEST_STEPS = 1000  # that the budget must leave each network
 STEPS_WORTH_COMPILING = 500
@@ -38,6 +44,15 @@ class Job:
     loss: Callable[..., Operand]
     networks: int
     max_iter: int | None
+
+    @property
+    def folds(self) -> int:
+        return min(max(FOLDS, math.ceil(self.table.rows / MOST_HELD_OUT)), self.table.rows)
+
+    @property
+    def weight_decay(self) -> float:
+        """It stands for a prior belief, which counts for less beside more rows."""
+        return 1 / (self.table.rows + 30)
 
     def fit(
         self, network: nn.Module, table: Table, optimizer: Optimizer, epochs: int, **options: Any
@@ -67,19 +82,67 @@ class ModelKind:
         raise NotImplementedError
 
 
+@dataclass
 class LevenbergKind(ModelKind):
     """The evidence rule sets the penalty. Once the held-out rows are predicted, it learns from them too."""
+
+    stops_early: bool = False  # once further steps promise no lower error on new rows
 
     def train(self, table: Table, held_out: np.ndarray, rng: Generator) -> FoldResult:
         network, steps = self.build(rng=rng), self.job.max_iter or 40
         optimizer = optim.LevenbergMarquardt(network.parameters(), bayesian=True)
-        options = {"min_change": 1e-4, "rng": rng}
-        history = self.job.fit(
-            network, table.take(_training_rows(table, held_out)), optimizer, steps, **options
-        )
+        training = table.take(_training_rows(table, held_out))
+        options: dict[str, Any] = {"min_change": 1e-4, "rng": rng}
+        callback = _when_gcv_stalls(training.y.size) if self.stops_early else None
+        history = self.job.fit(network, training, optimizer, steps, callback=callback, **options)
         predicted = network(table.x[held_out]).data
+        if history.stop_reason == "callback":
+            steps = history.epochs
         self.job.fit(network, table, optimizer, math.ceil(steps / 4), **options)
         return FoldResult(network, history, predicted)
+
+
+def _when_gcv_stalls(residuals: int) -> Callable[[History], bool]:
+    """A callback that stops once six steps have not lowered the generalised cross-validation error by 3%."""
+    errors: list[float] = []
+
+    def has_stalled(history: History) -> bool:
+        errors.append(history.loss[-1] / max(residuals - (history.effective_parameters or 0), 1) ** 2)
+        return len(errors) >= 10 and min(errors[-6:]) > 0.97 * min(errors[:-6])
+
+    return has_stalled
+
+
+class LogisticKind(ModelKind):
+    """By L-BFGS, which on a short table is done before Adam's step could be compiled."""
+
+    def train(self, table: Table, held_out: np.ndarray, rng: Generator) -> FoldResult:
+        network, rows = self.build(rng=rng), table.take(_training_rows(table, held_out))
+        params, history = network.parameters(), History(optimizer="L-BFGS")
+        ends = np.cumsum([p.size for p in params])[:-1]
+
+        @set_mode(grad_enabled=True)
+        def objective(numbers: np.ndarray) -> tuple[float, np.ndarray]:
+            for p, part in zip(params, np.split(numbers, ends)):
+                p.data, p.grad = part.reshape(p.shape), None
+            loss = self.job.loss(network(rows.x), rows.y, sample_weight=rows.weights)
+            loss.backward()
+            history.final_loss, decay = loss.item(), self.job.weight_decay
+            gradient = np.concatenate([p.grad.ravel() for p in params]) + decay * numbers
+            return history.final_loss + decay / 2 * numbers @ numbers, gradient
+
+        best = minimize(
+            objective,
+            np.zeros(sum(p.size for p in params)),
+            method="L-BFGS-B",
+            jac=True,
+            callback=lambda _: history.loss.append(history.final_loss),
+            options={"maxiter": self.job.max_iter or 30, "ftol": 1e-4},
+        )
+        objective(best.x)  # The last trial may have been rejected.
+        network.zero_grad()
+        history.stop_reason = "settled" if best.success else "epochs"
+        return FoldResult(network, history, network(table.x[held_out]).data)
 
 
 @dataclass
@@ -87,11 +150,10 @@ class AdamKind(ModelKind):
     """In float32, at a rate that rises and then falls to 0. The best epoch on the held-out rows is kept."""
 
     refits: bool = False  # whether it then learns from those rows too
+    once: CompileOnce = field(default_factory=CompileOnce)
 
     def optimizer(self, network: nn.Module) -> optim.Adam:
-        # The decay stands for a prior belief, which counts for less beside more rows.
-        decay = 1 / (self.job.table.rows + 30)
-        return optim.Adam(network.parameters(), 0.02, (0.9, 0.95), weight_decay=decay)
+        return optim.Adam(network.parameters(), 0.02, (0.9, 0.95), weight_decay=self.job.weight_decay)
 
     def train(self, table: Table, held_out: np.ndarray, rng: Generator) -> FoldResult:
         job, network = self.job, self.build(rng=rng)
@@ -101,24 +163,27 @@ class AdamKind(ModelKind):
         epochs = job.max_iter or int(np.clip(max(affordable, FEWEST_STEPS / steps_per_epoch), 2, 100))
         compile = can_compile() and job.networks * epochs * steps_per_epoch >= STEPS_WORTH_COMPILING
 
-        def padded(rows: np.ndarray) -> Table:
+        def padded(rows: np.ndarray, length: int) -> Table:
             """With a few rows twice over, so that all batches and all folds use the same compiled code."""
-            batches = math.ceil(len(rows) / batch_size)
+            batches = math.ceil(max(len(rows), length) / batch_size)
             return table.take(np.resize(rng.permutation(rows), batches * batch_size))
 
         def run(rows: Table, epochs: int, lr_factor: float, **options: Any) -> History:
             optimizer = self.optimizer(network.astype(np.float32))
             optimizer.lr = _rise_and_fall(lr_factor * optimizer.lr, epochs * rows.rows // batch_size)
-            options |= {"batch_size": batch_size, "compile": compile, "patience": epochs, "rng": rng}
+            options |= {"batch_size": batch_size, "patience": epochs, "rng": rng}
             history = job.fit(network, rows, optimizer, epochs, **options)
             network.astype(np.float64)
             return history
 
-        history = run(padded(_training_rows(table, held_out)), epochs, 1, validation=tuple(padded(held_out)))
+        fold = table.rows / job.folds
+        training = padded(_training_rows(table, held_out), table.rows - math.floor(fold))
+        validation = padded(held_out, math.ceil(fold))
+        history = run(training, epochs, 1, validation=tuple(validation), compile=compile and self.once)
         predicted = network(table.x[held_out]).data
         if self.refits:  # On a tiny table the best epoch is luck, so it gets enough steps to start afresh.
             more = max((history.best_epoch or 1) // 4, min(epochs, math.ceil(100 / steps_per_epoch)))
-            run(padded(np.arange(table.rows)), more, max(0.1, 1 / steps_per_epoch))
+            run(padded(np.arange(table.rows), 0), more, max(0.1, 1 / steps_per_epoch), compile=compile)
         return FoldResult(network, history, predicted)
 
 
@@ -145,6 +210,8 @@ def default_kinds(job: Job) -> list[ModelKind]:
     preprocessing: list[nn.Module] = [Clip(low - 2 * (high - low), high + 2 * (high - low))]
     kinds = [replace(mlp_kind(job, (), None, "auto"), name="linear", preprocessing=preprocessing)]
     if job.loss is nn.cross_entropy:
+        if job.table.x.size * job.outputs <= LBFGS_BUDGET:
+            kinds = [LogisticKind("linear", job, kinds[0].build, preprocessing)]
         kinds.append(AdamKind("relu", job, mlp_kind(job, (UNITS,), "relu", "adam").build, preprocessing))
     return [*kinds, *_tanh_kinds(job), _ramps_kind(job)]
 
@@ -173,7 +240,10 @@ def _tanh_kinds(job: Job) -> list[ModelKind]:
     sizes = {"small": small, "large": large} if large >= 2 * small else {"small": large}
     if not large:
         return []
-    return [replace(mlp_kind(job, (n,), "tanh", "lm"), name=f"{name} tanh") for name, n in sizes.items()]
+    return [
+        LevenbergKind(f"{name} tanh", job, mlp_kind(job, (n,), "tanh", "lm").build, stops_early=True)
+        for name, n in sizes.items()
+    ]
 
 
 def _ramps_kind(job: Job) -> ModelKind:

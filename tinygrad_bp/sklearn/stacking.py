@@ -1,11 +1,14 @@
 """Stacking: train each kind of model on folds, and blend the kinds by their out-of-fold predictions."""
 
-import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+from joblib import effective_n_jobs
 from scipy.optimize import minimize, nnls
 from sklearn.utils.parallel import Parallel, delayed
 from threadpoolctl import ThreadpoolController
@@ -13,13 +16,13 @@ from threadpoolctl import ThreadpoolController
 from .. import nn
 from ..autograd import Value, no_grad
 from ..autograd.base.mode import set_mode
+from ..compiler.cores import usable_cores
+from ..compiler.machine import can_compile
 from ..train.data import Table
 from ..train.history import History
-from .kinds import FoldResult, Job, ModelKind
+from .kinds import FOLDS, FoldResult, Job, ModelKind
 from .modules import Blend
 
-FOLDS = 5
-MOST_HELD_OUT = 4000  # rows in a fold
 TRUTH_TABLE = 64  # rows
 LEAST_WEIGHT = 0.01
 LEAST_GAIN = 0.1  # in the log likelihood of all held-out rows together
@@ -52,11 +55,16 @@ def fit_stack(job: Job, kinds: list[ModelKind], seed: int, n_jobs: int | None) -
     folds = _folds(job, seed)
     with no_grad():
         tables = [job.table._replace(x=_preprocessed(kind.preprocessing, job.table.x)) for kind in kinds]
-    results = Parallel(n_jobs)(
-        delayed(_train)(kind, table, fold, [seed, i])
+    tasks = [
+        partial(_train, kind, table, fold, [seed, i])
         for kind, table in zip(kinds, tables)
         for i, fold in enumerate(folds)
-    )
+    ]
+    is_our_choice = n_jobs is None and effective_n_jobs(None) == 1
+    if is_our_choice and can_compile():  # Eager training holds the GIL, so threads would only slow it.
+        results = _on_all_cores(tasks)
+    else:
+        results = Parallel(n_jobs)(delayed(task)() for task in tasks)
     by_kind = [results[i : i + len(folds)] for i in range(0, len(results), len(folds))]
     weights, offset, held_out = _blend_weights(job, kinds, folds, by_kind)
     if len(kinds) > 1 and weights.max() <= LEAST_WEIGHT and job.table.rows <= TRUTH_TABLE:
@@ -110,14 +118,40 @@ def _train(kind: ModelKind, table: Table, held_out: np.ndarray, seed: list[int])
         return kind.train(table, held_out, np.random.default_rng(seed))
 
 
+def _on_all_cores(tasks: Sequence[Callable[[], FoldResult]]) -> list[FoldResult]:
+    """Run the tasks on threads: one from the front, and the others from the back.
+
+    The first kinds spend their time in Python, and the last in LLVM and in compiled code, which free the GIL.
+    """
+    waiting, results = deque(enumerate(tasks)), {}
+
+    def work(take: Callable[[], tuple[int, Callable[[], FoldResult]]]) -> None:
+        try:
+            while True:
+                try:
+                    i, task = take()
+                except IndexError:
+                    return
+                results[i] = task()
+        finally:
+            waiting.clear()  # After an error or Ctrl-C, the others start nothing new.
+
+    with ThreadPoolExecutor(len(tasks)) as pool:
+        takes = [waiting.popleft, *[waiting.pop] * len(tasks)][: min(usable_cores(), len(tasks)) - 1]
+        helpers = [pool.submit(work, take) for take in takes]
+        work(waiting.pop)  # Ctrl-C stops only this thread's task, so it has the longest.
+    for helper in helpers:
+        helper.result()  # raises its error
+    return [results[i] for i in range(len(tasks))]
+
+
 def _folds(job: Job, seed: int) -> list[np.ndarray]:
     """The rows that each network holds out. Every fold has the classes in proportion."""
     table = job.table
     order = np.random.default_rng(seed).permutation(table.rows)
     if job.loss is nn.cross_entropy:
         order = order[np.argsort(table.y[order], kind="stable")]
-    count = min(max(FOLDS, math.ceil(table.rows / MOST_HELD_OUT)), table.rows)
-    return [order[i % count :: count] for i in range(job.networks)]
+    return [order[i % job.folds :: job.folds] for i in range(job.networks)]
 
 
 def _held_out_losses(histories: list[History]) -> tuple[float, float]:
