@@ -13,7 +13,7 @@ from ..autograd.base.convert import FLOAT64, as_floats
 from ..autograd.base.mode import mode, runtime_check, set_mode
 from ..autograd.base.pytorch_hints import explains
 from ..autograd.base.types import Operand
-from ..autograd.internals.storage import array_of, assign, clear_grads, with_gradients
+from ..autograd.internals.storage import array_of, assign, clear_grads, restart_records, with_gradients
 from ..autograd.value import leaf
 from ..compiler.hot import Job, count_call
 from ..graph.guards.objects import is_ours
@@ -50,6 +50,7 @@ class Optimizer:
                 f"{type(self).__name__} got no parameters. Keep the model's Values in attributes."
             )
         self.params = list(dict.fromkeys(params))
+        restart_records(self.params)  # `diagnose` asks what has become of them since.
         # A parameter maps to a tuple of Values. A name maps to an immutable item, such as the damping.
         self.state: dict[Value | str, Any] = {}
 

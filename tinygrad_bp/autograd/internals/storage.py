@@ -7,6 +7,7 @@ Under a trace, a Value from outside is neither read nor changed: the trace keeps
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..base.locks import ForkSafeLock
 from ..base.mode import mode
 from ..base.types import ArrayLike, DType, Operand, Shape, TracerBase
 from ..numpy_api.methods import ArrayMethods
+from .grad_record import GradRecord
 
 _adding = ForkSafeLock()  # Threads may send gradients to one parameter.
 
@@ -40,9 +42,10 @@ class Aliased:
 class Storage(ArrayMethods):
     """The base of Value that holds `.data` and `.grad`."""
 
-    __slots__ = ("_data", "_grad")
+    __slots__ = ("_data", "_grad", "_record")
     _data: Operand | Aliased
     _grad: Operand | Aliased | None
+    _record: GradRecord | None  # Unset at first, which costs a new Value nothing. None while it trains well.
 
     @property
     def shape(self) -> Shape:
@@ -76,6 +79,9 @@ class Storage(ArrayMethods):
 
     @grad.setter
     def grad(self, grad: ArrayLike | None) -> None:
+        if grad is None:
+            clear_grads([self])
+            return
         new = array_of(grad)
         if type(new) in (list, tuple):
             new = as_numbers(new, "A .grad")
@@ -141,7 +147,7 @@ def assign_grad(value: Storage, grad: Operand | None) -> None:
     _storage_of(value)._grad = grad
 
 
-def _storages_of(values: Iterable[Storage]) -> Iterable[Storage]:
+def _storages_of(values: Iterable[Storage]) -> Iterable[Any]:
     return values if mode.trace is None else map(mode.trace.storage_of, values)
 
 
@@ -150,12 +156,63 @@ def accumulate(grads: dict[Any, Operand]) -> None:
     mode.backward_passes += 1
     with _adding.current:
         for storage, g in zip(_storages_of(grads), grads.values()):
-            storage._grad = g if storage._grad is None else snapshot_of(storage._grad) + g
+            if storage._grad is None:
+                storage._grad = g
+                continue
+            old = snapshot_of(storage._grad)
+            storage._grad = old + g
+            if mode.trace is None and (not storage.inputs or storage is next(iter(grads))):  # or the root
+                is_empty = not (np.count_nonzero(old) if type(old) is ndarray else old)
+                if not is_empty:
+                    _record_added(storage)
+                elif getattr(storage, "_record", True):
+                    _record_cleared(storage)
 
 
 def clear_grads(values: Iterable[Storage]) -> None:
+    is_eager = mode.trace is None
     for storage in _storages_of(values):
+        if is_eager and getattr(storage, "_record", True) and storage._grad is not None:
+            _record_cleared(storage)
         storage._grad = None
+
+
+def _entry(value: Storage) -> GradRecord:
+    """The Value's record, begun if need be, and up to date."""
+    data, record = snapshot_of(value._data), getattr(value, "_record", None)
+    if record is None:
+        record = GradRecord(data, was_updated=hasattr(value, "_record"))
+        value._record = record
+    record.note_data(data)
+    return record
+
+
+def _record_added(value: Storage) -> None:
+    _entry(value).added += 1
+
+
+def _record_cleared(value: Storage) -> None:
+    record = _entry(value)
+    record.discarded, record.added = record.discarded + 1, 0
+    if record.was_updated:
+        value._record = None
+
+
+def record_of(value: Storage) -> GradRecord:
+    """A copy of the Value's record, as it stands now. Compiled code and `assign_grad` make no entries."""
+    data = snapshot_of(value._data)
+    record = getattr(value, "_record", GradRecord(data)) or GradRecord(data, was_updated=True)
+    is_compiled = type(value._grad) is Aliased and not value._grad.with_user
+    record = GradRecord(data, was_updated=True) if is_compiled else replace(record)
+    record.note_data(data)
+    return record
+
+
+def restart_records(values: Iterable[Storage]) -> None:
+    """Take up again the records that were dropped because their Values trained well."""
+    for value in values:
+        if getattr(value, "_record", True) is None:
+            del value._record
 
 
 def with_gradients(values: list[Any]) -> list[tuple[Any, Operand, Operand]]:
