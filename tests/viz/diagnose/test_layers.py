@@ -25,8 +25,8 @@ def kinds(model, x=X, y=Y):
 
 
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.Sigmoid])
-def test_unscaled_inputs_saturate_the_first_layer(activation):
-    (finding,) = bp.diagnose(nn.mse_loss(stack(activation, 2)(X * 1000), Y))
+def test_large_weights_saturate_a_layer(activation):
+    (finding,) = bp.diagnose(nn.mse_loss(stack(activation, 1, gain=100)(X), Y))
     assert finding.kind == "saturated"
     assert f"1: {activation.__name__}" in finding.summary
 
@@ -38,7 +38,8 @@ def test_a_scalar_network_is_judged_layer_by_layer():
 
 def test_an_output_that_is_sure_and_wrong_is_saturated():
     model = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
-    assert kinds(model, X * 1000, (X[:, 0] > 0) != (X[:, 1] > 0)) == ["saturated"]
+    model[0].weight.data *= 1000
+    assert kinds(model, X, (X[:, 0] > 0) != (X[:, 1] > 0)) == ["saturated"]
 
 
 def test_dead_relus_are_counted():
@@ -76,10 +77,10 @@ def test_parameters_without_a_gradient_are_listed_with_the_reason():
             return self.head(self.body(x).detach())
 
     model = Forgetful()
-    detached, unused = bp.diagnose(model(X).sum(), model)
-    assert (detached.name, unused.name) == ("body.weight", "spare")
-    assert "detach()" in detached.cause
-    assert "unused" in unused.cause
+    (finding,) = bp.diagnose(model(X).sum(), model)
+    assert finding.summary == "body.weight and spare get no gradient"
+    assert "detach()" in finding.cause
+    assert "unused" in finding.cause
 
 
 @pytest.mark.parametrize("activation", ["tanh", "sigmoid", "relu"])

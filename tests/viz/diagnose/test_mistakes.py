@@ -205,10 +205,10 @@ def test_inputs_far_from_unit_scale_are_found(loss):
     assert "scale" in kinds(loss())
 
 
-def test_saturation_by_raw_inputs_is_one_finding_that_names_them():
-    (finding,) = bp.diagnose(nn.mse_loss(mlp(1)(1000 * X), Y))
-    assert finding.kind == "saturated"
-    assert "far from unit scale" in finding.cause
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_raw_inputs_are_reported_without_their_symptoms(activation):
+    model = mlp(1, activation)
+    assert kinds(nn.mse_loss(model(1000 * X), Y), model, optim.SGD(model.parameters())) == ["scale"]
 
 
 @spelled(
@@ -285,7 +285,7 @@ def test_an_empty_report_says_what_was_checked_and_what_was_not():
     checked, skipped = str(bp.diagnose(loss)).split("Not checked:")
     assert checked.startswith("No problems found.")
     assert "logits" in checked
-    assert all(hint in skipped for hint in ("optimizer=", "model=", "backward()"))
+    assert all(hint in skipped for hint in ("optimizer=", "model="))
     loss.backward()
     assert not bp.diagnose(loss, model, optim.Adam(model.parameters())).skipped
 

@@ -7,17 +7,20 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ...autograd import Value, array_ops, ops
 from ...autograd.base.types import Operand
 from ...autograd.internals.traversal import parents
+from ...nn import Dropout
 from ...nn.logits import Classification, classifications, unmoved
 from .graph_info import GraphInfo
-from .nodes import is_loss, is_trainable_leaf, op_of
+from .nodes import is_computed, is_loss, is_trainable_leaf, op_of
 
 CHECKED_ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu)
+SUMS = (ops.add, ops.subtract, ops.negative, ops.identity, ops.astype, array_ops.sum, array_ops.mean)
 
 
 @dataclass(eq=False)
@@ -56,6 +59,11 @@ class WeightLayer:
                 if n == units and not np.moveaxis(nonzero, result_axis, 0)[1:].any():
                     return axis, result_axis
         return None
+
+
+class Prediction(NamedTuple):
+    node: Value
+    targets: np.ndarray
 
 
 class NetworkInfo(GraphInfo):
@@ -143,7 +151,7 @@ class NetworkInfo(GraphInfo):
         return classifications(self.nodes, self.gradients)
 
     @cached_property
-    def _after_the_network(self) -> list[Value]:
+    def after_the_network(self) -> list[Value]:
         """The steps since the last product, newest first."""
         start = self.products[-1].serial if self.products else -1
         return [node for node in reversed(self.nodes) if node.inputs and node.serial > start]
@@ -151,7 +159,17 @@ class NetworkInfo(GraphInfo):
     @cached_property
     def comparison(self) -> Value | None:
         """The loss, or the difference between predictions and targets, if there is one for several rows."""
-        return next(filter(_compares_rows, self._after_the_network), None)
+        return next(filter(_compares_rows, self.after_the_network), None)
+
+    @cached_property
+    def prediction(self) -> Prediction | None:
+        """What the loss compares with its targets. Those of logits come as (samples, classes)."""
+        if self.classifications:
+            return Prediction(self.classifications[0].node, self.classifications[0].targets)
+        if (node := self.comparison) is None:
+            return None
+        argnum = node.needs_input_grad.index(True)
+        return Prediction(node.inputs[argnum], node.saved[2 - argnum]) if argnum < 2 else None
 
     @cached_property
     def _relative_loss(self) -> float:
@@ -167,7 +185,7 @@ class NetworkInfo(GraphInfo):
         if (node := self.comparison) is not None:
             return _relative_to_shuffled(partial(_score, node), node.saved[1])
         signs = (ops.subtract, ops.log, ops.softplus)
-        looks_like_loss = any(is_loss(node) or node.op in signs for node in self._after_the_network)
+        looks_like_loss = any(is_loss(node) or node.op in signs for node in self.after_the_network)
         is_near_zero = self.root.size == 1 and 0 <= self.value(self.root).item() < 0.05
         return 0 if looks_like_loss and is_near_zero else 1
 
@@ -213,6 +231,21 @@ class NetworkInfo(GraphInfo):
                 depth += 1
             depths[node] = depth
         return list(layers.values())
+
+
+def is_linear(node: Value) -> bool:
+    """Whether a node is linear in what the layers before it computed."""
+    if any(x.detached_by for x in parents(node)):
+        return False
+    computed = list(map(is_computed, node.inputs))
+    if not any(computed) or node.op in SUMS or op_of(node).kind == "move":
+        return True
+    if sum(computed) > 1:
+        return False
+    if node.op is ops.multiply:  # A mask may come from a comparison, as in h * (h > 0).
+        is_mask = node.size > 1 and np.shape(node.saved[2 - computed.index(True)]) == node.shape
+        return not is_mask or isinstance(node.scope and node.scope[0], Dropout)
+    return op_of(node).kind == "product" or (node.op is ops.divide and computed[0])
 
 
 def _compares_rows(node: Value) -> bool:

@@ -10,20 +10,21 @@ To add a check, write a function that yields a `Finding` for each problem, and a
         if net.value(net.root) < 0:
             yield Finding.at(net, net.root, "negative", "The loss is negative", "Its cause.", "Its remedy.")
 
-    Check("a negative loss", computation.negative_loss),  # in CHECKS
+    Check("a negative loss", objective.negative_loss),  # in CHECKS
 
 `net` is what a check may read: the graph's nodes, values and gradients (`common/graph_info.py`), its layers
 and its loss (`common/network_info.py`), the `model` and the `optimizer`. Those gradients come from a separate
 backward pass, not from `.grad`. Put the function in the module for its subject:
 
+- `objective`: a loss with the wrong sign, or targets out of reach
+- `architecture`: layers that are put together wrongly
 - `computation`: code that runs, but does not compute what was meant
 - `initialization`: bad starting weights, and data in raw units
 - `layers`: saturated and dead units, and vanishing and exploding gradients
-- `training_step`: stale or missing gradients, and the learning rate
+- `training_step`: missing steps, stale gradients, and the learning rate
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ import numpy as np
 from ...autograd import Value
 from ...nn import Module
 from ...optim.optimizer import Optimizer
-from . import computation, initialization, layers, training_step
+from . import architecture, computation, initialization, layers, objective, training_step
 from .findings import Diagnosis, Finding, Report, SkipCheck
 from .non_finite import non_finite_findings
 
@@ -39,21 +40,71 @@ from .non_finite import non_finite_findings
 class Check(NamedTuple):
     looks_for: str  # as the report lists it
     find: Callable[[Diagnosis], Iterable[Finding]]
+    follows_from: tuple[str, ...] = ()  # It is left out after a finding of one of these kinds.
     needs_finite_numbers: bool = True  # if so, it is left out once a NaN or an infinity is found
 
 
-# These run in order, after the search for NaN and infinity.
+# Kinds of finding that spoil the gradients, and with them every symptom of training.
+WRONG_GRADIENTS = (
+    "sign",
+    "no minimum",
+    "output activation",
+    "step function",
+    "symmetric",
+    "scale",
+    "old graph",
+)
+CANNOT_LEARN = ("saturated", "dead", "vanishing", "exploding")
+
+# These run in order, causes before symptoms, after the search for NaN and infinity.
 CHECKS = [
+    Check("a loss with the wrong sign", objective.wrong_sign),
+    Check("a loss with no minimum", objective.no_minimum),
     Check("probabilities given to a loss that wants logits", computation.probabilities_as_logits),
     Check("a column broadcast against a vector", computation.column_meets_vector),
     Check("a softmax or normalisation along the rows", computation.wrong_axis),
+    Check(
+        "an output that cannot reach its targets", objective.output_out_of_reach, ("probabilities", "axis")
+    ),
+    Check("a step function in the gradient's way", computation.step_function),
     Check("a prediction made in training mode", computation.prediction_in_training_mode),
-    Check("hidden units that are equal or at zero", initialization.equal_units),
-    Check("saturated or dead layers, and vanishing or exploding gradients", layers.layers_that_cannot_learn),
+    Check("training in evaluation mode", computation.training_in_evaluation_mode),
+    Check("dropout of nearly everything", computation.heavy_dropout),
+    Check("weights made inside forward", architecture.weights_made_in_forward),
+    Check("layers with no nonlinearity between them", architecture.no_nonlinearity),
+    Check("a reshape in place of a transpose", architecture.reshape_for_transpose),
+    Check("a sequence layer that runs along the batch", architecture.sequence_along_batch, ("reshape",)),
+    Check("a sequence model that sees its targets", architecture.sees_its_targets, ("reshape",)),
+    Check("an optimiser of other parameters", training_step.wrong_optimizer, ("new weights",)),
+    Check("parameters that the optimiser lacks", training_step.parameters_left_out, ("new weights",)),
+    Check("a graph that spans several steps", training_step.graph_spans_steps),
+    Check("one loss back-propagated again", training_step.repeated_backward),
+    Check(
+        "gradients left over from earlier steps",
+        training_step.leftover_gradients,
+        ("leftover",),
+        needs_finite_numbers=False,
+    ),
+    Check("hidden units that are equal or at zero", initialization.equal_units, ("step function",)),
     Check("inputs far from unit scale", initialization.unscaled_inputs),
-    Check("a loss far above chance", initialization.loss_above_chance),
-    Check("gradients left over from earlier passes", training_step.leftover_gradients),
-    Check("a learning rate too high or too low", training_step.bad_learning_rate),
+    Check("targets far from unit scale", initialization.unscaled_targets, ("output activation",)),
+    Check(
+        "saturated or dead layers, and vanishing or exploding gradients",
+        layers.layers_that_cannot_learn,
+        (*WRONG_GRADIENTS, "leftover"),
+    ),
+    Check(
+        "a loss far above chance",
+        initialization.loss_above_chance,
+        (*WRONG_GRADIENTS, *CANNOT_LEARN, "leftover", "broadcast", "axis"),
+    ),
+    Check("a learning rate too high", training_step.rate_too_high, WRONG_GRADIENTS),
+    Check("a learning rate too low", training_step.rate_too_low, (*WRONG_GRADIENTS, *CANNOT_LEARN)),
+    Check(
+        "backward passes with no step",
+        training_step.no_step,
+        (*WRONG_GRADIENTS, *CANNOT_LEARN, "axis", "low rate", "leftover"),
+    ),
     Check("parameters that get no gradient", training_step.unused_parameters, needs_finite_numbers=False),
 ]
 
@@ -70,8 +121,8 @@ def diagnose(y: Value, model: Module | None = None, optimizer: Optimizer | None 
     It reports where a NaN or an infinity began, in either pass; failing that, everyday mistakes such as a
     softmax before `cross_entropy` or a forgotten `zero_grad`, and layers that cannot learn. Given the
     `model`, it also lists parameters that get no gradient; given the `optimizer`, it judges the learning
-    rate. The result is a list of findings. For a healthy graph it is empty, and prints what was checked.
-    It needs no `backward()` and changes nothing.
+    rate. The result is a list of findings, causes first. For a healthy graph it is empty, and prints what
+    was checked. It needs no `backward()` and changes nothing.
     """
     if not (optimizer is None or isinstance(optimizer, Optimizer)):
         raise TypeError(
@@ -80,29 +131,19 @@ def diagnose(y: Value, model: Module | None = None, optimizer: Optimizer | None 
     if isinstance(model, Optimizer):
         raise TypeError("diagnose takes the model second. Pass the optimiser as optimizer=.")
     net = Diagnosis(y, model, optimizer)
-    report = net.report
     non_finite = non_finite_findings(net)
-    report.extend(non_finite or training_step.non_finite_grad(net))
+    report = Report(non_finite or training_step.non_finite_grad(net))
     report.checked.append("NaN and infinity, in both passes")
     for check in CHECKS:
         if non_finite and check.needs_finite_numbers:
             continue
         try:
+            if cause := next((finding for finding in report if finding.kind in check.follows_from), None):
+                raise SkipCheck(f'it may only follow from the finding "{cause.kind}"')
             for finding in check.find(net):
                 report.append(finding)
         except SkipCheck as reason:
             report.skipped[check.looks_for] = str(reason)
         else:
             report.checked.append(check.looks_for)
-    _merge_scale_into_saturation(report)
     return report
-
-
-def _merge_scale_into_saturation(report: Report) -> None:
-    """Unscaled inputs that saturate a layer are one problem, so they make one finding."""
-    flat = [finding for finding in report if finding.kind in ("saturated", "dead")]
-    scale = next((finding for finding in report if finding.kind == "scale"), None)
-    if scale and flat and flat[0].kind == "saturated":
-        cause = f"{flat[0].cause} {scale.summary}."
-        report[report.index(flat[0])] = replace(flat[0], cause=cause, remedy=scale.remedy)
-        report.remove(scale)

@@ -7,12 +7,14 @@ import numpy as np
 from ...autograd import Value, array_ops, ops
 from ...autograd.internals.traversal import parents
 from ...nn import Dropout, Module
-from ...nn.logits import REMEDY, adds_up_to_one, in_unit_range, probabilities_behind, unmoved
+from ...nn.logits import REMEDY, adds_up_to_one, in_unit_range, probabilities_behind, trained_leaves, unmoved
+from ...nn.normalisation import BatchNorm
 from ..common.network_info import NetworkInfo
 from ..common.nodes import is_computed, module_calls, op_of
 from .findings import Diagnosis, Finding
 
 REDUCTIONS = ("sum", "mean", "norm")
+HEAVY_DROPOUT = 0.9
 
 
 def probabilities_as_logits(net: Diagnosis) -> Iterator[Finding]:
@@ -203,6 +205,54 @@ def prediction_in_training_mode(net: Diagnosis) -> Iterator[Finding]:
                 "statistics, so predictions are noisy or depend on the other rows.",
                 "Call model.eval() before you predict or validate, and model.train() to go on training.",
             )
+            return
+
+
+def training_in_evaluation_mode(net: Diagnosis) -> Iterator[Finding]:
+    if net.model is None or net.model.training or net.root.grad is None:
+        return
+    # The mode may have been switched since, so go by the graph: a Dropout that is off records nothing.
+    called = {id(node.scope[0]) for node in net.nodes if node.scope and node.inputs}
+    modules = [module for _, module in net.model.named_modules()]
+    off: list[Module] = [m for m in modules if isinstance(m, Dropout) and m.p and id(m) not in called]
+    off += [m for m in modules if isinstance(m, BatchNorm) and getattr(m, "running_mean", None) in net.uses]
+    if off and any(map(net.was_stepped, net.trained)):
+        yield Finding.at(
+            net,
+            net.root,
+            "evaluation mode",
+            f"A training step was taken in evaluation mode (module {net.title(off[0])})",
+            "In that mode dropout does nothing, and batch normalisation does not follow the data.",
+            "Call model.train() before you train, and again after each validation.",
+        )
+
+
+def heavy_dropout(net: Diagnosis) -> Iterator[Finding]:
+    for node in net.arrays:
+        if node.scope and isinstance(module := node.scope[0], Dropout) and module.p >= HEAVY_DROPOUT:
+            yield Finding.at(
+                net,
+                node,
+                "dropout",
+                f"Module {net.title(module)} zeroes {module.p:.0%} of its inputs",
+                "Its p is the fraction to drop, not to keep, so little of the signal gets through.",
+                "Use a p from 0.1 to 0.5.",
+            )
+            return
+
+
+def step_function(net: Diagnosis) -> Iterator[Finding]:
+    for node in net.nodes:
+        if node.op and node.op.slopes == ("0",) and node in net.gradients:
+            if not any(np.any(net.gradients.get(p, 0)) for p in trained_leaves(node)):
+                yield Finding.at(
+                    net,
+                    node,
+                    "step function",
+                    f"No gradient passes through {net.name(node)} = {net.formula(node)}",
+                    "Its slope is 0 everywhere, so the weights before it cannot learn.",
+                    "Train on the numbers from before it, or on their sigmoid. Round only to predict.",
+                )
             return
 
 

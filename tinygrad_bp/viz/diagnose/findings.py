@@ -3,10 +3,14 @@
 import linecache
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from ...autograd import Value
 from ...autograd.base.types import Operand
+from ...autograd.internals.storage import array_of
 from ...nn import Module
 from ...optim.optimizer import Optimizer
 from ..common import text
@@ -80,12 +84,23 @@ class Report(list[Finding]):
 
 
 class Diagnosis(NetworkInfo):
-    """One call of `diagnose`: the graph read as a network, the optimiser, and the report so far."""
+    """One call of `diagnose`: the graph read as a network, and the optimiser."""
 
     def __init__(self, root: Value, model: Module | None, optimizer: Optimizer | None) -> None:
         super().__init__(root, "diagnose", model)
         self.optimizer = optimizer
-        self.report = Report()
+
+    @cached_property
+    def trained(self) -> list[Value]:
+        """The leaves that get a gradient and are meant to train: the optimiser's, a Module's, or else all."""
+        if self.optimizer is not None:
+            return [p for p in self.optimizer.params if p in self.gradients]
+        leaves = [x for x in self.gradients if not x.inputs]
+        return [x for x in leaves if id(x) in self.module_paths] or leaves
+
+    def was_stepped(self, leaf: Value) -> bool:
+        """Whether a leaf has changed since this graph was recorded."""
+        return not np.array_equal(self.value(leaf), array_of(leaf), equal_nan=True)
 
     def skip_without_gradients(self) -> None:
         if not self.gradients:

@@ -30,6 +30,10 @@ def _rms(x: Operand, axis: int | None = None) -> Operand:
     return np.sqrt(np.mean(np.square(x, dtype=float), axis))
 
 
+def _span(x: Operand) -> str:
+    return f"from {number(np.min(x))} to {number(np.max(x))}"
+
+
 def equal_units(net: Diagnosis) -> Iterator[Finding]:
     """Units that are equal now are reported only if some steps of gradient descent leave them so."""
     net.skip_without_gradients()
@@ -133,10 +137,28 @@ def unscaled_inputs(net: Diagnosis) -> Iterator[Finding]:
             effect = "All rows look alike to the first layer, and its weights get almost no gradient."
         else:
             continue
-        span = f"from {number(np.min(data))} to {number(np.max(data))}"
-        summary = f"The inputs of {net.name_with_module(node)} are far from unit scale: they run {span}"
+        summary = (
+            f"The inputs of {net.name_with_module(node)} are far from unit scale: they run {_span(data)}"
+        )
         yield Finding.at(net, node, "scale", summary, effect, SCALE_THEM if np.ndim(data) < 4 else SCALE_ALL)
         return
+
+
+def unscaled_targets(net: Diagnosis) -> Iterator[Finding]:
+    net.skip_if_trained()
+    if net.prediction is None or len(net.weight_layers) < 2:  # A linear model takes any units.
+        return
+    node, targets = net.prediction
+    is_unscaled = any(layer.sums is unmoved(node) for layer in net.weight_layers.values())
+    if is_unscaled and len(targets) >= MIN_ROWS and targets.std() > LARGE:
+        yield Finding.at(
+            net,
+            node,
+            "scale",
+            f"The targets are far from unit scale: they run {_span(targets)}",
+            "A network starts with outputs of about ±1, so its gradients are huge and it has far to go.",
+            "Train on (y - y.mean()) / y.std(), and scale the predictions back. bp.fit does that for you.",
+        )
 
 
 def _inputs(net: NetworkInfo) -> Iterator[tuple[Value, Operand, Operand]]:
@@ -161,9 +183,8 @@ def loss_above_chance(net: Diagnosis) -> Iterator[Finding]:
     net.skip_if_trained()
     if net.classifications:
         yield from _cross_entropy_above_chance(net, net.classifications[0])
-    # Most other problems make a regression's error large too, so it is reported only on its own.
-    elif net.comparison is not None and net.weight_layers and not net.report:
-        yield from _error_above_chance(net, net.comparison)
+    elif net.prediction and net.weight_layers:
+        yield from _error_above_chance(net, *net.prediction)
 
 
 def _cross_entropy_above_chance(net: NetworkInfo, scores: Classification) -> Iterator[Finding]:
@@ -185,10 +206,8 @@ def _cross_entropy_above_chance(net: NetworkInfo, scores: Classification) -> Ite
         )
 
 
-def _error_above_chance(net: NetworkInfo, node: Value) -> Iterator[Finding]:
-    guess, targets = node.saved[1:3]
-    if not node.needs_input_grad[0]:
-        guess, targets = targets, guess
+def _error_above_chance(net: NetworkInfo, node: Value, targets: np.ndarray) -> Iterator[Finding]:
+    guess = net.value(node)
     error, spread = _rms(guess - targets), _rms(targets - targets.mean(0))
     if len(targets) >= MIN_ROWS and spread and error > 10 * max(spread, 1):
         yield Finding.at(
@@ -197,7 +216,6 @@ def _error_above_chance(net: NetworkInfo, node: Value) -> Iterator[Finding]:
             "high loss",
             f"The loss is far above chance: predictions are off by {number(error)}, where always "
             f"guessing the mean is off by {number(spread)}",
-            f"They run from {number(guess.min())} to {number(guess.max())}, but the targets from "
-            f"{number(targets.min())} to {number(targets.max())}, so the first steps are huge.",
+            f"They run {_span(guess)}, but the targets {_span(targets)}, so the first steps are huge.",
             "Scale the inputs and targets to about ±1, and start the last layer from small weights.",
         )

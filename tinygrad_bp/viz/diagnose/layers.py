@@ -7,7 +7,9 @@ import numpy as np
 
 from ...autograd import Value, ops
 from ...autograd.base.types import Operand
+from ...autograd.internals.storage import record_of
 from ...autograd.internals.traversal import parents
+from ...nn.logits import trained_leaves
 from ..common import text
 from ..common.network_info import NetworkInfo
 from ..common.nodes import op_of
@@ -100,13 +102,16 @@ def _dead(net: NetworkInfo, nodes: list[Value], is_output: bool) -> Finding | No
     rows = y.size // units
     if not (dead.all() or (dead.mean() >= 0.75 and dead.sum() >= 12 and rows >= 16)):
         return None
+    remedy = "Centre the data and start the biases at zero, or use nn.LeakyReLU."
+    if any(record_of(p).was_updated for p in trained_leaves(node)):
+        remedy = "Steps that are too long do this: start afresh with a lower learning rate."
     return Finding.at(
         net,
         node,
         "dead",
         f"{net.name_with_module(node)} has dead ReLUs: {dead.sum():,} of {units:,} units gave only zeros",
         "Their inputs are never positive, so their slope is 0 and the weights before them cannot recover.",
-        "Centre the data, start afresh with a lower learning rate, or use tanh or softplus.",
+        remedy,
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...autograd import Value
 from ...autograd.base.types import Operand
+from ...autograd.internals.storage import record_of
 from ..common import text
 from ..common.graph_info import GraphInfo
 from ..common.nodes import has_inputs, location, op_of
@@ -19,11 +20,19 @@ SCALE_DOWN = "Scale the data to about ±1, start from smaller weights, or lower 
 def non_finite_findings(info: GraphInfo) -> list[Finding]:
     """One finding for each line of code at which a NaN or an infinity began."""
     first: dict[object, Origin] = {}
+    spoilt = []
     for origin in origins(info):
         node = origin.node
-        which = origin.argnum if node.inputs else info.module_paths.get(id(node))
-        first.setdefault((node.op, node.origin[:2], origin.phase, which), origin)
-    return [_finding(info, origin) for origin in first.values()]
+        if origin.phase == "forward" and _is_spoilt_weight(info, node):
+            spoilt.append(origin)
+        else:
+            first.setdefault((node.op, node.origin[:2], origin.phase, origin.argnum), origin)
+    # One step after any NaN, all the weights hold it too. They are the finding only if nothing else is.
+    return [_finding(info, origin) for origin in first.values() or spoilt[:1]]
+
+
+def _is_spoilt_weight(info: GraphInfo, node: Value) -> bool:
+    return info.role(node) == "parameter" or (info.role(node) == "variable" and record_of(node).was_updated)
 
 
 @np.errstate(all="ignore")
@@ -76,10 +85,11 @@ def _why_given(info: GraphInfo, node: Value) -> tuple[str, str]:
     if node.detached_by:
         reason = node.detached_by
         return f"The steps before {reason} were not recorded.", f"Compute it without {reason}, and ask again."
-    if info.role(node) == "parameter":
+    if _is_spoilt_weight(info, node):
         return (
             "The parameter was already so before this pass: an earlier update or its start broke it.",
-            "Start afresh with a lower learning rate, and diagnose the first loss that goes wrong.",
+            "Start afresh, and diagnose the first loss that is not finite. If the loss grew before that, "
+            "lower the learning rate; if not, look for a NaN in the other batches.",
         )
     return (
         "No op produced it: it was in the numbers as they were given.",

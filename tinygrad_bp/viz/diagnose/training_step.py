@@ -1,25 +1,25 @@
-"""Checks of `diagnose` for the training step: stale or missing gradients, and the learning rate."""
+"""Checks of `diagnose` for the training step: missing steps, stale gradients, and the rate."""
 
-import gc
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 
 import numpy as np
 
-from ...autograd import Value, ops
+from ...autograd import Value
 from ...autograd.base.types import Operand
-from ...autograd.internals.storage import array_of, assign, assign_grad, grad_of
-from ...autograd.internals.traversal import parents
+from ...autograd.internals.storage import array_of, assign, assign_grad, grad_of, record_of
+from ...autograd.internals.traversal import ancestors, parents
 from ...optim.optimizer import GradientOptimizer
 from ..common.network_info import NetworkInfo
-from ..common.nodes import is_loss, only_slot_needing_grad
 from ..common.text import count, magnitude, number
 from .findings import Diagnosis, Finding, SkipCheck
 from .replay import Replay
 
 LONG_STEP, SHORT_STEP = 0.05, 1e-5  # a step's norm over that of the weights
 TRIAL_STEPS = 30
+MANY_DISCARDED, MANY_ADDED = 4, 48  # backward passes with no step; gradients may be added up on purpose
 
 
 def _norm(arrays: Iterable[Operand]) -> float:
@@ -44,86 +44,31 @@ def non_finite_grad(net: NetworkInfo) -> Iterator[Finding]:
             return
 
 
+def _listed(net: NetworkInfo, values: list[Value]) -> str:
+    names = [net.name(x) for x in sorted(values, key=lambda x: x.serial)[:3]]
+    if len(values) > 3:
+        names.append(count(len(values) - 3, "other"))
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 def unused_parameters(net: Diagnosis) -> Iterator[Finding]:
     if net.model is None:
         raise SkipCheck("pass model=")
-    for name, parameter in net.model.named_parameters():
+    by_reason = defaultdict(list)
+    for parameter in net.model.parameters():
         if parameter.requires_grad and parameter not in net.gradients:
-            cause, remedy = net.why_no_gradient(parameter)
-            yield Finding.at(
-                net, parameter, "no gradient", f"{name} gets no gradient", f"It {cause}.", remedy
-            )
+            by_reason[net.why_no_gradient(parameter)].append(parameter)
+    for (cause, remedy), unused in by_reason.items():
+        verb, subject = ("gets", "It") if len(unused) == 1 else ("get", "Each")
+        summary = f"{_listed(net, unused)} {verb} no gradient"
+        yield Finding.at(net, unused[0], "no gradient", summary, f"{subject} {cause}.", remedy)
 
 
-def leftover_gradients(net: Diagnosis) -> Iterator[Finding]:
-    root_grad = grad_of(net.root)
-    if root_grad is None:  # zero_grad() may be yet to come.
-        raise SkipCheck("call backward() first")
-    if net.root.size != 1 or not net.root.inputs:
-        return
-    passes = np.ravel(root_grad)[0]  # Each backward() adds 1 to the loss's own gradient.
-    if passes not in range(1, 100) or _is_scaled_for_accumulation(net.root):
-        return
-    leaves = [x for x in net.gradients if not x.inputs and grad_of(x) is not None]
-    trained = set(net.optimizer.params) if net.optimizer else {x for x in leaves if id(x) in net.module_paths}
-    leaves = [x for x in leaves if x in trained or not trained]
-    stale = [x for x in leaves if _holds_more(grad_of(x), net.gradients[x], net.value(x))]
-    if not trained and 2 * sum(len(net.uses[x]) for x in stale) <= sum(len(net.uses[x]) for x in leaves):
-        return  # Nobody clears the .grad of data that happens to be a Value.
-    own, held = _norm(net.gradients[x] for x in stale), _norm(map(grad_of, stale))
-    extra = _norm(grad_of(x) - net.gradients[x] for x in stale)
-    if stale and min(extra, held) > own / 4 and not _is_part_of_a_loss(net.root):
-        where = net.name(min(stale, key=lambda x: x.serial))
-        if len(stale) > 1:
-            where += f" and {count(len(stale) - 1, 'other')}"
-        yield Finding.at(
-            net,
-            net.root,
-            "leftover",
-            f"Gradients are left over from earlier passes in {where}",
-            f"backward() adds to .grad. This pass sent a gradient of length {number(own)}, "
-            f"on top of {number(extra)} that was already there, so a step follows old gradients too.",
-            "Call zero_grad() before each backward(). If you add up gradients on purpose, with no step in "
-            "between, all is well: diagnose each loss before its backward().",
-        )
-
-
-def _holds_more(held: Operand, own: Operand, weights: Operand) -> bool:
-    """Whether a `.grad` differs from this pass's gradient by more than clipping or weight decay explain."""
-    extra = np.ravel(held - own)
-    if np.all((held * own >= 0) & (abs(held) <= abs(own) + 1e-4 * magnitude(own))):
-        return False
-    is_parallel = np.dot(extra, np.ravel(weights)) > 0.99999 * _norm([extra]) * _norm([weights])
-    is_decay = extra.size > 2 and is_parallel
-    return not is_decay
-
-
-def _is_scaled_for_accumulation(loss: Value) -> bool:
-    """Whether a mean loss was scaled down, as each is when batches are added up on purpose."""
-    argnum = only_slot_needing_grad(loss)
-    if loss.op not in (ops.divide, ops.multiply) or argnum is None:
-        return False
-    whole = loss.inputs[argnum]
-    is_mean = whole.op and (whole.op.name == "mean" or (is_loss(whole) and whole.op.name != "sse_loss"))
-    return bool(is_mean and abs(loss.saved[0]) < abs(whole.saved[0]))
-
-
-def _is_part_of_a_loss(part: Value) -> bool:
-    """Whether the backward pass began further on. A Value does not know its users, but Python does."""
-    holders = [holder for holder in gc.get_referrers(part) if type(holder) is tuple]
-    users = [user for user in gc.get_referrers(*holders) if isinstance(user, Value)] if holders else []
-    return any(grad_of(user) is not None and any(x is part for x in parents(user)) for user in users)
-
-
-def bad_learning_rate(net: Diagnosis) -> Iterator[Finding]:
-    optimizer = net.optimizer
-    if optimizer is None:
+def wrong_optimizer(net: Diagnosis) -> Iterator[Finding]:
+    if net.optimizer is None:
         raise SkipCheck("pass optimizer=")
-    if not isinstance(optimizer, GradientOptimizer):
-        raise SkipCheck(f"{type(optimizer).__name__} has none")
-    if net.root.size != 1 or not net.gradients:
-        raise SkipCheck("pass a loss with gradients")
-    if not any(p in net.gradients for p in optimizer.params):
+    net.skip_without_gradients()
+    if not net.trained:
         yield Finding.at(
             net,
             net.root,
@@ -132,13 +77,110 @@ def bad_learning_rate(net: Diagnosis) -> Iterator[Finding]:
             "It holds other Values, as it does when the model was built again after it.",
             "Build the optimiser from this model.parameters().",
         )
+
+
+def parameters_left_out(net: Diagnosis) -> Iterator[Finding]:
+    if net.optimizer is None or net.model is None:
+        raise SkipCheck("pass model= and optimizer=")
+    if not net.trained:
+        return
+    # To leave out the layers before all the trained ones is a way to freeze them.
+    backbone = ancestors(min((net.uses[p][0][0] for p in net.trained), key=lambda x: x.serial))
+    meant = set(backbone).difference(parents(backbone[-1])).union(net.trained)
+    records = {p: record_of(p) for p in net.model.parameters() if p in net.gradients}
+    idle = [p for p, r in records.items() if not r.was_updated and r.added + r.discarded >= MANY_DISCARDED]
+    if left_out := [p for p in idle if p not in meant]:
+        yield Finding.at(
+            net,
+            left_out[0],
+            "left out",
+            f"The optimiser does not hold {_listed(net, left_out)}",
+            "Each backward pass finds a gradient there, but nothing has ever used it.",
+            "Build the optimiser from model.parameters(), once the model is complete. "
+            "To freeze a parameter, set its requires_grad = False.",
+        )
+
+
+def no_step(net: Diagnosis) -> Iterator[Finding]:
+    if any(record_of(p).was_updated for p in net.trained) or not _norm(map(net.gradients.get, net.trained)):
+        return
+    record = record_of(min(net.trained, key=lambda x: x.serial))
+    if record.discarded >= MANY_DISCARDED or (record.added >= MANY_ADDED and net.optimizer):
+        remedy = "Call optimizer.step(), with the brackets, after each backward() and before zero_grad()."
+        if net.optimizer is None:
+            remedy += " By hand, write p.data -= lr * p.grad; p = p - ... only makes a new Value."
+        yield Finding.at(
+            net,
+            net.root,
+            "no step",
+            f"The weights have not changed in {record.discarded + record.added:,} backward passes",
+            "backward() only finds the gradients. No step has used them.",
+            remedy,
+        )
+
+
+def leftover_gradients(net: Diagnosis) -> Iterator[Finding]:
+    # Gradients that are added up on purpose outlive one update, as do those from another network's loss.
+    stale = [p for p in net.trained if record_of(p).updates > 1 and np.any(grad_of(p))]
+    if stale:
+        yield Finding.at(
+            net,
+            net.root,
+            "leftover",
+            f"Gradients are left over from earlier steps in {_listed(net, stale)}",
+            f"backward() adds to .grad, which now holds the sum of {record_of(stale[0]).added + 1:,} passes, "
+            "so each step follows the old gradients too.",
+            "Call zero_grad() before each backward().",
+        )
+
+
+def repeated_backward(net: Diagnosis) -> Iterator[Finding]:
+    repeats = record_of(net.root).added if net.root.inputs and net.root.size == 1 else 0
+    if repeats and any(net.was_stepped(p) or record_of(p).added for p in net.trained):
+        yield Finding.at(
+            net,
+            net.root,
+            "leftover",
+            f"backward() has passed through the same {net.name(net.root)} {repeats + 1:,} times",
+            "A graph keeps the numbers of its forward pass, so each time it adds the same gradient again.",
+            "Compute the loss afresh inside the loop, and call backward() on it once.",
+        )
+
+
+def graph_spans_steps(net: Diagnosis) -> Iterator[Finding]:
+    for p in net.trained:
+        uses = net.uses.get(p, ())
+        if len(uses) > 1:
+            old, new = (user.saved[argnum + 1] for user, argnum in (uses[0], uses[-1]))
+            if old is not new and not np.array_equal(old, new, equal_nan=True):
+                yield Finding.at(
+                    net,
+                    uses[0][0],
+                    "old graph",
+                    f"The graph spans several steps: it uses {net.name(p)} before and after an update",
+                    "A Value was carried from one step to the next, so the graph grows, and each backward "
+                    "pass goes through the old steps again.",
+                    "Carry a state as state.detach(), and add up losses as total += loss.item().",
+                )
+                return
+
+
+def _optimizer_to_judge(net: Diagnosis) -> GradientOptimizer:
+    optimizer = net.optimizer
+    if optimizer is None:
+        raise SkipCheck("pass optimizer=")
+    if not isinstance(optimizer, GradientOptimizer):
+        raise SkipCheck(f"{type(optimizer).__name__} has none")
+    if net.root.size != 1 or not net.gradients:
+        raise SkipCheck("pass a loss with gradients")
+    if not net.trained:
         raise SkipCheck("the optimiser's parameters get no gradient")
-    yield from _rate_too_high(net, optimizer)
-    yield from _rate_too_low(net, optimizer)
+    return optimizer
 
 
-def _rate_too_high(net: NetworkInfo, optimizer: GradientOptimizer) -> Iterator[Finding]:
+def rate_too_high(net: Diagnosis) -> Iterator[Finding]:
     """A long step may be just right, so it is reported only if taking it on copies does harm."""
+    optimizer = _optimizer_to_judge(net)
     steps, start = _steps(net, optimizer), net.value(net.root).item()
     first = next(steps)
     relative_step = _relative_step(net, first)
@@ -162,8 +204,9 @@ def _rate_too_high(net: NetworkInfo, optimizer: GradientOptimizer) -> Iterator[F
             )
 
 
-def _rate_too_low(net: NetworkInfo, optimizer: GradientOptimizer) -> Iterator[Finding]:
+def rate_too_low(net: Diagnosis) -> Iterator[Finding]:
     """Steps are also short at a minimum, but there a far longer one would gain nothing."""
+    optimizer = _optimizer_to_judge(net)
     step, start = next(_steps(net, optimizer)), net.value(net.root).item()
     relative_step = _relative_step(net, step)
     # A schedule may well start or end near zero, and a close fit has little left to learn.

@@ -1,0 +1,287 @@
+"""After some steps of training, diagnose names a program's one mistake, and nothing in a correct program."""
+
+import numpy as np
+import pytest
+
+import tinygrad_bp as bp
+from tinygrad_bp import Value, nn, optim
+
+N = 12
+RNG = np.random.default_rng(0)
+X, STEPS, TEXT = RNG.normal(size=(N, 4)), RNG.normal(size=(N, 6, 4)), RNG.integers(7, size=(N, 6))
+Y, LABELS, YES = 2 * np.sin(2 * X[:, 0]) + X[:, 1], X[:, :3].argmax(1), 1.0 * (X[:, 0] * X[:, 1] > 0)
+ROWS, ONE_HOT = np.arange(N), np.eye(3)[LABELS]
+
+
+class Net(nn.Module):
+    def __init__(self, function, *layers):
+        self.function, self.layers = function, layers
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def mlp(outputs, *after):
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, outputs), *after)
+
+
+def linear(*sizes):
+    return nn.Sequential(*map(nn.Linear, sizes, sizes[1:]))
+
+
+def weights(*shape):
+    return Value(np.random.default_rng(1).normal(size=shape) / 2)
+
+
+def kinds(*args):
+    return [finding.kind for finding in bp.diagnose(*args)]
+
+
+def step(loss, optimizer):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def regression(model, x=X, y=Y):
+    return model, lambda: nn.mse_loss(model(x), y)
+
+
+def scored(outputs, loss):
+    model = mlp(outputs)
+    return model, lambda: loss(model(X))
+
+
+def language_model(mix, layer, width=8, x=TEXT[:, :-1], y=TEXT[:, 1:], embed=None):
+    layers = embed or nn.Embedding(7, 8), layer, nn.Linear(width, 7)
+    model = Net(lambda x, embed, layer, out: out(mix(layer, embed(x))), *layers)
+    return model, lambda: nn.cross_entropy(model(x).reshape(-1, 7), y.ravel())
+
+
+def transformer(is_causal, **data):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True)
+    return language_model(lambda layer, h: h + layer(h, h, h, is_causal=is_causal)[0], layer, **data)
+
+
+def recurrent(read, **options):
+    model = Net(lambda x, rnn, out: out(read(rnn(x)[0])), nn.GRU(4, 5, **options), nn.Linear(5, 1))
+    return regression(model, STEPS)
+
+
+def forecaster(**options):
+    layers = nn.RNN(4, 3, batch_first=True, **options), nn.Linear(6 if options else 3, 4)
+    return regression(Net(lambda x, rnn, out: out(rnn(x)[0]), *layers), STEPS[:, :-1], STEPS[:, 1:])
+
+
+def scalar_network(squash):
+    def predict(x, *units):
+        return sum(v * squash(w * x + b) for w, b, v in units)
+
+    model = Net(predict, *([Value(w) for w in row] for row in weights(3, 3).data))
+    return model, lambda: sum((model(x) - y) ** 2 for x, y in zip(X[:4, 0], Y)) / 4
+
+
+def log_density(z):
+    return (-0.5 * ((Y - z[:, 0]) / z[:, 1].exp()) ** 2 - z[:, 1]).mean()
+
+
+def yes_or_no(p):
+    return (YES * np.log(p + 1e-9) + (1 - YES) * np.log(1 - p + 1e-9)).mean()
+
+
+MISTAKES = {
+    "linear": [
+        lambda: regression(linear(4, 8, 8, 1)),
+        lambda: regression(linear(4, 3, 1)),
+        lambda: regression(Net(lambda x, a, b: x @ a @ b, weights(4, 8), weights(8))),
+        lambda: regression(nn.Sequential(*linear(4, 8, 8), nn.ReLU(), nn.Linear(8, 1))),
+        lambda: regression(
+            nn.Sequential(nn.Conv1d(6, 4, 2), nn.Flatten(), nn.Dropout(), linear(12, 1)), STEPS
+        ),
+        lambda: scalar_network(lambda z: z),
+    ],
+    "sign": [
+        lambda: scored(3, lambda z: bp.log_softmax(z)[ROWS, LABELS].mean()),
+        lambda: scored(3, lambda z: (ONE_HOT * np.log(z.exp() / z.exp().sum(1, keepdims=True))).sum()),
+        lambda: scored(3, lambda z: (z[ROWS, LABELS] - bp.logsumexp(z, 1)).mean()),
+        lambda: scored(3, lambda z: -nn.cross_entropy(z, LABELS)),
+        lambda: scored(1, lambda z: yes_or_no(z[:, 0].sigmoid())),
+        lambda: scored(2, log_density),
+    ],
+    "no minimum": [
+        lambda: scored(3, lambda z: -z[ROWS, LABELS].mean()),
+        lambda: scored(1, lambda z: (z[:, 0] - Y).mean()),
+    ],
+    "scale": [lambda: regression(mlp(1), y=1000 * Y)],
+    "dropout": [lambda: regression(nn.Sequential(nn.Dropout(0.9), mlp(1)))],
+    "new weights": [
+        lambda: regression(Net(lambda x, first: nn.Linear(8, 1)(first(x).tanh()), nn.Linear(4, 8))),
+        lambda: regression(Net(lambda x, last: last((x @ weights(4, 8)).tanh()), nn.Linear(8, 1))),
+        lambda: regression(Net(lambda x, last: last(nn.Embedding(7, 8)(x)), nn.Linear(8, 1)), TEXT[:, 0]),
+        lambda: scored(8, lambda h: nn.mse_loss(nn.Linear(8, 1)(h.tanh()), Y)),
+    ],
+    "output activation": [
+        lambda: regression(mlp(1, nn.ReLU())),
+        lambda: regression(mlp(1, nn.Sigmoid()), y=100 + 50 * Y),
+        lambda: regression(mlp(1, nn.Dropout())),
+        lambda: scored(1, lambda z: ((Y - np.tanh(z).ravel()) ** 2).mean()),
+        lambda: scored(1, lambda z: nn.mae_loss(1 / (1 + np.exp(-z)), Y)),
+        lambda: scored(3, lambda z: nn.cross_entropy(z.relu(), LABELS)),
+    ],
+    "reshape": [
+        lambda: scored(3, lambda z: nn.mse_loss(z.reshape(3, N), ONE_HOT.T)),
+        lambda: recurrent(lambda h: h.reshape(6, N, 5)[-1], batch_first=True),
+    ],
+    "batch axis": [lambda: recurrent(lambda h: h[:, -1])],
+    "leak": [
+        lambda: transformer(False),
+        lambda: transformer(False, x=np.eye(7)[TEXT[:, :-1]], embed=nn.Linear(7, 8)),
+        lambda: transformer(True, x=TEXT, y=TEXT),
+        lambda: language_model(lambda conv, h: conv(h.mT).mT.relu(), nn.Conv1d(8, 8, 3, padding=1)),
+        lambda: language_model(
+            lambda rnn, h: rnn(h)[0], nn.LSTM(8, 4, bidirectional=True), x=TEXT.T[:-1], y=TEXT.T[1:]
+        ),
+        lambda: forecaster(bidirectional=True),
+    ],
+    "step function": [lambda: regression(mlp(1, np.round))],
+    "evaluation mode": [
+        lambda: regression(nn.Sequential(nn.Dropout(), mlp(1)).eval()),
+        lambda: regression(nn.Sequential(nn.BatchNorm1d(4), mlp(1)).eval()),
+    ],
+    None: [
+        lambda: regression(linear(4, 1)),
+        lambda: regression(linear(4, 2, 4), y=X),
+        lambda: regression(nn.Sequential(*linear(4, 2, 8), nn.ReLU(), nn.Linear(8, 1))),
+        lambda: regression(mlp(1, nn.Sigmoid()), y=YES + 0.02 * X[:, 3]),
+        lambda: regression(
+            nn.Sequential(nn.Embedding(7, 2), *linear(2, 8, 8), nn.Tanh(), linear(8, 1)), TEXT[:, 0]
+        ),
+        lambda: regression(nn.Sequential(nn.Linear(4, 8), lambda h: h * (h > 0), nn.Linear(8, 1))),
+        lambda: scalar_network(np.tanh),
+        lambda: scored(1, lambda z: z[:6].mean() - z[6:].mean()),
+        lambda: scored(2, lambda z: -log_density(z) - 9),
+        lambda: scored(3, lambda z: (bp.softmax(z) * bp.log_softmax(z)).sum()),
+        lambda: scored(3, lambda z: -(bp.log_softmax(z)[ROWS, LABELS] * -(1 + ROWS)).mean()),
+        lambda: scored(1, lambda z: np.log(1 - z.sigmoid()).mean()),
+        lambda: scored(3, lambda z: -(z**2).mean()),
+        lambda: recurrent(lambda h: h[:, -1], batch_first=True),
+        lambda: transformer(True),
+        lambda: transformer(False, x=TEXT, y=TEXT),
+        lambda: transformer(False, x=TEXT, y=TEXT[:, ::-1]),
+        forecaster,
+    ],
+}
+
+
+@pytest.mark.parametrize(("kind", "build"), [(kind, x) for kind, builds in MISTAKES.items() for x in builds])
+def test_the_mistake_is_the_only_finding(kind, build):
+    model, loss_of = build()
+    optimizer = optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(6):
+        step(loss := loss_of(), optimizer)
+    assert kinds(loss, model, optimizer) == ([kind] if kind else [])
+
+
+def by_hand(update):
+    def run(loss, optimizer):
+        for p in optimizer.params:
+            p.grad = np.zeros(p.shape)
+        loss.backward()
+        for p in optimizer.params:
+            update(p)
+
+    return run
+
+
+def in_place(p):
+    p.data[...] -= 0.01 * p.grad
+
+
+def in_turn(*names):
+    return lambda loss, optimizer: [getattr(loss if x == "backward" else optimizer, x)() for x in names]
+
+
+@pytest.mark.parametrize(
+    ("loop", "found"),
+    [
+        (in_turn("zero_grad", "backward"), ["no step"]),
+        (in_turn("backward", "zero_grad", "step"), ["no step"]),
+        (by_hand(lambda p: p - 0.01 * p.grad), ["no step"]),
+        (in_turn("backward", "step"), ["leftover"]),
+        (in_turn("backward", "step", "zero_grad"), []),
+        (in_turn("backward"), []),
+        (by_hand(in_place), []),
+    ],
+)
+def test_the_order_of_a_loop_is_recorded(loop, found):
+    model, loss_of = regression(mlp(1))
+    optimizer = optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(6):
+        loop(loss := loss_of(), optimizer)
+    assert kinds(loss, model, optimizer) == kinds(loss_of()) == found
+
+
+@pytest.mark.parametrize("loop", [in_turn("zero_grad", "backward"), in_turn("backward", "step")])
+@pytest.mark.parametrize("by_fit", [False, True])
+def test_a_slip_is_forgotten_after_compiled_training(loop, by_fit):
+    pytest.importorskip("llvmlite")
+    model, loss_of = regression(nn.Linear(4, 1))
+    optimizer = optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(6):
+        loop(loss_of(), optimizer)
+    if by_fit:
+        bp.fit(model, X, Y, optimizer, epochs=3, compile=True)
+    else:
+        bp.jit(lambda: step(loss_of(), optimizer))()
+    assert kinds(loss_of(), model, optimizer) == []
+
+
+def test_a_loss_computed_outside_the_loop_is_found():
+    model = mlp(1)
+    loss, optimizer = nn.mse_loss(model(X), Y), optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(3):
+        step(loss, optimizer)
+    (finding,) = bp.diagnose(loss, model, optimizer)
+    assert "3 times" in finding.summary
+
+
+def test_a_state_that_is_not_detached_is_found():
+    model, h = nn.RNN(4, 1), None
+    optimizer = optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(2):
+        output, h = model(X, h)
+        step(loss := nn.mse_loss(output, Y / 9), optimizer)
+    assert kinds(loss, model, optimizer) == ["old graph"]
+
+
+@pytest.mark.parametrize(("layer", "found"), [(0, ["left out"]), (2, [])])
+def test_only_a_backbone_may_be_left_out_of_the_optimiser(layer, found):
+    model, loss_of = regression(mlp(1))
+    optimizer = optim.SGD(model[layer].parameters(), lr=0.01)
+    for _ in range(6):
+        step(loss := loss_of(), optimizer)
+    assert kinds(loss, model, optimizer) == found
+
+
+def test_the_losses_of_a_gan_may_send_each_other_gradients():
+    generator, critic = both = nn.Sequential(mlp(4), mlp(1))
+    for_generator, for_critic = (optim.Adam(model.parameters()) for model in both)
+    for _ in range(6):
+        for_critic.zero_grad()
+        for rows, label in ((X, 1), (generator(STEPS[:, 0]), 0)):
+            critic_loss = nn.binary_cross_entropy_with_logits(critic(rows), np.full(N, label))
+            critic_loss.backward()
+        for_critic.step()
+        step(loss := nn.binary_cross_entropy_with_logits(both(STEPS[:, 1]), np.ones(N)), for_generator)
+    assert kinds(critic_loss) == kinds(critic_loss, critic, for_critic) == []
+    assert kinds(loss) == kinds(loss, both, for_generator) == []
+
+
+@pytest.mark.parametrize("spoilt", [0, 1], ids=["inputs", "targets"])
+def test_a_nan_in_the_data_is_the_only_finding_after_it_has_spoilt_the_weights(spoilt):
+    data = X.copy(), Y.copy()
+    data[spoilt][3] = np.nan
+    model, loss_of = regression(mlp(1), *data)
+    step(loss_of(), optim.SGD(model.parameters()))
+    (finding,) = bp.diagnose(loss_of(), model)
+    assert "missing" in finding.remedy

@@ -1,0 +1,220 @@
+"""Checks of `diagnose` for layers that are put together wrongly."""
+
+from collections.abc import Iterator
+from itertools import accumulate, chain
+from operator import mul
+
+import numpy as np
+
+from ...autograd import Value, array_ops
+from ...autograd.base.types import Shape
+from ...autograd.internals.nan_safe import propagate_nan_safe
+from ...autograd.internals.traversal import ancestors
+from ...nn import GRU, LSTM, RNN, MultiheadAttention
+from ...nn.logits import unmoved
+from ..common.network_info import NetworkInfo, WeightLayer, is_linear
+from ..common.nodes import is_computed, is_trainable_leaf, module_calls
+from .findings import Diagnosis, Finding
+from .replay import Replay
+
+
+def weights_made_in_forward(net: Diagnosis) -> Iterator[Finding]:
+    known = set(net.optimizer.params if net.optimizer else ())
+    start = next((node.serial for node in net.nodes if node.inputs), 0)
+    for weights in _weights(net):
+        if weights.scope:  # A module may make a layer at its first call, and keep it.
+            call = module_calls(weights.scope)[0]
+            is_new = any(outer is call for outer in module_calls(net.uses[weights][0][0].scope))
+            is_kept = net.optimizer is None and any(weights is p for p in call[0].parameters())
+        else:  # `forward` is a plain function, or was called directly.
+            is_new, is_kept = weights.serial > start, net.optimizer is None
+        if is_new and not is_kept and weights not in known:
+            yield Finding.at(
+                net,
+                weights,
+                "new weights",
+                f"Weights of shape {weights.shape} are made during the forward pass",
+                "Each call starts them afresh, and no optimiser holds them, so they never train.",
+                "Make the layer once, in __init__, and keep it in an attribute. "
+                "If the numbers are a constant, pass requires_grad=False.",
+            )
+            return
+
+
+def _weights(net: NetworkInfo) -> Iterator[Value]:
+    """The weights of the layers. Data may be made into a Value inside `forward`, as the left factor."""
+    for node, layer in net.weight_layers.items():
+        if layer.argnum == 1 or node.op is not array_ops.matmul:
+            yield layer.weights
+    yield from (node.inputs[0] for node in _embeddings(net))
+
+
+def _embeddings(net: NetworkInfo) -> list[Value]:
+    """The nodes that pick rows of a trainable table by an array of ids."""
+    picks = [x for x in net.arrays if x.op is array_ops.index and is_trainable_leaf(x.inputs[0])]
+    return [x for x in picks if [np.shape(ids) for ids in x.options["index"]] == [x.shape[:-1]]]
+
+
+def no_nonlinearity(net: Diagnosis) -> Iterator[Finding]:
+    for node in chain(_redundant_layers(net), _redundant_neurons(net)):
+        yield Finding.at(
+            net,
+            node,
+            "linear",
+            f"There is no nonlinearity between {net.name_with_module(node)} and the layer before it",
+            "Two linear layers in a row compute no more than one does.",
+            "Put an activation such as nn.ReLU() or np.tanh between them, and pass its result on.",
+        )
+        return
+
+
+def _redundant_layers(net: NetworkInfo) -> Iterator[Value]:
+    """A narrow layer between two wider ones is not redundant: it limits the rank."""
+    layers = list(net.weight_layers.values())
+    deeper = [layer for layer in layers if is_computed(layer.input)]
+    if not deeper:
+        return
+    # A network that is linear throughout. A recurrence, which comes back to its weights, may be meant so.
+    if all(map(is_linear, net.hidden)) and not is_computed(layers[0].input):
+        weights = [x.weights for node in ancestors(layers[-1].node) if (x := net.weight_layers.get(node))]
+        ends = min(np.size(layers[0].input), layers[-1].node.size)
+        if len(set(weights)) == len(weights) > 1 and all(layer.input.size >= ends for layer in deeper):
+            yield deeper[0].node
+    for layer in deeper:
+        before = net.source_layer(layer.input)
+        if before and before.sums is layer.input and _is_plain_hidden_layer(net, before, layer):
+            yield layer.node
+
+
+def _is_plain_hidden_layer(net: NetworkInfo, layer: WeightLayer, following: WeightLayer) -> bool:
+    """A projection, a factor or the output of a block may go straight into other weights."""
+    has_bias = layer.sums is not layer.node or any(layer.node.needs_input_grad[2:])
+    first, second = (module_calls(x.node.scope)[:-1] for x in (layer, following))
+    in_one_block = list(map(id, first)) == list(map(id, second))
+    is_wide = layer.sums.size >= max(np.size(layer.input), following.sums.size) and layer.sums.ndim <= 2
+    is_factor = not has_bias or any(layer.input is node for node in _embeddings(net))
+    return in_one_block and is_wide and not is_factor and len(net.uses[layer.sums]) == 1
+
+
+def _redundant_neurons(net: NetworkInfo) -> Iterator[Value]:
+    """Likewise for a network whose weights are scalars."""
+    if len(net.neurons) > 1:
+        hidden = ancestors(*chain.from_iterable(net.neurons))
+        if all(map(is_linear, hidden)):
+            yield net.uses[net.neurons[0][0]][0][0]
+
+
+def reshape_for_transpose(net: Diagnosis) -> Iterator[Finding]:
+    for node in net.arrays:
+        if node.op is array_ops.reshape and not net.is_module_state(unmoved(node)):
+            old = node.saved[1].shape
+            if length := _axis_moved_by_reshape(old, node.shape):
+                yield Finding.at(
+                    net,
+                    node,
+                    "reshape",
+                    f"The reshape from {old} to {node.shape} in {net.name_with_module(node)} mixes up "
+                    f"the {length:,} samples or positions",
+                    "A reshape keeps the numbers in their order and only cuts them anew, so each new slice "
+                    "is made of pieces of several old ones.",
+                    "Move axes with .T, .transpose or .swapaxes. A reshape only joins or splits them.",
+                )
+                return
+
+
+def _axis_moved_by_reshape(old_shape: Shape, new_shape: Shape) -> int | None:
+    """The length of an axis that turns up in another place, though none were just joined or split."""
+    old, new = ([n for n in shape if n != 1] for shape in (old_shape, new_shape))
+    is_first_axis = old[:1] != new[:1]
+    while old and new and old[0] == new[0]:
+        del old[0], new[0]
+    if not (old and new) or new[0] in accumulate(old, mul) or old[0] in accumulate(new, mul):
+        return None
+    if old[0] in new:
+        return old[0]
+    return new[0] if is_first_axis and new[0] in old else None
+
+
+def sequence_along_batch(net: Diagnosis) -> Iterator[Finding]:
+    if net.prediction is None:
+        return
+    for node in net.arrays:
+        module = node.scope[0] if node.scope else None
+        if isinstance(module, RNN | GRU | LSTM) and node.op is array_ops.stack and node.ndim == 3:
+            length, batch, _ = node.shape
+        elif isinstance(module, MultiheadAttention) and node.op is array_ops.softmax and node.ndim == 4:
+            batch, _, length, _ = node.shape
+        else:
+            continue
+        # One prediction for each step, and none for each sequence?
+        if len(net.prediction.targets) == length != batch > 1 and batch not in net.prediction.node.shape:
+            yield Finding.at(
+                net,
+                node,
+                "batch axis",
+                f"Module {net.title(module)} runs along the batch: it takes the {length:,} samples for "
+                f"steps, and their {batch:,} steps for samples",
+                "So each prediction depends on other samples, and not on the rest of its own sequence.",
+                f"Build it with batch_first={not module.batch_first}.",
+            )
+        return
+
+
+def sees_its_targets(net: Diagnosis) -> Iterator[Finding]:
+    for source, tokens, targets in _sequences(net):
+        for axis in (axis for axis in (1, 0) if tokens.shape[axis] > 2 and np.ptp(tokens, axis).any()):
+            given, wanted = np.moveaxis(tokens, axis, 0), np.moveaxis(targets, axis, 0)
+            if np.array_equal(given[1:], wanted[:-1]) and _seen_from_first(net, source, tokens, axis)[1]:
+                cause = (
+                    "Its output at one position depends on the next input, which is that position's target."
+                )
+                remedy = (
+                    "Let it look only backwards: mask attention with is_causal=True, pad a convolution on "
+                    "the left alone, and run a recurrence in one direction."
+                )
+            # An autoencoder has such targets too, but it reads the whole sequence first.
+            elif axis and _are_ids(given, wanted) and not _looks_ahead(net, source, tokens):
+                cause = "The targets are the inputs themselves, so it learns to copy them."
+                remedy = "Shift them by one: tokens[:, :-1] are the inputs, and tokens[:, 1:] the targets."
+            else:
+                continue
+            summary = "The model sees the token that it must predict"
+            yield Finding.at(net, source, "leak", summary, cause, remedy)
+            return
+
+
+def _are_ids(tokens: np.ndarray, targets: np.ndarray) -> bool:
+    return tokens.dtype.kind in "iu" and np.array_equal(tokens, targets)
+
+
+def _looks_ahead(net: NetworkInfo, source: Value, tokens: np.ndarray) -> bool:
+    return any(_seen_from_first(net, source, tokens, axis)[1:].any() for axis in (0, 1))
+
+
+def _sequences(net: NetworkInfo) -> Iterator[tuple[Value, np.ndarray, np.ndarray]]:
+    """Each node that holds a vector for each token, with those tokens, and the targets in their shape."""
+    if net.prediction is None:
+        return
+    targets = net.prediction.targets
+    inputs = [(node, node.options["index"][0]) for node in _embeddings(net)]
+    for node, layer in net.weight_layers.items():
+        data = unmoved(layer.input) if isinstance(layer.input, Value) else layer.input
+        if not is_computed(data) and np.ndim(data) == 3:
+            inputs.append((data, net.value(data)) if isinstance(data, Value) else (node, data))
+    for source, tokens in inputs:
+        wanted = targets.argmax(1) if net.classifications and tokens.ndim == 2 else targets
+        if source.ndim == 3 and source.shape[:2] == tokens.shape[:2] and tokens.size == wanted.size:
+            yield source, tokens, wanted.reshape(tokens.shape)
+
+
+def _seen_from_first(net: NetworkInfo, source: Value, tokens: np.ndarray, axis: int) -> np.ndarray:
+    """For each position along `axis`, whether the predictions at the first position depend on it."""
+    assert net.prediction is not None
+    copies = Replay(net, {source: net.value(source)}).copies
+    output = copies.get(net.prediction.node)
+    if output is None or output.size % np.prod(tokens.shape[:2]):
+        return np.zeros(tokens.shape[axis], bool)
+    seed = np.cos(np.arange(output.size, dtype=output.dtype)).reshape(*tokens.shape[:2], -1)
+    np.moveaxis(seed, axis, 0)[1:] = 0
+    g = propagate_nan_safe(output, seed.reshape(output.shape))[copies[source]]
+    return np.moveaxis(g, axis, 0).any((1, 2))
