@@ -13,7 +13,14 @@ from ..autograd.base.convert import FLOAT64, as_floats
 from ..autograd.base.mode import mode, runtime_check, set_mode
 from ..autograd.base.pytorch_hints import explains
 from ..autograd.base.types import Operand
-from ..autograd.internals.storage import array_of, assign, clear_grads, restart_records, with_gradients
+from ..autograd.internals.storage import (
+    array_of,
+    assign,
+    clear_grads,
+    record_empty_step,
+    restart_records,
+    with_gradients,
+)
 from ..autograd.value import leaf
 from ..compiler.hot import Job, count_call
 from ..graph.guards.objects import is_ours
@@ -138,6 +145,8 @@ class GradientOptimizer(Optimizer):
     def step(self) -> None:
         """Update every parameter that has a gradient and is not frozen."""
         params, h = with_gradients(self.trained_params()), self.hyperparameters()
+        if not params:
+            record_empty_step(self.trained_params())
         if self.schedule is not None:
             h["lr"] = self._next_in_schedule(self.schedule)
         if "max_grad_norm" in h:

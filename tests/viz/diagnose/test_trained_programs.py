@@ -132,10 +132,14 @@ MISTAKES = {
         lambda: scored(3, lambda z: nn.mse_loss(z.reshape(3, N), ONE_HOT.T)),
         lambda: recurrent(lambda h: h.reshape(6, N, 5)[-1], batch_first=True),
     ],
-    "batch axis": [lambda: recurrent(lambda h: h[:, -1])],
+    "batch axis": [
+        lambda: recurrent(lambda h: h[:, -1]),
+        lambda: language_model(lambda rnn, h: rnn(h)[0], nn.RNN(8, 8)),
+    ],
     "leak": [
         lambda: transformer(False),
         lambda: transformer(False, x=np.eye(7)[TEXT[:, :-1]], embed=nn.Linear(7, 8)),
+        lambda: transformer(False, x=TEXT[0, :-1], y=TEXT[0, 1:]),
         lambda: transformer(True, x=TEXT, y=TEXT),
         lambda: language_model(lambda conv, h: conv(h.mT).mT.relu(), nn.Conv1d(8, 8, 3, padding=1)),
         lambda: language_model(
@@ -207,6 +211,7 @@ def in_turn(*names):
         (in_turn("zero_grad", "backward"), ["no step"]),
         (in_turn("backward", "zero_grad", "step"), ["no step"]),
         (by_hand(lambda p: p - 0.01 * p.grad), ["no step"]),
+        (in_turn("zero_grad", "step"), ["no backward"]),
         (in_turn("backward", "step"), ["leftover"]),
         (in_turn("backward", "step", "zero_grad"), []),
         (in_turn("backward"), []),
@@ -234,6 +239,33 @@ def test_a_slip_is_forgotten_after_compiled_training(loop, by_fit):
     else:
         bp.jit(lambda: step(loss_of(), optimizer))()
     assert kinds(loss_of(), model, optimizer) == []
+
+
+def test_weight_decay_is_reported_without_the_layers_that_it_has_emptied():
+    model, loss_of = regression(nn.MLP([4, 16, 16, 1], "relu"))
+    optimizer = optim.SGD(model.parameters(), lr=0.05, weight_decay=10)
+    for _ in range(20):
+        step(loss := loss_of(), optimizer)
+    assert kinds(loss, model, optimizer) == ["weight decay"]
+
+
+def test_a_likelihood_may_be_maximised_by_hand():
+    w = Value(np.zeros(4))
+    for _ in range(20):
+        w.grad = None
+        (likelihood := -((X @ w - X[:, 0]) ** 2).mean()).backward()
+        w.data += 0.1 * w.grad
+    assert kinds(likelihood) == []
+
+
+def test_a_nan_in_the_data_is_not_blamed_on_weights_that_are_updated_by_hand():
+    w = weights(4)
+    for _ in range(3):
+        w.grad = None
+        (loss := nn.mse_loss(X @ w, np.where(YES, Y, np.nan))).backward()
+        w.data -= 0.1 * w.grad
+    (finding,) = bp.diagnose(loss)
+    assert "target" in finding.summary
 
 
 def test_a_loss_computed_outside_the_loop_is_found():

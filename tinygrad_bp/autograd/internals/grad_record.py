@@ -15,6 +15,7 @@ class GradRecord:
     data: Operand  # the Value's numbers at the last entry
     was_updated: bool = False  # whether they have ever been seen to change
     discarded: int = 0  # gradients that were cleared while they stood still
+    empty_steps: int = 0  # steps of an optimiser that found no gradient at all
     added: int = 0  # backward passes that found `.grad` not empty, since it was last cleared
     updates: int = 0  # changes to the numbers between those passes
 

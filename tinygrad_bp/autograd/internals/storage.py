@@ -154,19 +154,22 @@ def _storages_of(values: Iterable[Storage]) -> Iterable[Any]:
 def accumulate(grads: dict[Any, Operand]) -> None:
     """Add to each Value's `.grad`."""
     mode.backward_passes += 1
+    is_eager = mode.trace is None
     with _adding.current:
         for storage, g in zip(_storages_of(grads), grads.values()):
             if storage._grad is None:
                 storage._grad = g
                 continue
-            old = snapshot_of(storage._grad)
+            old = storage._grad
+            if type(old) is Aliased:
+                old = old.snapshot()
             storage._grad = old + g
-            if mode.trace is None and (not storage.inputs or storage is next(iter(grads))):  # or the root
-                is_empty = not (np.count_nonzero(old) if type(old) is ndarray else old)
-                if not is_empty:
-                    _record_added(storage)
-                elif getattr(storage, "_record", True):
-                    _record_cleared(storage)
+            if not is_eager or (storage.inputs and storage is not next(iter(grads))):
+                continue  # Only the leaves and the root keep a record.
+            if np.count_nonzero(old) if type(old) is ndarray else old:
+                _entry(storage).added += 1
+            elif getattr(storage, "_record", True):  # It was cleared by `p.grad = 0`.
+                _record_cleared(storage)
 
 
 def clear_grads(values: Iterable[Storage]) -> None:
@@ -187,10 +190,6 @@ def _entry(value: Storage) -> GradRecord:
     return record
 
 
-def _record_added(value: Storage) -> None:
-    _entry(value).added += 1
-
-
 def _record_cleared(value: Storage) -> None:
     record = _entry(value)
     record.discarded, record.added = record.discarded + 1, 0
@@ -198,12 +197,21 @@ def _record_cleared(value: Storage) -> None:
         value._record = None
 
 
+def record_empty_step(values: Iterable[Storage]) -> None:
+    if mode.trace is None:
+        for value in values:
+            _entry(value).empty_steps += 1
+
+
 def record_of(value: Storage) -> GradRecord:
-    """A copy of the Value's record, as it stands now. Compiled code and `assign_grad` make no entries."""
+    """A copy of the Value's record, as it stands now."""
     data = snapshot_of(value._data)
-    record = getattr(value, "_record", GradRecord(data)) or GradRecord(data, was_updated=True)
-    is_compiled = type(value._grad) is Aliased and not value._grad.with_user
-    record = GradRecord(data, was_updated=True) if is_compiled else replace(record)
+    if not hasattr(value, "_record"):
+        return GradRecord(data)
+    # Compiled code makes no entries, so once it has set `.grad` the earlier ones are out of date.
+    if value._record is None or (type(value._grad) is Aliased and not value._grad.with_user):
+        return GradRecord(data, was_updated=True)
+    record = replace(value._record)
     record.note_data(data)
     return record
 

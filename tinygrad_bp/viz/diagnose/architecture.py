@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate, chain
 from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ...autograd.internals.nan_safe import propagate_nan_safe
 from ...autograd.internals.traversal import ancestors
 from ...nn import GRU, LSTM, RNN, MultiheadAttention
 from ...nn.logits import unmoved
+from ...nn.normalisation import BatchNorm
 from ..common.network_info import NetworkInfo, WeightLayer, is_linear
 from ..common.nodes import is_computed, is_trainable_leaf, module_calls
 from .findings import Diagnosis, Finding
@@ -146,8 +148,10 @@ def sequence_along_batch(net: Diagnosis) -> Iterator[Finding]:
             batch, _, length, _ = node.shape
         else:
             continue
-        # One prediction for each step, and none for each sequence?
-        if len(net.prediction.targets) == length != batch > 1 and batch not in net.prediction.node.shape:
+        # The targets show which is which: there is one for each sample, or they are the next tokens.
+        one_each = len(net.prediction.targets) == length and batch not in net.prediction.node.shape
+        steps = {x.tokens.shape[axis] for x in _sequences(net) for axis in x.time_axes}
+        if length != batch > 1 and (one_each or steps == {batch}):
             yield Finding.at(
                 net,
                 node,
@@ -161,60 +165,71 @@ def sequence_along_batch(net: Diagnosis) -> Iterator[Finding]:
 
 
 def sees_its_targets(net: Diagnosis) -> Iterator[Finding]:
-    for source, tokens, targets in _sequences(net):
-        for axis in (axis for axis in (1, 0) if tokens.shape[axis] > 2 and np.ptp(tokens, axis).any()):
-            given, wanted = np.moveaxis(tokens, axis, 0), np.moveaxis(targets, axis, 0)
-            if np.array_equal(given[1:], wanted[:-1]) and _seen_from_first(net, source, tokens, axis)[1]:
-                cause = (
-                    "Its output at one position depends on the next input, which is that position's target."
-                )
-                remedy = (
-                    "Let it look only backwards: mask attention with is_causal=True, pad a convolution on "
-                    "the left alone, and run a recurrence in one direction."
-                )
-            # An autoencoder has such targets too, but it reads the whole sequence first.
-            elif axis and _are_ids(given, wanted) and not _looks_ahead(net, source, tokens):
-                cause = "The targets are the inputs themselves, so it learns to copy them."
-                remedy = "Shift them by one: tokens[:, :-1] are the inputs, and tokens[:, 1:] the targets."
-            else:
-                continue
-            summary = "The model sees the token that it must predict"
-            yield Finding.at(net, source, "leak", summary, cause, remedy)
-            return
+    for sequence in _sequences(net):
+        if any(_first_depends_on(net, sequence, axis)[1] for axis in sequence.time_axes):
+            cause = "Its output at one position depends on the next input, which is that position's target."
+            remedy = (
+                "Let it look only backwards: mask attention with is_causal=True, pad a convolution on "
+                "the left alone, and run a recurrence in one direction."
+            )
+        elif net.classifications and np.array_equal(sequence.tokens, sequence.targets):
+            if any(_first_depends_on(net, sequence, axis)[1:].any() for axis in (0, 1)):
+                continue  # An autoencoder has such targets too, but it reads the whole sequence first.
+            cause = "The targets are the inputs themselves, so it learns to copy them."
+            remedy = "Shift them by one: tokens[..., :-1] are the inputs, and tokens[..., 1:] the targets."
+        else:
+            continue
+        summary = "The model sees the token that it must predict"
+        yield Finding.at(net, sequence.source, "leak", summary, cause, remedy)
+        return
 
 
-def _are_ids(tokens: np.ndarray, targets: np.ndarray) -> bool:
-    return tokens.dtype.kind in "iu" and np.array_equal(tokens, targets)
+class Sequences(NamedTuple):
+    """A batch of inputs that has a target for each token. The batch and the time are the first two axes."""
+
+    source: Value  # holds a vector for each token
+    tokens: np.ndarray
+    targets: np.ndarray
+
+    @property
+    def time_axes(self) -> list[int]:
+        """The axes along which each target is the next token."""
+        found = []
+        for axis in (0, 1):
+            tokens, targets = np.moveaxis(self.tokens, axis, 0), np.moveaxis(self.targets, axis, 0)
+            if len(tokens) > 2 and (tokens != tokens[0]).any() and np.array_equal(tokens[1:], targets[:-1]):
+                found.append(axis)
+        return found
 
 
-def _looks_ahead(net: NetworkInfo, source: Value, tokens: np.ndarray) -> bool:
-    return any(_seen_from_first(net, source, tokens, axis)[1:].any() for axis in (0, 1))
-
-
-def _sequences(net: NetworkInfo) -> Iterator[tuple[Value, np.ndarray, np.ndarray]]:
-    """Each node that holds a vector for each token, with those tokens, and the targets in their shape."""
+def _sequences(net: NetworkInfo) -> Iterator[Sequences]:
     if net.prediction is None:
         return
-    targets = net.prediction.targets
     inputs = [(node, node.options["index"][0]) for node in _embeddings(net)]
     for node, layer in net.weight_layers.items():
         data = unmoved(layer.input) if isinstance(layer.input, Value) else layer.input
         if not is_computed(data) and np.ndim(data) == 3:
             inputs.append((data, net.value(data)) if isinstance(data, Value) else (node, data))
     for source, tokens in inputs:
-        wanted = targets.argmax(1) if net.classifications and tokens.ndim == 2 else targets
-        if source.ndim == 3 and source.shape[:2] == tokens.shape[:2] and tokens.size == wanted.size:
-            yield source, tokens, wanted.reshape(tokens.shape)
+        targets = net.prediction.targets
+        if net.classifications and tokens.ndim < 3:
+            targets = targets.argmax(1)
+        # One row of ids is a sequence, unless batch normalisation takes it for a batch.
+        if tokens.ndim == 1 and not any(x.scope and isinstance(x.scope[0], BatchNorm) for x in net.arrays):
+            tokens = tokens[None]
+        if tokens.ndim in (2, 3) and tokens.size == targets.size:
+            yield Sequences(source, tokens, targets.reshape(tokens.shape))
 
 
-def _seen_from_first(net: NetworkInfo, source: Value, tokens: np.ndarray, axis: int) -> np.ndarray:
-    """For each position along `axis`, whether the predictions at the first position depend on it."""
+def _first_depends_on(net: NetworkInfo, sequence: Sequences, axis: int) -> np.ndarray:
+    """For each position along `axis`, whether the predictions at the first position depend on its token."""
     assert net.prediction is not None
+    source, shape = sequence.source, sequence.tokens.shape[:2]
     copies = Replay(net, {source: net.value(source)}).copies
     output = copies.get(net.prediction.node)
-    if output is None or output.size % np.prod(tokens.shape[:2]):
-        return np.zeros(tokens.shape[axis], bool)
-    seed = np.cos(np.arange(output.size, dtype=output.dtype)).reshape(*tokens.shape[:2], -1)
+    if output is None or output.size % np.prod(shape) or source.size % np.prod(shape):
+        return np.zeros(shape[axis], bool)
+    seed = np.cos(np.arange(output.size, dtype=output.dtype)).reshape(*shape, -1)
     np.moveaxis(seed, axis, 0)[1:] = 0
-    g = propagate_nan_safe(output, seed.reshape(output.shape))[copies[source]]
-    return np.moveaxis(g, axis, 0).any((1, 2))
+    g = propagate_nan_safe(output, seed.reshape(output.shape)).get(copies[source], np.zeros(source.shape))
+    return g.reshape(*shape, -1).any((1 - axis, 2))

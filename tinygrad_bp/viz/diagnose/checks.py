@@ -45,15 +45,8 @@ class Check(NamedTuple):
 
 
 # Kinds of finding that spoil the gradients, and with them every symptom of training.
-WRONG_GRADIENTS = (
-    "sign",
-    "no minimum",
-    "output activation",
-    "step function",
-    "symmetric",
-    "scale",
-    "old graph",
-)
+WRONG_LOSS = ("sign", "no minimum", "output activation", "step function", "old graph")
+WRONG_GRADIENTS = (*WRONG_LOSS, "weight decay", "symmetric", "scale")
 CANNOT_LEARN = ("saturated", "dead", "vanishing", "exploding")
 
 # These run in order, causes before symptoms, after the search for NaN and infinity.
@@ -85,6 +78,7 @@ CHECKS = [
         ("leftover",),
         needs_finite_numbers=False,
     ),
+    Check("too much weight decay", training_step.heavy_weight_decay),
     Check("hidden units that are equal or at zero", initialization.equal_units, ("step function",)),
     Check("inputs far from unit scale", initialization.unscaled_inputs),
     Check("targets far from unit scale", initialization.unscaled_targets, ("output activation",)),
@@ -105,6 +99,7 @@ CHECKS = [
         training_step.no_step,
         (*WRONG_GRADIENTS, *CANNOT_LEARN, "axis", "low rate", "leftover"),
     ),
+    Check("steps with no backward pass", training_step.no_backward, ("no step", "no gradient")),
     Check("parameters that get no gradient", training_step.unused_parameters, needs_finite_numbers=False),
 ]
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from ...autograd import Value
 from ...autograd.base.types import Operand
-from ...autograd.internals.storage import array_of
+from ...autograd.internals.grad_record import GradRecord
+from ...autograd.internals.storage import array_of, record_of
 from ...nn import Module
 from ...optim.optimizer import Optimizer
 from ..common import text
@@ -95,8 +96,13 @@ class Diagnosis(NetworkInfo):
         """The leaves that get a gradient and are meant to train: the optimiser's, a Module's, or else all."""
         if self.optimizer is not None:
             return [p for p in self.optimizer.params if p in self.gradients]
-        leaves = [x for x in self.gradients if not x.inputs]
+        leaves = [x for x in self.nodes if not x.inputs and x.requires_grad]
         return [x for x in leaves if id(x) in self.module_paths] or leaves
+
+    @cached_property
+    def records(self) -> dict[Value, GradRecord]:
+        """What has become of the gradients of the `trained` leaves in earlier steps."""
+        return {p: record_of(p) for p in self.trained}
 
     def was_stepped(self, leaf: Value) -> bool:
         """Whether a leaf has changed since this graph was recorded."""

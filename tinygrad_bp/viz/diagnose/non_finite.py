@@ -32,7 +32,10 @@ def non_finite_findings(info: GraphInfo) -> list[Finding]:
 
 
 def _is_spoilt_weight(info: GraphInfo, node: Value) -> bool:
-    return info.role(node) == "parameter" or (info.role(node) == "variable" and record_of(node).was_updated)
+    if info.role(node) != "variable":
+        return info.role(node) == "parameter"
+    record = record_of(node)  # Outside a Module, a weight is known by its having been trained.
+    return record.was_updated or record.discarded > 0
 
 
 @np.errstate(all="ignore")

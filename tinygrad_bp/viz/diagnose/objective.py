@@ -26,7 +26,7 @@ def wrong_sign(net: Diagnosis) -> Iterator[Finding]:
         return
     signs = [_sign_of_misfit(net, node) for node in net.after_the_network if node in net.gradients]
     flipped = classifications(net.nodes, {x: -g for x, g in net.gradients.items()})
-    if any(scores.is_mostly_right and scores.loss < scores.chance / 2 for scores in flipped):
+    if net.has_learned or any(scores.is_mostly_right and scores.loss < scores.chance for scores in flipped):
         return  # It has been maximised, as it should be.
     if 1 not in signs and (-1 in signs or flipped):
         yield Finding.at(

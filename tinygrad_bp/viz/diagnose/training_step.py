@@ -19,6 +19,7 @@ from .replay import Replay
 
 LONG_STEP, SHORT_STEP = 0.05, 1e-5  # a step's norm over that of the weights
 TRIAL_STEPS = 30
+HEAVY_DECAY = 1
 MANY_DISCARDED, MANY_ADDED = 4, 48  # backward passes with no step; gradients may be added up on purpose
 
 
@@ -102,10 +103,11 @@ def parameters_left_out(net: Diagnosis) -> Iterator[Finding]:
 
 
 def no_step(net: Diagnosis) -> Iterator[Finding]:
-    if any(record_of(p).was_updated for p in net.trained) or not _norm(map(net.gradients.get, net.trained)):
+    if not net.records or any(record.was_updated for record in net.records.values()):
         return
-    record = record_of(min(net.trained, key=lambda x: x.serial))
-    if record.discarded >= MANY_DISCARDED or (record.added >= MANY_ADDED and net.optimizer):
+    record = net.records[min(net.records, key=lambda x: x.serial)]
+    has_waited = record.discarded >= MANY_DISCARDED or (record.added >= MANY_ADDED and net.optimizer)
+    if has_waited and _norm(net.gradients.get(p, 0) for p in net.trained):
         remedy = "Call optimizer.step(), with the brackets, after each backward() and before zero_grad()."
         if net.optimizer is None:
             remedy += " By hand, write p.data -= lr * p.grad; p = p - ... only makes a new Value."
@@ -119,16 +121,31 @@ def no_step(net: Diagnosis) -> Iterator[Finding]:
         )
 
 
+def no_backward(net: Diagnosis) -> Iterator[Finding]:
+    steps = min(
+        (0 if record.was_updated else record.empty_steps for record in net.records.values()), default=0
+    )
+    if steps > 1:
+        yield Finding.at(
+            net,
+            net.root,
+            "no backward",
+            f"The optimiser has taken {steps:,} steps with no gradients",
+            "step() uses what is in .grad, and nothing has put a gradient there.",
+            "Call loss.backward(), with the brackets, between zero_grad() and step().",
+        )
+
+
 def leftover_gradients(net: Diagnosis) -> Iterator[Finding]:
     # Gradients that are added up on purpose outlive one update, as do those from another network's loss.
-    stale = [p for p in net.trained if record_of(p).updates > 1 and np.any(grad_of(p))]
+    stale = [p for p, record in net.records.items() if record.updates > 1 and np.any(grad_of(p))]
     if stale:
         yield Finding.at(
             net,
             net.root,
             "leftover",
             f"Gradients are left over from earlier steps in {_listed(net, stale)}",
-            f"backward() adds to .grad, which now holds the sum of {record_of(stale[0]).added + 1:,} passes, "
+            f"backward() adds to .grad, which now holds {net.records[stale[0]].added + 1:,} passes, "
             "so each step follows the old gradients too.",
             "Call zero_grad() before each backward().",
         )
@@ -136,7 +153,7 @@ def leftover_gradients(net: Diagnosis) -> Iterator[Finding]:
 
 def repeated_backward(net: Diagnosis) -> Iterator[Finding]:
     repeats = record_of(net.root).added if net.root.inputs and net.root.size == 1 else 0
-    if repeats and any(net.was_stepped(p) or record_of(p).added for p in net.trained):
+    if repeats and any(net.was_stepped(p) or net.records[p].added for p in net.trained):
         yield Finding.at(
             net,
             net.root,
@@ -148,9 +165,8 @@ def repeated_backward(net: Diagnosis) -> Iterator[Finding]:
 
 
 def graph_spans_steps(net: Diagnosis) -> Iterator[Finding]:
-    for p in net.trained:
-        uses = net.uses.get(p, ())
-        if len(uses) > 1:
+    for p, record in net.records.items():
+        if record.was_updated and (uses := net.uses.get(p)):
             old, new = (user.saved[argnum + 1] for user, argnum in (uses[0], uses[-1]))
             if old is not new and not np.array_equal(old, new, equal_nan=True):
                 yield Finding.at(
@@ -163,6 +179,20 @@ def graph_spans_steps(net: Diagnosis) -> Iterator[Finding]:
                     "Carry a state as state.detach(), and add up losses as total += loss.item().",
                 )
                 return
+
+
+def heavy_weight_decay(net: Diagnosis) -> Iterator[Finding]:
+    decay = _optimizer_to_judge(net).hyperparameters().get("weight_decay", 0)
+    net.skip_if_trained()
+    if decay >= HEAVY_DECAY:
+        yield Finding.at(
+            net,
+            net.root,
+            "weight decay",
+            f"The weight decay is too strong: weight_decay={decay:g}",
+            "It pulls the weights to zero harder than the loss can pull them anywhere.",
+            "Use 0.0001 to 0.01.",
+        )
 
 
 def _optimizer_to_judge(net: Diagnosis) -> GradientOptimizer:
