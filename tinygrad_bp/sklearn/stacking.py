@@ -98,7 +98,7 @@ def _blend_weights(
         [_held_out_losses([fold.history for fold in results]) for results in by_kind]
     )
     if job.loss is nn.cross_entropy:
-        return *_classification_weights(held_out, job, fair - optimistic), held_out
+        return *_classification_weights(held_out, kinds, job, fair - optimistic), held_out
     errors = (predicted - held_out.y[:, None]) * np.sqrt(fair / optimistic)[:, None]
     held_out = held_out._replace(x=held_out.y[:, None] + errors)
     return _regression_weights(held_out, kinds), np.zeros(job.outputs), held_out
@@ -177,11 +177,13 @@ def _regression_weights(held_out: Table, candidates: list[ModelKind]) -> np.ndar
         errors /= np.linalg.norm(errors, axis=0).min() or 1
         fractions = nnls(np.r_[errors, np.ones((1, kinds + 1))], np.r_[np.zeros(rows), 1])[0]
         weights[:, output] = fractions[:-1] / fractions.sum()
-    return _pruned(weights)
+    return _pruned(weights, candidates)
 
 
 @set_mode(grad_enabled=True)
-def _classification_weights(held_out: Table, job: Job, optimism: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _classification_weights(
+    held_out: Table, candidates: list[ModelKind], job: Job, optimism: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The logits' weights with the least log loss. With none, the answer is the classes' frequencies."""
     rows, kinds, classes = held_out.x.shape
     counts = np.bincount(job.table.y, job.table.weights, classes) + 0.5
@@ -202,12 +204,14 @@ def _classification_weights(held_out: Table, job: Job, optimism: np.ndarray) -> 
 
     best = minimize(objective, np.full(kinds, 1 / kinds), jac=True, bounds=[(0, None)] * kinds)
     gain = rows * (objective(np.zeros(kinds))[0] - best.fun)
-    weights = _pruned(best.x[:, None] if gain > LEAST_GAIN else np.zeros((kinds, 1)))
+    weights = _pruned(best.x[:, None] if gain > LEAST_GAIN else np.zeros((kinds, 1)), candidates)
     return weights, base * (1 - weights.sum())
 
 
-def _pruned(weights: np.ndarray) -> np.ndarray:
+def _pruned(weights: np.ndarray, kinds: list[ModelKind]) -> np.ndarray:
     """Without the kinds that add next to nothing. If that is all of them, the last keeps a little weight."""
-    kept = np.where(weights >= LEAST_WEIGHT, weights, 0)
+    # The weights are those of single models. Averaging improves networks, but hardly a linear model.
+    kept = weights * [[0.5 if kind.name == "linear" else 1] for kind in kinds]
+    kept[kept < LEAST_WEIGHT] = 0
     kept[-1, ~kept.any(axis=0)] = LEAST_WEIGHT
     return kept * np.maximum(weights.sum(axis=0) / kept.sum(axis=0), 1)
