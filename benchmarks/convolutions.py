@@ -1,7 +1,8 @@
-"""A training step of small convolutional networks, compiled and eager, beside PyTorch."""
+"""A training step of small convolutional networks, compiled and in a plain loop, beside PyTorch."""
 
 import numpy as np
-from harness import Task, compare, flat, on_any_threads, ours
+from course import WARM_UP, stepping, warmed_up
+from harness import compare, on_any_threads, ours
 
 # Each is a batch's shape, then (channels, kernel, stride, padding, pooling) for each layer.
 NETWORKS = {
@@ -36,15 +37,6 @@ def numbers(name, model):
     return rng.standard_normal(shape, np.float32), rng.integers(10, size=shape[0]), state
 
 
-def stepping(model, optimizer, loss):
-    def step(x, y):
-        optimizer.zero_grad()
-        loss(model(x), y).backward()
-        optimizer.step()
-
-    return step
-
-
 def our_step(name, compiled):
     import tinygrad_bp as bp
 
@@ -52,8 +44,7 @@ def our_step(name, compiled):
     x, y, state = numbers(name, model)
     model.load_state_dict(state)
     step = stepping(model, bp.optim.SGD(model.parameters(), 1e-3), bp.nn.cross_entropy)
-    step = bp.jit(step) if compiled else step
-    return Task(lambda: step(x, y), lambda: flat(p.grad for p in model.parameters()))
+    return warmed_up(bp.jit(step) if compiled else step, x, y, model, WARM_UP)
 
 
 def torch_step(name, channels_last):
@@ -69,7 +60,7 @@ def torch_step(name, channels_last):
         torch.from_numpy(y),
     )
     step = stepping(model, torch.optim.SGD(model.parameters(), 1e-3), torch.nn.functional.cross_entropy)
-    return Task(lambda: step(x, y), lambda: flat(p.grad.numpy() for p in model.parameters()))
+    return warmed_up(step, x, y, model, WARM_UP)
 
 
 def rows():
@@ -80,4 +71,4 @@ def rows():
         compiled = compare(f"Compiled step: {job}", ours(our_step, name, True), *peers, target=1.2)
         yield compiled
         eager = ours(our_step, name, False).timed()[0]
-        yield compiled._replace(job=f"Eager step: {job}", ours=eager, target=1 / 3)
+        yield compiled._replace(job=f"Plain loop: {job}", ours=eager, target=1 / 3)
