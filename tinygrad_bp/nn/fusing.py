@@ -23,6 +23,7 @@ from ..autograd.internals.storage import array_of
 from ..autograd.internals.traversal import ancestors
 from ..autograd.value import constant, leaf, node
 from ..compiler.hot import Job, count_call
+from ..graph.transforms.scan import mark_as_result, steps_ending_in
 
 # These count the numbers in a layer's largest array, such as a convolution's windows.
 FEWEST_FUSED = 2**15
@@ -159,9 +160,17 @@ def _unfuse(call: _Call, results: list[Value]) -> None:
     outer = dict(zip(copies, first.inputs))  # for a node of the new graph, what takes its place
     inner = [x for x in ancestors(*again) if x not in outer]
     outer |= {again[value.options["k"]]: value for value in results}
-    for i, x in enumerate(inner):
-        value = outer.get(x, x)
+    before, last = copies[-1].serial, inner[-1].serial
+
+    def in_place(new: float) -> Any:
+        """A serial that comes after the layer's inputs, and before all that uses it."""
+        return serial - 1 + (new - before) / (last - before)
+
+    for x in inner:
+        value, steps = outer.get(x, x), steps_ending_in(x)
         value.inputs = tuple(outer.get(y, y) if isinstance(y, Value) else y for y in x.inputs)
         value.op, value.options, value.origin = x.op, x.options, first.origin
         value.saved, value.needs_input_grad = x.saved, x.needs_input_grad
-        value.serial = serial - 1 + (i + 1) / len(inner)  # after its inputs, and before all that uses it
+        value.serial = in_place(x.serial)
+        for step in steps:
+            mark_as_result(value, step._replace(start=in_place(step.start), scope=first.scope))

@@ -7,14 +7,16 @@ and the whole loop becomes step node (see `loops.py`).
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
+from types import CodeType
+from typing import NamedTuple
 
 import numpy as np
 
 from ...autograd import Value
-from ...autograd.base.mode import mode
+from ...autograd.base.mode import Scope, mode
 from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.storage import array_of, assign, assign_grad
-from ...autograd.value import leaf
+from ...autograd.value import leaf, next_serial
 from ..guards.purity import pure_trace
 from ..interpreter import captured_inputs
 from ..nodes import Grad, Graph, Node
@@ -24,6 +26,34 @@ from .batching import row_like
 from .loops import apply_loop, split
 
 Leaves = list[Operand]
+
+
+class TimeStep(NamedTuple):
+    """One step of an eager scan. It made the Values whose serials follow `start`, up to its last result."""
+
+    scan: object  # the same for all the steps of one call
+    number: int  # from 1
+    length: int
+    start: float
+    scope: Scope | None
+    result: int  # which of its results this is, the carry's first
+
+
+class _ResultOrigin(tuple[CodeType | str, int, Scope | None]):
+    """The origin of a step's result. Only results are marked, so that the other nodes cost nothing."""
+
+    steps: tuple[TimeStep, ...]
+
+
+def steps_ending_in(value: Value) -> tuple[TimeStep, ...]:
+    """The steps that returned this Value: several, if scans are nested."""
+    return value.origin.steps if isinstance(value.origin, _ResultOrigin) else ()
+
+
+def mark_as_result(value: Value, step: TimeStep) -> None:
+    origin = _ResultOrigin(value.origin)
+    origin.steps = (*steps_ending_in(value), step)
+    value.origin = origin
 
 
 def scan(
@@ -88,8 +118,13 @@ class _Scan:
 
     def in_python(self, carry: Leaves, xs: Leaves, length: int) -> tuple[Leaves, Leaves]:
         rows, carry = [], [x if isinstance(x, Value) else x.copy() for x in carry]  # `f` may write to them.
+        this_scan = object()
         for i in range(length):
+            start = next_serial()
             carry, ys = self.step(carry, [x[i] for x in xs])
+            for k, result in enumerate((*carry, *ys)):
+                if isinstance(result, Value) and result.inputs and result.serial > start:
+                    mark_as_result(result, TimeStep(this_scan, i + 1, length, start, mode.scope, k))
             rows.append([y.copy() if _may_change(y) else y for y in ys])
         return carry, [np.stack(column) for column in zip(*rows)]
 
