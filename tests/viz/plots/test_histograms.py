@@ -43,6 +43,22 @@ def test_layers_are_found_however_they_are_written():
     assert len(titles(scalars)) == 2
 
 
+def test_a_modules_name_stands_only_for_its_output():
+    class Block(nn.Module):
+        def __init__(self):
+            self.up, self.down = nn.Linear(4, 6), nn.Linear(6, 4)
+
+        def forward(self, x):
+            inner = self.up(x).tanh()
+            return x + self.down(inner)
+
+    model = nn.Sequential(Block(), nn.Linear(4, 1))
+    assert titles(model(X).sum()) == ["inner, inside\n0: Block", "0: Block", "1: Linear"]
+    output, _ = nn.GRU(4, 3)(X[:, None])
+    ax = bp.plot_histograms(nn.Linear(3, 1)(output).sum()).axes[-4]
+    assert ax.get_ylabel().endswith("GRU") and ax.texts[0].get_text() == f"std {output.data.std():.2g}"
+
+
 def test_a_deep_network_is_thinned_but_keeps_both_ends():
     shown = titles(nn.MLP([4] * 31, rng=0)(X).sum())
     assert (len(shown), shown[0], shown[-1]) == (12, "1: Tanh", "58: Linear")

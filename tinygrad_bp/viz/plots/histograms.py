@@ -8,10 +8,11 @@ import numpy as np
 
 from ...autograd import Value
 from ...autograd.base.types import Operand
+from ...autograd.internals.traversal import parents
 from ...extras import require
 from ...nn.logits import unmoved
 from ..common.network_info import NetworkInfo
-from ..common.nodes import is_computed
+from ..common.nodes import is_computed, module_calls, op_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -65,7 +66,7 @@ def _layers(net: NetworkInfo) -> list[_LayerData]:
     by_weights = defaultdict(list)  # A recurrence, or a loop over rows, uses the same weights again.
     for layer in net.weight_layers.values():
         if is_computed(layer.input):
-            by_weights[layer.weights, "in"].append(unmoved(layer.input))
+            by_weights[layer.weights, "in"].append(_before_reshaping(net, layer.input))
         elif picked := _embedding(net, layer.input):
             by_weights[layer.weights, "in"] += picked
         if layer.node not in net.hidden:
@@ -80,12 +81,34 @@ def _layers(net: NetworkInfo) -> list[_LayerData]:
         )
     return [
         _LayerData(
-            net.module(nodes[0]) or net.name(nodes[0]),
+            _title(net, nodes[0]),
             np.concatenate([net.value(node) for node in nodes], axis=None, dtype=float),
             np.concatenate([net.gradients[node] for node in nodes], axis=None, dtype=float),
         )
         for nodes in sorted(groups, key=lambda nodes: nodes[0].serial)
     ]
+
+
+def _is_output(net: NetworkInfo, node: Value) -> bool:
+    """Whether the module that made a node gave it out."""
+    users = [user for user, _ in net.uses.get(node, ())]
+    is_kept = bool(users) and all(any(call is node.scope for call in module_calls(x.scope)) for x in users)
+    return node.scope is not None and not is_kept
+
+
+def _before_reshaping(net: NetworkInfo, node: Value) -> Value:
+    """What a layer's input was reshaped or picked from: a module's output, if one is on the way."""
+    way = [node]
+    while op_of(node).kind == "move" and len(parents(node)) == 1 and parents(node)[0].inputs:
+        way.append(node := parents(node)[0])
+    return next((x for x in reversed(way) if _is_output(net, x)), node)
+
+
+def _title(net: NetworkInfo, node: Value) -> str:
+    """A module's name stands for its output alone."""
+    if _is_output(net, node):
+        return net.module(node)
+    return f"{net.name(node)}, inside\n{net.module(node)}" if node.scope else net.name(node)
 
 
 def _embedding(net: NetworkInfo, x: Operand) -> list[Value]:
