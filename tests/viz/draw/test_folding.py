@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
-from tests.viz.rendered import groups, needs_graphviz
+from tests.viz.draw import models
+from tests.viz.rendered import groups, needs_graphviz, texts
 from tinygrad_bp import Value, nn
 
 pytestmark = needs_graphviz
@@ -56,6 +57,34 @@ def test_a_deep_model_fits_a_slide(make):
     assert width < 12 * card and height < 6 * card and "left out" not in svg
 
 
+@pytest.mark.parametrize(
+    ("make", "shown"),
+    [
+        (models.built_in_lstm, {"lstm: LSTM", "16 time steps"}),
+        (models.lstm_cell_in_a_loop, {"c_1", "h_1", "15 more time steps", "the same 416 parameters"}),
+        (models.lstm_of_plain_values, {"W", "c_1", "h_1", "15 more time steps"}),
+        (models.vae, {"mu: Linear", "logvar: Linear", "z", "mu + exp(0.5 * logvar) * array", "kl"}),
+        (models.resnet, {"1.conv1: Conv2d", "1.bn2: BatchNorm2d", "relu_1"}),
+        (models.transformer, {"1.attention: MultiheadAttention"}),
+    ],
+)
+def test_a_courses_models_fit_a_slide_and_show_their_structure(make, shown):
+    svg = bp.draw(make()).picture("svg")
+    width, height = map(int, re.search(rb'width="(\d+)pt" height="(\d+)pt"', svg).groups())
+    assert width < 1600 and height < 900  # With room for wider fonts.
+    assert shown <= set(texts(svg)) and not any("more steps" in line for line in texts(svg))
+
+
+def test_a_formula_on_a_card_computes_the_cards_value():
+    a, b = Value(np.arange(1.0, 6), name="a"), Value(np.arange(2.0, 7), name="b")
+    h = -((a - (b - a)) ** 2) / (a * b) - (a + b)[::-1] * np.exp(-a / b) + (a**b) ** 0.5 / (a / b)
+    y = ((1 - (h / b - (a + h))) * -(h - a) / (h * (a - 9)) - (-h) ** 2 / (b**a) ** 2).sum()
+    names = {"a": a.data, "b": b.data, "exp": np.exp, "sum": np.sum}
+    for _, (name, *lines) in sorted(groups(bp.draw(y, gradients=False).picture("svg"), "node"))[2:]:
+        names[name] = eval(" ".join(line for line in lines[:-1] if line != "(5,)"), dict(names))
+    assert len(names) < 12 and names["y"] == pytest.approx(y.item())
+
+
 def test_a_small_model_stays_open_and_any_can_be_opened():
     assert "0.weight" in titles(mlp_loss(1))
     assert "0.weight" not in titles(mlp_loss(10)) and "20.weight" in titles(mlp_loss(10), depth=None)
@@ -68,7 +97,7 @@ def test_each_layer_is_one_box():
 
 
 def test_a_loop_shows_its_first_round_and_folds_the_rest():
-    assert {"embed: Embedding", "cell: Linear", "19 more steps", "head: Linear"} <= set(
+    assert {"embed: Embedding", "cell: Linear", "19 more time steps", "head: Linear"} <= set(
         titles(recurrent_loss())
     )
     assert "79 more × Linear, Tanh" in titles(mlp_loss(80))
@@ -91,7 +120,7 @@ def test_a_fault_in_a_folded_loop_is_marked_on_it():
         for _ in range(100):
             h = h * w + 1
     cards = [lines for _, lines in groups(bp.draw(h.sum()).picture("svg"), "node")]
-    assert ["inf begins here", "99 more steps"] in [lines[:2] for lines in cards]
+    assert ["inf begins here", "99 more time steps"] in [lines[:2] for lines in cards]
 
 
 def test_a_deep_network_of_plain_values_folds_with_its_weights():
@@ -105,4 +134,4 @@ def test_a_deep_network_of_plain_values_folds_with_its_weights():
 def test_the_layers_inside_a_nested_module_are_shown_if_they_fit():
     model = nn.Sequential(Recurrent(), nn.LayerNorm(5), nn.Linear(5, 5))
     shown = titles(model(np.zeros((20, 3), int)).mean())
-    assert {"0.cell: Linear", "19 more steps", "1: LayerNorm"} <= set(shown)
+    assert {"0.cell: Linear", "19 more time steps", "1: LayerNorm"} <= set(shown)

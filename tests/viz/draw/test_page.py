@@ -1,19 +1,25 @@
 """The HTML page, opened from a file in a real browser, and judged by what is visible."""
 
+import html
+import json
 import os
+import re
 import shutil
+import subprocess
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 import tinygrad_bp as bp
-from tests.viz.rendered import AWKWARD
+from tests.viz.rendered import AWKWARD, needs_graphviz
 from tinygrad_bp import Value, nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 390, "height": 750}
+SIZES = [{"width": 360, "height": 640}, {"width": 667, "height": 375}, DESKTOP]
+FIREFOX = shutil.which("firefox") or shutil.which("firefox-esr")
 at_both_sizes = pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
 with_both_layouts = pytest.mark.parametrize("layout", ["dot", "bundled"], indirect=True)
 # With no graphics card, Chromium would spend time emulating one.
@@ -27,20 +33,36 @@ IN_VIEW = """(element) => {
     && box.left >= Math.max(0, pane.left) - 1 && box.right <= Math.min(innerWidth, pane.right) + 1
     && box.top >= Math.max(0, pane.top) - 1 && box.bottom <= Math.min(innerHeight, pane.bottom) + 1;
 }"""
-# For each step: its text, whether that is in view, and the drawing's words that are, with their sizes.
-WALK = f"""() => {{
-  const inView = {IN_VIEW}, seen = [], next = document.getElementById("next");
-  for (next.click(); !next.disabled; ) {{
+# For each step: its text, the words of the drawing that are in view, their least size, and any cropped text.
+WALK = f"""async (openAll) => {{
+  const inView = {IN_VIEW}, seen = [], opened = new Set(), next = document.getElementById("next");
+  const isShown = (element) => element.checkVisibility({{ opacityProperty: true, visibilityProperty: true }});
+  const overlaps = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+    && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 1;
+  const [step, graph, panel] = ["#step", "main", "aside"].map((name) => document.querySelector(name));
+  while (next.getAttribute("aria-disabled") !== "true") {{
     next.click();
-    const step = document.getElementById("step");
-    const words = [...document.querySelectorAll(".node text, .edge text")].filter(inView);
-    const sizes = words.map((text) => text.getAttribute("font-size") * text.getScreenCTM().a);
-    const framed = [...document.querySelectorAll(".current, .input, .active")]
-      .flatMap((part) => [...part.querySelectorAll("text, path")])
-      .filter((part) => part.checkVisibility({{ visibilityProperty: true }}));
+    const open = document.getElementById("open"), text = step.innerText;
+    if (openAll && !open.hidden && !opened.has(text)) opened.add(text), open.click();
+    await null;
+    const pane = graph.getBoundingClientRect(), room = panel.getBoundingClientRect().left + panel.clientWidth;
+    const words = [...graph.querySelectorAll("text")]
+      .filter((text) => isShown(text) && overlaps(text.getBoundingClientRect(), pane));
+    const cropped = words.filter((text) => !inView(text)).map((text) => text.textContent);
+    const walker = document.createTreeWalker(step, NodeFilter.SHOW_TEXT), range = new Range();
+    while (walker.nextNode())
+      for (const number of walker.currentNode.data.matchAll(/-?\\b\\d[\\d.]*(e-?\\d+)?/g)) {{
+        range.setStart(walker.currentNode, number.index);
+        range.setEnd(walker.currentNode, number.index + number[0].length);
+        const lines = [...range.getClientRects()].filter((box) => box.width);
+        if (lines.length > 1 || lines[0]?.right > room + 1) cropped.push(number[0]);
+      }}
+    const own = [...graph.querySelectorAll(".current text")]
+      .filter((text) => text.checkVisibility({{ visibilityProperty: true }}));
     seen.push({{
-      text: step.innerText, fits: inView(step) && framed.every(inView),
-      words: words.map((text) => text.textContent.trim()), smallest: Math.min(...sizes),
+      text: step.querySelector("div").innerText, cropped, isFramed: own.every(inView),
+      words: words.map((text) => text.textContent.trim()),
+      smallest: Math.min(...words.map((text) => text.getAttribute("font-size") * text.getScreenCTM().a)),
     }});
   }}
   return seen;
@@ -132,7 +154,11 @@ def scalar_2_2_1():
 
 def layered_2_2_1():
     model = nn.Sequential(nn.Linear(2, 2, rng=0), nn.Sigmoid(), nn.Linear(2, 1, rng=0), nn.Sigmoid())
-    return nn.sse_loss(model([[0.5, 1.0], [1.0, -1.0]]), [0, 1])
+    return nn.sse_loss(model([[0.5, 1.0], [1.0, -1.0], [0, 1], [1, 1]]), [0, 1, 1, 0])
+
+
+def small_recurrent():
+    return nn.RNN(1, 2, rng=0)([[0.5], [-1.0]])[0].sum()
 
 
 def sixty_terms(spoilt=None):
@@ -160,34 +186,103 @@ def test_nothing_shows_before_its_step(visit, layout):
     assert news == [{"9"}, {"12"}, {"grad 1", "1 × 1 = 1"}, {"grad 7", ".grad holds 14", "1 × 3 = 3"}]
     assert [("Gradient\n7.0" in text, "holds\n14.0" in text) for text in details[2:]] == [(0, 0), (1, 1)]
     assert "Forward pass, step 1 of 2" in told[0] and "mul = x * x\n= 3 * 3\n= 9" in told[0]
-    assert "7" not in told[2] and "Backward pass, step 2 of 2" in told[3] and "add up to 7" in told[3]
+    assert "7" not in told[2] and "Backward pass, step 2 of 2" in told[3] and "total: 7" in told[3]
     assert page.is_disabled("#next")
     page.click("#previous")
     assert page.inner_text("#step") == told[2] and page.is_enabled("#next")
 
 
+def assert_readable(steps):
+    assert steps[0]["text"].startswith("The inputs") and len(steps) >= 10
+    for step in steps:
+        assert step["cropped"] == [] and step["isFramed"], step
+        assert step["words"] and step["smallest"] >= 9, step
+
+
 @pytest.mark.parametrize(
-    ("network", "size", "layout"),
-    [  # Each choice meets each other one.
-        (scalar_2_2_1, DESKTOP, "dot"),
-        (scalar_2_2_1, PHONE, "bundled"),
-        (layered_2_2_1, DESKTOP, "bundled"),
-        (layered_2_2_1, PHONE, "dot"),
-    ],
+    ("network", "layout"),
+    [(scalar_2_2_1, "bundled"), (layered_2_2_1, "dot"), (small_recurrent, "bundled")],
     indirect=["layout"],
 )
-def test_each_step_frames_its_node_and_inputs_at_a_readable_size(visit, layout, size, network):
-    page = visit(network(), size)
-    assert in_view(page.locator("header button, header input"))
-    steps = page.evaluate(WALK)
-    assert len(steps) >= 10
-    for step in steps:
-        lines = [line for line in step["text"].splitlines() if line]
-        assert step["fits"] and step["smallest"] >= (12 if size is DESKTOP else 9), lines
-        sent_to = [line[3:].split(",")[0] for line in lines if line.startswith("to ")]
-        assert {lines[1].split(" = ")[0], *sent_to} <= set(step["words"])
+def test_at_each_step_and_size_no_number_is_cropped_and_the_text_can_be_read(visit, layout, network):
+    page = visit(network())
+    for size in SIZES:
+        page.set_viewport_size(size)
+        page.keyboard.press("Escape")
+        assert in_view(page.locator("header button, header input"))
+        assert_readable(steps := page.evaluate(WALK, True))
+    for step in steps[1:]:  # A large screen has room for the inputs too. A layer's weights have no cards.
+        sent_to = re.findall(r"^to ([^,\n]+)", step["text"], re.MULTILINE)
+        assert set(sent_to) <= set(step["words"]) or network is small_recurrent, step
     page.click("#all")
     assert in_view(page.locator("svg text"))
+
+
+@needs_graphviz
+@pytest.mark.skipif(not FIREFOX, reason="needs firefox on the PATH")
+def test_in_firefox_too(tmp_path):
+    """Playwright cannot drive a stock Firefox, so a page walks through its frames and prints the result."""
+    pages = [bp.draw(make(), interactive=True).page() for make in (layered_2_2_1, small_recurrent)]
+    frames = [
+        f'<iframe width={size["width"]} height={size["height"]} srcdoc="{html.escape(page)}"></iframe>'
+        for page in pages
+        for size in SIZES
+    ]
+    script = f"""onload = async () => {{
+      for (const frame of document.querySelectorAll("iframe"))
+        dump(`steps ${{JSON.stringify(await frame.contentWindow.eval({json.dumps(WALK)})(true))}}\\n`);
+    }}"""
+    file = tmp_path / "frames.html"
+    file.write_text(f'<meta charset="utf-8">{"".join(frames)}<script>{script}</script>', encoding="utf-8")
+    (tmp_path / "user.js").write_text('user_pref("browser.dom.window.dump.enabled", true);')
+    options = ["--headless", "--profile", tmp_path, "--screenshot", tmp_path / "frames.png"]
+    done = subprocess.run([FIREFOX, *options, file.as_uri()], capture_output=True, timeout=120)
+    if not (tmp_path / "frames.png").exists():
+        pytest.skip(f"this Firefox cannot show a page: {done.stderr[-200:]}")
+    walks = re.findall(rb"^steps (.*)", done.stdout, re.MULTILINE)
+    assert len(walks) == len(frames)
+    for steps in walks:
+        assert_readable(json.loads(steps))
+
+
+def test_a_layer_opens_into_its_time_steps_and_stepping_goes_on_outside_it(visit):
+    page = visit(small_recurrent())
+    page.keyboard.press("End")
+    assert page.inner_text("#place") == "RNN" and "to weight_hh_l0, 2 uses in here" in page.inner_text(
+        "#step"
+    )
+    page.keyboard.press("o"), page.keyboard.press("ArrowRight")
+    assert page.inner_text("#place") == "RNN, time step 2 of 2"
+    assert "use 2 of 2, running sum" in page.inner_text("#step")
+    page.click("#open")
+    assert "h_2 = tanh(" in page.inner_text("#step")
+    while page.inner_text("#place").endswith("2 of 2"):
+        page.keyboard.press("ArrowRight")
+    assert page.inner_text("#place") == "RNN, time step 1 of 2" and page.is_visible("#open")
+    page.keyboard.press("Escape")
+    assert page.inner_text("#place") == "RNN" and page.is_hidden("#close")
+
+
+def test_search_finds_layers(visit):
+    page = visit(layered_2_2_1())
+    page.fill("#search", "2: lin")
+    assert page.inner_text("#details h2") == "linear_2" and "2: Linear starts here" in page.inner_text(
+        "#matches"
+    )
+
+
+def test_the_keyboards_focus_is_always_in_view(visit):
+    page = visit(small_recurrent(), SIZES[0])
+    focused = page.locator(":focus")
+    page.focus("#next")
+    for key in ["End", "Enter", "o", "ArrowRight", "o", *["Tab"] * 12, "ArrowRight", "Home", *["Tab"] * 3]:
+        page.keyboard.press(key)
+        assert in_view(focused), key
+    page.focus("#close")
+    for key in ["Enter", "Enter", "/", "R", "N", "Escape"]:
+        page.keyboard.press(key)
+        assert in_view(focused), key
+    assert focused.get_attribute("aria-label") == "RNN" and page.is_hidden("#matches")
 
 
 def test_a_node_shows_its_details_by_click_or_by_keyboard(visit):
@@ -291,28 +386,20 @@ def test_a_finding_quotes_where_the_fault_began_and_keeps_its_remedy_in_view(vis
 def test_matrices_do_not_wrap_in_the_middle_of_a_row(visit):
     w = Value(np.random.default_rng(0).normal(size=(4, 9)))
     page = visit((w[:, :4] / 7).sum(), PHONE)
-    rows_are_level = """element => {
-      const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), range = new Range(), tops = [];
-      while (walker.nextNode())
-        for (const row of walker.currentNode.data.matchAll(/\\[[^[\\]]+\\]/g)) {
-          range.setStart(walker.currentNode, row.index);
-          range.setEnd(walker.currentNode, row.index + row[0].length);
-          tops.push(new Set([...range.getClientRects()].map((box) => box.top)).size);
-        }
-      return tops.length >= 8 && tops.every((lines) => lines == 1);
-    }"""
+    lines = """all => all.map((element) =>
+      new Set([...element.querySelectorAll(".number")].map((n) => n.getBoundingClientRect().top)).size)"""
     page.fill("#search", "w")
-    assert page.locator("#details").evaluate(rows_are_level)
+    assert page.locator("#details .numbers").evaluate_all(lines) == [4, 4]
     for _ in range(3):
         page.click("#next")
-    assert page.locator("#step").evaluate(rows_are_level)
+    assert page.locator("#step .row").evaluate_all(lines) == [1] * 8
 
 
 def test_without_gradients_there_is_no_backward_pass(visit):
     for y, gradients in [(square_plus(), False), (-Value([1, 2]), True)]:
         page = visit(y, gradients=gradients)
         assert "backward" not in page.inner_text("aside").lower()
-        assert all(step["text"].startswith("Forward") for step in page.evaluate(WALK))
+        assert all(step["text"].startswith("Forward") for step in page.evaluate(WALK)[1:])
 
 
 def test_folded_modules_can_be_stepped_and_searched_into(visit):

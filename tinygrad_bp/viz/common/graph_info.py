@@ -5,7 +5,7 @@ Every tool in `viz` starts by making one. Each fact is computed when it is first
 
 import itertools
 from collections import defaultdict
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +15,12 @@ from ...autograd.base.mode import Scope
 from ...autograd.base.types import Operand
 from ...autograd.internals.nan_safe import contributions, propagate_nan_safe
 from ...autograd.internals.storage import array_of
-from ...nn import Module
+from ...graph.transforms.scan import steps_ending_in
+from ...nn import GRU, LSTM, RNN, Module
 from ...nn.fusing import unfused
 from ...nn.module import is_parameter
 from . import text
-from .nodes import Edge, is_loss, location, module_calls
+from .nodes import Edge, is_built_in, is_in_built_in, is_loss, location, module_calls
 from .variable_names import variable_names
 
 DEFAULT_NAMES = {
@@ -69,7 +70,9 @@ class GraphInfo:
             raise TypeError(f"{tool} needs an nn.Module as the model, but got {type(model).__name__}.")
         self.root, self.model = root, model
         self.nodes: list[Value] = unfused(root)  # oldest first
-        self._chain_steps: dict[Value, dict[int, ChainStep]] = {}
+        # Each row of a long sequence sends an array as large as all of it, so few can be kept.
+        self.chain_steps = lru_cache(8)(self._chain_steps)
+        self.running_sums = cache(self._running_sums)
         given = root.grad if root.inputs and root.size > 1 else None  # left by backward(seed)
         self.has_seed = given is not None or root.size == 1
         # Without a seed, use uneven weights: equal ones would cancel, as after a softmax.
@@ -112,6 +115,10 @@ class GraphInfo:
         }
         attributes = [(node, self.module_paths.get(id(m), "").split(".")[-1]) for m, node in results.values()]
         named = {node: name for node, name in reversed(attributes) if name.isidentifier()}
+        for node in self.nodes:
+            steps = steps_ending_in(node)
+            if steps and node.scope and type(node.scope[0]) in (RNN, GRU, LSTM):
+                named[node] = "hc"[steps[0].result]  # the layer's state
         return named | variable_names(self.nodes)
 
     @cached_property
@@ -127,6 +134,8 @@ class GraphInfo:
             # The result of `loss += term` is the loss, however many came before it.
             if stem not in given and (len(group) == 1 or self.variables.get(self.root) == stem):
                 names[group.pop()] = stem
+            # What the user wrote gets the low numbers.
+            group.sort(key=lambda node: is_in_built_in(node) and node not in self.variables)
             numbered = (f"{stem}_{n}" for n in itertools.count(1))
             names.update(zip(group, (name for name in numbered if name not in given and name not in groups)))
         return names
@@ -153,8 +162,10 @@ class GraphInfo:
         return {id(call[1]) for node in self.nodes for call in module_calls(node.scope)}
 
     def is_layer(self, call: Scope) -> bool:
-        """Whether a module call made no others."""
-        return id(call) not in self._callers
+        """Whether a module call made no others, or is ours and has weights of its own, like attention."""
+        if id(call) not in self._callers:
+            return True
+        return is_built_in(call[0]) and any(isinstance(x, Value) for x in vars(call[0]).values())
 
     def anchor(self, node: Value) -> Value:
         """The node whose modules this one is drawn in: what a module holds goes with its first use."""
@@ -202,13 +213,18 @@ class GraphInfo:
             return f"detached by {node.detached_by}"
         return text.formula(node, self.operands(node)) if node.inputs else ""
 
-    def chain_steps(self, node: Value) -> dict[int, ChainStep]:
-        """The chain rule at `node`, for each argnum that is sent a gradient."""
-        if node not in self._chain_steps:
-            self._chain_steps[node] = self._chain_rule(node, self.gradients.get(node))
-        return self._chain_steps[node]
+    def _running_sums(self, x: Value) -> dict[Edge, str]:
+        """The uses that send `x` a gradient, as the backward pass meets them, each with the sum so far."""
+        sums, total = {}, 0
+        for user, argnum in sorted(self.uses.get(x, ()), key=lambda edge: -edge[0].serial):
+            if step := self.chain_steps(user).get(argnum):
+                total = total + step.contribution
+                sums[user, argnum] = text.brief(total)
+        return sums
 
-    def _chain_rule(self, node: Value, g: Operand | None) -> dict[int, ChainStep]:
+    def _chain_steps(self, node: Value) -> dict[int, ChainStep]:
+        """The chain rule at `node`, for each argnum that is sent a gradient."""
+        g = self.gradients.get(node)
         if g is None or not node.inputs:
             return {}
         slopes = contributions(node, np.ones_like(g)[()]) if g.size == 1 else None

@@ -1,10 +1,14 @@
 """Small questions about one node of a recorded graph. A node is a Value."""
 
+from functools import lru_cache
+from itertools import islice
+from types import CodeType
 from typing import TypeGuard
 
 from ...autograd import Op, Value
 from ...autograd.base.mode import Scope
 from ...autograd.base.types import Operand
+from ...nn import Module
 from ...nn.logits import unmoved
 
 Edge = tuple[Value, int]  # a node and a argnum, which is the position of one of its inputs
@@ -43,6 +47,26 @@ def location(node: Value) -> str:
     """The user's file and line that made a node."""
     file, line = node.source
     return f"{file}:{line}"
+
+
+def expression(node: Value) -> object:
+    """Equal for nodes that one expression of the user's made. Its offset shifts as Python warms up."""
+    code, offset = node.origin[:2]
+    return (code, offset) if isinstance(code, str) else _span(code, offset)
+
+
+@lru_cache(4096)
+def _span(code: CodeType, offset: int) -> object:
+    return code.co_filename, next(islice(code.co_positions(), offset // 2, None))
+
+
+def is_built_in(module: Module) -> bool:
+    """Whether a module's `forward` is one of ours."""
+    return getattr(module.forward, "__module__", "").startswith("tinygrad_bp.")
+
+
+def is_in_built_in(node: Value) -> bool:
+    return node.scope is not None and is_built_in(node.scope[0])
 
 
 def module_calls(scope: Scope | None) -> list[Scope]:

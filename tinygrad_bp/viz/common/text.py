@@ -77,22 +77,24 @@ def brief(x: Operand) -> str:
         return "[" + ", ".join(f"[{', '.join(map(number, row))}]" for row in x) + "]"
     if not x.size or (x.size <= LISTED and x.size == max(x.shape)):
         return f"[{', '.join(map(number, x.flat))}]"
-    parts = []
-    finite = x[np.isfinite(x)]
-    if finite.size:
-        low, high = number(finite.min()), number(finite.max())
-        if low != high:
-            parts.append(f"{low} … {high}")
-        else:
-            parts.append(f"all {low}" if finite.size == x.size else low)
+    is_finite = np.isfinite(x)
+    if is_finite.all():
+        return _range(x, "all ")
+    parts = [_range(x[is_finite], "")] if is_finite.any() else []
     counts = {"NaN": np.isnan(x).sum(), "inf": np.isposinf(x).sum(), "-inf": np.isneginf(x).sum()}
     parts += [f"all {word}" if n == x.size else f"{word} ×{n:,}" for word, n in counts.items() if n]
     return ", ".join(parts)
 
 
+def _range(x: np.ndarray, if_equal: str) -> str:
+    low, high = number(x.min()), number(x.max())
+    return if_equal + low if low == high else f"{low} … {high}"
+
+
 def summary(x: Operand) -> str:
     """`brief`, with the shape where that does not show."""
-    return brief(x) if np.size(x) == 1 or brief(x).startswith("[") else f"{brief(x)} in shape {np.shape(x)}"
+    shown = brief(x)
+    return shown if np.size(x) == 1 or shown.startswith("[") else f"{shown} in shape {np.shape(x)}"
 
 
 def term(x: Operand) -> str:

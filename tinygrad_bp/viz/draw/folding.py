@@ -1,20 +1,23 @@
 """Folds: groups of nodes that `draw` shows as one box, so that a large graph fits.
 
-A fold is a call of a Module, or all the iterations of a loop but the first.
+A fold is a call of a Module, a time step, all the iterations of a loop but the first, or a formula.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import product
+
+import numpy as np
 
 from ...autograd import Value
 from ...autograd.internals.traversal import parents
-from ...nn import Module
 from ..common import text
 from ..common.graph_info import GraphInfo
-from ..common.nodes import module_calls
+from ..common.nodes import is_trainable_leaf, module_calls, op_of
+from .parts import Part, call_at, whole
 
-MIN_ITERATIONS = 4  # Three calls may be of one helper, as for queries, keys and values.
+LONGEST_FORMULA = 80  # characters
 
 
 @dataclass(eq=False)
@@ -23,109 +26,159 @@ class Fold:
 
     title: str
     level: int  # how many module calls it lies in
-    members: list[Value] = field(default_factory=list)
+    members: list[Value]
+    parts: list[Part] = field(default_factory=list)  # what it opens into
+    weights: set[Value] = field(default_factory=set)  # those that it uses, which get no arrows
+    note: str = ""
+    formula: str = ""
 
 
-@dataclass
-class _Statement:
-    """One thing that a `forward` does: an op, or a call of another module."""
+class Folder:
+    """The ways to fold one graph."""
 
-    module: Module | None
-    nodes: list[Value] = field(default_factory=list)
+    def __init__(self, info: GraphInfo) -> None:
+        self.info, self.whole = info, whole(info)
 
-    @property
-    def key(self) -> tuple[object, ...]:
-        """What is the same in each iteration of a loop."""
-        last = self.nodes[-1]
-        return type(self.module), last.op, id(last.origin[0]), last.origin[1]
+    @cached_property
+    def _deepest(self) -> int:
+        return max(len(module_calls(node.scope)) for node in self.info.nodes)
 
+    def to_depth(self, depth: int | None) -> list[Fold]:
+        """Fold the calls that lie `depth` calls deep."""
+        return [] if depth is None else self._fold(lambda part: bool(part.call) and part.level == depth)
 
-def fold_to_depth(
-    info: GraphInfo, depth: int | None, loops: Sequence[Fold] = (), layers: bool = False
-) -> list[Fold]:
-    """Fold the calls that lie `depth` calls deep, and those of the `loops` that are outside them.
+    def for_a_slide(self, max_nodes: int) -> Iterator[list[Fold]]:
+        """Ways to fold, from none to the one that hides whole models."""
+        yield []
+        for depth, loops in product(range(self._deepest, -1, -1), (False, True)):
+            folds = self._fold(partial(_is_box_on_a_slide, depth), loops)
+            folded = {node for fold in folds for node in fold.members}
+            ops = [node for node in self.whole.nodes if node not in folded]
+            yield folds + self._formulas(ops) if len(ops) <= max_nodes else folds
 
-    With `layers`, also fold each call that calls no other module, at whatever depth.
-    """
-    fold_of: dict[Value, Fold] = {}
-    for loop in sorted(loops, key=lambda loop: -loop.level):  # An outer loop swallows an inner one.
-        if (depth is None or loop.level <= depth) and not (layers and _is_in_a_layer(info, loop)):
-            fold_of |= dict.fromkeys(loop.members, Fold(loop.title, loop.level))
-    of_call: dict[int, Fold] = {}
-    for node in info.nodes:
-        if node in fold_of or info.is_module_state(node):
-            continue
-        for level, call in enumerate(module_calls(node.scope)):
-            if level == depth or (layers and info.is_layer(call)):
-                fold_of[node] = of_call.setdefault(id(call), Fold(info.title(call[0]), level))
-                break
-    for node in info.nodes:
-        if fold := fold_of.get(info.anchor(node)):
+    def for_the_page(self) -> Iterator[list[Fold]]:
+        """Ways to fold, from just the built-in layers to whole models."""
+        for depth in range(self._deepest, -1, -1):
+            yield self._fold(partial(_is_box_on_the_page, depth, False))
+            yield self._fold(partial(_is_box_on_the_page, depth, True))
+            yield self._fold(partial(_is_box_on_the_page, depth, False), loops=True)
+
+    def inside(self, fold: Fold) -> list[Fold]:
+        """What stays folded when a fold is opened: its own calls and time steps."""
+        kinds = ("call", "time step")
+        return list(self._folds(fold.parts, lambda part: part.kind in kinds and len(part.nodes) > 1, False))
+
+    def _fold(self, is_one_box: Callable[[Part], bool], loops: bool = False) -> list[Fold]:
+        return list(self._folds([self.whole], is_one_box, loops))
+
+    def _folds(
+        self, parts: list[Part], is_one_box: Callable[[Part], bool], loops: bool, time: str = ""
+    ) -> Iterator[Fold]:
+        for part in parts:
+            if is_one_box(part):
+                title = self.info.title(part.call[0]) if part.call else f"time step {part.time}"
+                fold = self._of(title, part.level, part.parts)
+                lengths = {len(inner.parts) for inner in part.parts if inner.kind == "recurrence"}
+                fold.note = text.count(lengths.pop(), "time step") if len(lengths) == 1 else time
+                yield fold
+            elif (
+                loops and part.kind in ("loop", "recurrence") and len(part.parts) > 2 and _is_of_arrays(part)
+            ):
+                yield from self._folds(part.parts[:1], is_one_box, loops, time)
+                yield self._later_iterations(part)
+            elif any(node.scope for node in part.nodes) or (_is_of_arrays(part) and (loops or not part.time)):
+                now = f"time step {part.time}" if part.kind == "time step" else time
+                yield from self._folds(part.parts, is_one_box, loops, now)
+
+    def _of(self, title: str, level: int, parts: list[Part]) -> Fold:
+        """A fold of these parts, with the leaves that they make and the weights that they use first."""
+        ops = [node for part in parts for node in part.nodes]
+        state, own = set(), set()
+        for node in ops:
+            for x in parents(node):
+                if self.info.is_module_state(x):
+                    state.add(x)
+                elif not x.inputs and (call := call_at(x, level)) and call is call_at(node, level):
+                    own.add(x)
+        own |= {x for x in state if ops[0].serial <= self.info.anchor(x).serial <= ops[-1].serial}
+        return Fold(title, level, sorted([*own, *ops], key=lambda node: node.serial), parts, state)
+
+    def _later_iterations(self, loop: Part) -> Fold:
+        later = loop.parts[1:]
+        statements = [statement for iteration in later for statement in iteration.grouped]
+        modules = [type(statement.call[0]).__name__ for statement in statements if statement.call]
+        if loop.kind == "recurrence":
+            title = text.count(len(later), "more time step")
+        elif len(modules) == len(statements):
+            title = f"{len(later):,} more × {', '.join(dict.fromkeys(modules))}"
+        else:
+            title = text.count(len(later), "more step")
+        fold = self._of(title, loop.level, later)
+        # The user's own list of weights goes with the layers that use it.
+        inside = set(fold.members)
+        leaves = {x for node in inside for x in parents(node) if x.op is None} - inside
+        own = [x for x in leaves if all(user in inside for user, _ in self.info.uses[x])]
+        fold.members = sorted([*own, *inside], key=lambda node: node.serial)
+        first = {x for node in loop.parts[0].nodes for x in parents(node) if is_trainable_leaf(x)}
+        fold.weights |= first & leaves
+        return fold
+
+    def _formulas(self, ops: list[Value]) -> list[Fold]:
+        """Write each result that has no name and one use into the formula of that use, as the code does."""
+        info = self.info
+        found: dict[Value, Fold] = {}
+        for node in ops:
+            fold, operands = Fold(info.name(node), len(module_calls(node.scope)), []), info.operands(node)
+            for argnum, x in enumerate(node.inputs[: text.LISTED - 1]):
+                if (
+                    isinstance(x, Value)
+                    and x in found
+                    and self._is_temporary(x, node)
+                    and _has_arrays(found[x])
+                ):
+                    longer = [*operands[:argnum], _as_operand(found[x], node), *operands[argnum + 1 :]]
+                    if len(text.formula(node, longer)) <= LONGEST_FORMULA:
+                        operands = longer
+                        fold.members += found.pop(x).members
             fold.members.append(node)
-    return [fold for fold in dict.fromkeys(fold_of.values()) if fold.members]
+            fold.formula, found[node] = text.formula(node, operands), fold
+        return [fold for fold in found.values() if len(fold.members) > 1]
+
+    def _is_temporary(self, x: Value, user: Value) -> bool:
+        is_named = x.name or x in self.info.variables
+        is_returned = (
+            x.origin[0] is not user.origin[0] and op_of(x).kind != "move"
+        )  # as a gate is by a helper
+        if is_named or is_returned:
+            return False
+        return len(self.info.uses[x]) == 1 and x.scope is user.scope
 
 
-def _is_in_a_layer(info: GraphInfo, loop: Fold) -> bool:
-    return loop.level > 0 and info.is_layer(module_calls(loop.members[0].scope)[loop.level - 1])
+def _is_box_on_a_slide(depth: int, part: Part) -> bool:
+    return part.call is not None and (part.level == depth or part.is_built_in_layer)
 
 
-def ways_to_fold(info: GraphInfo) -> Iterator[list[Fold]]:
-    """Ways to fold a graph, from none to the one that hides whole models."""
-    deepest = max(len(module_calls(node.scope)) for node in info.nodes)
-    loops = list(_loops(info))
-    for depth, layers in [(None, False), *((depth, True) for depth in reversed(range(deepest)))]:
-        yield fold_to_depth(info, depth, (), layers)
-        if loops:
-            yield fold_to_depth(info, depth, loops, layers)
+def _is_box_on_the_page(depth: int, time_steps: bool, part: Part) -> bool:
+    """A single op is one step already, and says more as itself."""
+    is_foldable = _is_box_on_a_slide(depth, part) or (time_steps and part.kind == "time step")
+    return is_foldable and len(part.nodes) > 1
 
 
-def _loops(info: GraphInfo) -> Iterator[Fold]:
-    """For each loop over arrays or in a module, all its iterations but the first."""
-    statements: dict[tuple[int, int], dict[int, _Statement]] = defaultdict(dict)
-    for node in info.nodes:
-        if node.op is None:
-            continue
-        chain = module_calls(node.scope)
-        for level, (scope, call) in enumerate(zip([None, *chain], [*chain, None])):
-            statement = _Statement(call[0] if call else None)
-            statements[level, id(scope)].setdefault(id(call or node), statement).nodes.append(node)
-    for (level, _), found in statements.items():
-        listed = list(found.values())
-        for starts, end in _repeats([statement.key for statement in listed]):
-            if end - starts[-1] < starts[-1] - starts[-2]:  # An output layer is not one more iteration.
-                end = starts.pop()
-            later = listed[starts[1] : end]
-            members = [node for statement in later for node in statement.nodes]
-            if 2 * sum(bool(node.scope or node.ndim) for node in members) > len(members):
-                yield Fold(_title(later, len(starts) - 1), level, members + _own_leaves(info, members))
+def _has_arrays(formula: Fold) -> bool:
+    """Between scalars, the edges carry the chain rule in numbers, which is worth their room."""
+    return any(np.ndim(x) for node in formula.members for x in node.saved)
 
 
-def _own_leaves(info: GraphInfo, members: list[Value]) -> list[Value]:
-    """The leaves that only these nodes use, such as the later layers' weights in a list of the user's."""
-    inside = set(members)
-    leaves = dict.fromkeys(x for node in members for x in parents(node) if x.op is None)
-    return [x for x in leaves if all(user in inside for user, _ in info.uses[x])]
+def _is_of_arrays(part: Part) -> bool:
+    """A loop over scalars is mostly a sum of terms, of which the first tells little."""
+    return 2 * sum(bool(node.scope or node.ndim) for node in part.nodes) > len(part.nodes)
 
 
-def _repeats(keys: Sequence[object]) -> Iterator[tuple[list[int], int]]:
-    """For each stretch in which keys recur: where its iterations start, and where it ends."""
-    places = defaultdict(list)
-    for i, key in enumerate(keys):
-        places[key].append(i)
-    starts: list[int] = []
-    end = 0
-    for recurring in (found for found in places.values() if len(found) >= MIN_ITERATIONS):
-        if recurring[0] >= end:
-            if starts:
-                yield starts, end
-            starts = recurring
-        end = max(end, recurring[-1] + 1)
-    if starts:
-        yield starts, end
-
-
-def _title(statements: list[_Statement], iterations: int) -> str:
-    kinds = dict.fromkeys(type(statement.module).__name__ for statement in statements)
-    if all(statement.module is not None for statement in statements):
-        return f"{iterations:,} more × {', '.join(kinds)}"
-    return text.count(iterations, "more step")
+def _as_operand(inner: Fold, user: Value) -> str:
+    """A formula, in brackets unless the op that uses it binds less tightly."""
+    own, outer = op_of(inner.members[-1]), op_of(user)
+    is_term = own.name in ("*", "/", "@", "**") and outer.name in ("+", "-")
+    starts_a_sum = {own.name, outer.name} <= {"+", "-"} and user.inputs[0] is inner.members[-1]
+    is_call = not own.formula or own.formula.startswith(f"{own.name}(")
+    is_argument = outer.name != "index" and (not outer.formula or outer.formula.startswith(f"{outer.name}("))
+    return inner.formula if is_term or starts_a_sum or is_call or is_argument else f"({inner.formula})"

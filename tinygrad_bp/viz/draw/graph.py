@@ -13,15 +13,14 @@ from ..common.graph_info import GraphInfo
 from ..diagnose.checks import diagnose
 from ..diagnose.findings import MAX_LISTED
 from ..diagnose.non_finite import non_finite_findings
-from .folding import fold_to_depth, ways_to_fold
+from .folding import Fold, Folder
 from .outline import Outline
-from .row_layout import RowLayout
+from .row_layout import MAX_CROSSINGS, RowLayout
 
 if TYPE_CHECKING:
     import graphviz
 
 PICTURE_NODES, PAGE_NODES = 200, 1000
-MAX_CROSSINGS = 20_000  # Graphviz takes seconds over these, and many minutes over ten times as many.
 
 
 @np.errstate(all="ignore")
@@ -49,9 +48,10 @@ def draw(
 
     `rankdir` is the direction of the arrows: "LR" for left to right, "TB" for top to bottom.
     `depth` folds modules into single boxes: 0 the model, 1 its layers, None nothing, and "auto" as little
-    as makes the picture fit a slide. `gradients=False` shows the forward pass alone, and `chain_rule=False`
-    leaves the edges bare. A graph of more than `max_nodes`, 200 for a picture and 1,000 for the page, is
-    summarised: the nodes nearest to `y`, and the path to any finding.
+    as makes the picture fit a slide, or on the page the built-in layers, which open there.
+    `gradients=False` shows the forward pass alone, and `chain_rule=False` leaves the edges bare. A graph of
+    more than `max_nodes`, 200 for a picture and 1,000 for the page, is summarised: the nodes nearest to `y`,
+    and the path to any finding.
     """
     # These import graphviz, which only those who draw should wait for.
     from .graph_picture import GraphPicture
@@ -74,10 +74,11 @@ def draw(
     info = GraphInfo(y, "draw")
     non_finite = non_finite_findings(info)
     findings = diagnose(y)[:MAX_LISTED] if is_page else non_finite[: max(1, node_limit // 20)]
+    folder = Folder(info)
     if depth == "auto":
-        outline = _least_folded(info, node_limit, for_a_slide=not is_page)
+        outline = _least_folded(folder, node_limit, for_a_slide=not is_page)
     else:
-        outline = Outline(info, fold_to_depth(info, depth))
+        outline = Outline(info, folder.to_depth(depth))
     must_keep = [finding.node for finding in findings if finding.node in info.uses or finding.node is y]
     if outline.exceeds(node_limit):
         outline.summarise(must_keep, node_limit, at_a_glance=not is_page)
@@ -88,22 +89,23 @@ def draw(
     picture = GraphPicture(outline, non_finite, gradients, chain_rule, rankdir, wrap)
     drawing = picture.drawing
     if is_page:
-        drawing.page = functools.cache(lambda: page(picture, findings))
+        drawing.page = functools.cache(lambda: page(picture, folder, findings, max_nodes or PAGE_NODES))
     if file and format:
         write(file, drawing.page().encode() if drawing.page and format == "html" else drawing.picture(format))
     return drawing
 
 
-def _least_folded(info: GraphInfo, max_nodes: int, for_a_slide: bool) -> Outline:
-    """The way to fold the graph that shows most and fits; failing that, the one nearest to fitting."""
-    tried = []
-    for folds in ways_to_fold(info):
-        outline = Outline(info, folds)
-        if outline.exceeds(max_nodes):
-            overflow = float(max_nodes + outline.total)
+def _least_folded(folder: Folder, max_nodes: int, for_a_slide: bool) -> Outline:
+    """The first way to fold the graph that fits; failing that, the one nearest to fitting."""
+    tried: list[tuple[float, list[Fold]]] = []
+    for folds in folder.for_a_slide(max_nodes) if for_a_slide else folder.for_the_page():
+        boxes = len(folder.info.nodes) - sum(len(fold.members) - 1 for fold in folds)
+        if boxes > max_nodes or (outline := Outline(folder.info, folds)).exceeds(max_nodes):
+            overflow = float(max_nodes + boxes)
         else:
-            overflow = max(1, RowLayout(outline).overflow) if for_a_slide else 1
-        if overflow == 1 and not folds:
-            return outline
-        tried.append((overflow, -outline.total, outline))
-    return min(tried, key=lambda attempt: attempt[:2])[2]
+            layout = RowLayout(outline, wrap=for_a_slide)
+            overflow = layout.overflow if for_a_slide else layout.crossings / MAX_CROSSINGS
+            if overflow <= 1:
+                return outline
+        tried.append((overflow, folds))
+    return Outline(folder.info, min(tried, key=lambda attempt: attempt[0])[1])

@@ -37,7 +37,7 @@ LOOKS = {
     },
 }
 
-LINE_LENGTH = 46
+LINE_LENGTH, NARROW_LINE_LENGTH = 46, 30
 MAX_CURVED_CROSSINGS = (
     1500  # With more, Graphviz takes minutes to curve the edges, so they are drawn straight.
 )
@@ -65,6 +65,7 @@ class GraphPicture:
     ) -> None:
         self.outline, self.info = outline, outline.info
         self.wants_gradients, self.chain_rule = gradients, chain_rule
+        self.rankdir, self.faults = rankdir, non_finite
         self._sideways = rankdir in ("LR", "RL")
         self.gradients = self.info.gradients if gradients and self.info.has_seed else {}
         self.non_finite = {outline.box(finding.node): finding for finding in reversed(non_finite)}
@@ -98,6 +99,9 @@ class GraphPicture:
         self._add_frame(self.drawing, id(None), "cluster", 0)
         for tail, head, attributes in edges:
             self.drawing.edge(tail, head, **attributes)
+        for turning, _ in sorted(self._rows.turns, key=lambda turn: turn[0].serial):
+            for box in self._rows.beside(turning):  # These go above it, out of the way of the turn.
+                self.drawing.edge(self.ids[box], self.ids[turning], style="invis", minlen="0")
         if len(self._rows.starts) > 1:  # Room for the arrows from row to row, and along bare rows.
             self.drawing.attr(nodesep="0.4", ranksep="0.4" if self._rows.bare else "0.2")
         if self._rows.crossings > MAX_CURVED_CROSSINGS:
@@ -115,27 +119,37 @@ class GraphPicture:
     def chain_steps(self, node: Value) -> dict[int, ChainStep]:
         return self.info.chain_steps(node) if self.gradients else {}
 
+    def of(self, outline: Outline) -> "GraphPicture":
+        """A picture of another outline, with the same settings."""
+        return GraphPicture(outline, self.faults, self.wants_gradients, self.chain_rule, self.rankdir, False)
+
     def heading(self, box: Value) -> tuple[str, str]:
         """A box's name, and what it computes."""
         fold = self.outline.folded.get(box)
         if fold is None:
-            return self.info.name(box), self.info.formula(box)
+            return self.info.name(box), "" if box in self.outline.given else self.info.formula(box)
+        if fold.formula:
+            return fold.title, fold.formula
         ops = text.count(sum(bool(node.inputs) for node in fold.members), "op")
         return fold.title, f"{self.info.name(box)}, from {ops}"
 
     def _fold_lines(self, box: Value) -> list[str]:
         """What a fold holds, and the name of its result if the formula on another card uses that."""
         fold, name = self.outline.folded[box], self.info.name(box)
-        weights = sum(node.size for node in fold.members if self.info.role(node) == "parameter")
         users = [self.outline.box(user) for user, _ in self.info.uses.get(box, ())]
-        is_quoted = f"{name}:" not in fold.title and any(user not in self.outline.folded for user in users)
-        lines = [text.count(weights, "parameter")] if weights else []
+        is_quoted = f"{name}:" not in fold.title and any(self.role(user) == "op" for user in users)
+        lines = [fold.note] if fold.note else []
+        if weights := [x for x in fold.weights if x.requires_grad]:
+            is_first_use = any(self.outline.box(x) is box for x in weights)
+            size = text.count(sum(x.size for x in weights), "parameter")
+            lines.append(size if is_first_use else f"the same {size}")
         if is_quoted:
             lines.append(f"gives {text.shortened(name)}")
         return lines
 
     def role(self, box: Value) -> str:
-        return "module" if box in self.outline.folded else self.info.role(box)
+        fold = self.outline.folded.get(box)
+        return "module" if fold and not fold.formula else self.info.role(box)
 
     def _place(self, name: str, frames: list[Scope], rows: list[str], role: str, **look: str) -> None:
         """Put a card in the frames of these module calls, unless the drawing is wrapped into rows."""
@@ -162,7 +176,8 @@ class GraphPicture:
     def _add_card(self, box: Value) -> None:
         (name, formula), key = self.heading(box), self.ids[box]
         finding, look = self.non_finite.get(box), {}
-        lines = self._fold_lines(box) if box in self.outline.folded else textwrap.wrap(formula, LINE_LENGTH)
+        width = NARROW_LINE_LENGTH if self.outline.folded else LINE_LENGTH
+        lines = self._fold_lines(box) if self.role(box) == "module" else textwrap.wrap(formula, width)
         rows = self._head_and_value(name, lines, self.info.value(box), key)
         if box in self.gradients:
             fill, ink = self._shade(self.gradients[box])
@@ -187,8 +202,11 @@ class GraphPicture:
         self._place(key, self.outline.module_calls(box), rows, self.role(box), **look)
 
     def _head_and_value(self, name: str, lines: list[str], value: Operand, key: str) -> list[str]:
-        size = span(f"  {np.shape(value)}", GREY, 11) if np.ndim(value) else ""
-        rows = [cell(span(text.shortened(name), size=13, bold=True) + size)] if name else []
+        name, shape = text.shortened(name), str(np.shape(value)) if np.ndim(value) else ""
+        if shape and len(name + shape) > 22:  # Side by side, they would widen the card.
+            shape, lines = "", [shape, *lines]
+        size = span(f"  {shape}", GREY, 11) if shape else ""
+        rows = [cell(span(name, size=13, bold=True) + size)] if name else []
         rows += [cell(span(line, GREY, 11)) for line in lines]
         alarming = self.non_finite and not np.isfinite(value).all()
         words = numbers(value, "", RED if alarming else INK, bold=bool(alarming))
@@ -231,8 +249,7 @@ class GraphPicture:
             if step and self.chain_rule and not self._rows.bare and box not in outline.folded and x is source:
                 is_turn = (source, box) in self._rows.turns
                 look["label"] = f"<{self._edge_label(node.inputs[argnum], step, is_turn)}>"
-            carried = (step.contribution if step else 0) if self.values_are_finite else node.saved[argnum + 1]
-            if self.non_finite and not np.isfinite(carried).all():
+            if self.non_finite and not all(np.isfinite(x).all() for x in self._carried(box, (node, argnum))):
                 look |= {"color": RED, "penwidth": "1.8"}
             edges.append(self._directed(source, box, tail, look | {"id": key, "tooltip": " "}))
             self.arrows[box].append(Arrow(key, tail, (node, argnum)))
@@ -250,6 +267,17 @@ class GraphPicture:
             edges.append((f"{head}more", head, {"style": "dotted"}))
         return edges
 
+    def _carried(self, box: Value, edge: Edge) -> list[Operand]:
+        """The values along an arrow, or the gradients if the fault is theirs. It may stand for many edges."""
+        outline, edges = self.outline, [edge]
+        if (source := outline.source(edge)) in outline.folded or (
+            source is not None and box in outline.folded
+        ):
+            edges = [other for other in outline.edges(box) if outline.source(other) is source]
+        if not self.values_are_finite:
+            return [node.saved[argnum + 1] for node, argnum in edges]
+        return [step.contribution for node, argnum in edges if (step := self.chain_steps(node).get(argnum))]
+
     def _directed(
         self, source: Value | None, box: Value, tail: str, look: dict[str, str]
     ) -> tuple[str, str, dict[str, str]]:
@@ -258,7 +286,11 @@ class GraphPicture:
         if (source, box) in self._rows.turns:
             return tail, head, look | {"minlen": "0", "weight": "1"}
         if source is not None and self._rows.row[source] != row:
-            return tail, head, look | {"constraint": "false"}
+            if self._rows.column[source] + 1 in self._rows.starts:  # It must not get in the way of the turn.
+                return tail, head, look | {"constraint": "false"}
+            look |= {"minlen": "0", "weight": "0"}  # Graphviz would let one with no constraint cross others.
+            is_leftwards = self._rows.place(box) < self._rows.place(source)
+            return (head, tail, look | {"dir": "back"}) if is_leftwards else (tail, head, look)
         return (head, tail, look | {"dir": "back"}) if row % 2 else (tail, head, look)
 
     def _edge_label(self, x: Value, step: ChainStep, over_the_line: bool) -> str:

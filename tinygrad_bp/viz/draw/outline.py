@@ -2,6 +2,8 @@
 
 from collections import deque
 
+import numpy as np
+
 from ...autograd import Value
 from ...autograd.base.mode import Scope
 from ...autograd.internals.traversal import parents
@@ -14,13 +16,20 @@ EDGES_PER_BOX = 4  # at most, on average
 
 
 class Outline:
-    """The boxes of a drawing, oldest first. A fold is one box, represented by its last node."""
+    """The boxes of a drawing, oldest first. A fold is one box, represented by its last node.
 
-    def __init__(self, info: GraphInfo, folds: list[Fold]) -> None:
-        self.info = info
+    It shows the whole graph, or just what is `inside` one fold, with that fold's inputs.
+    """
+
+    def __init__(self, info: GraphInfo, folds: list[Fold], inside: Fold | None = None) -> None:
+        self.info, self.inside = info, inside
         self.folded = {fold.members[-1]: fold for fold in folds}
         self._box = {node: box for box, fold in self.folded.items() for node in fold.members}
-        self.boxes = [node for node in info.nodes if self.box(node) is node]
+        nodes, self.given = info.nodes, set()  # `given` are shown without what they were made from
+        if inside:
+            self.given = {x for node in inside.members for x in parents(node)}.difference(inside.members)
+            nodes = sorted([*self.given, *inside.members], key=lambda node: node.serial)
+        self.boxes = [node for node in nodes if self.box(node) is node]
         self.total = len(self.boxes)
         self.in_edges = {box: self._in_edges(box) for box in self.boxes}
         self.shown_in_edges = self.in_edges
@@ -29,6 +38,18 @@ class Outline:
 
     def box(self, node: Value) -> Value:
         return self._box.get(node, node)
+
+    def members(self, box: Value) -> list[Value]:
+        return self.folded[box].members if box in self.folded else [box]
+
+    def edges(self, box: Value) -> list[Edge]:
+        """The inputs of all the ops in a box."""
+        return [(node, argnum) for node in self.members(box) for argnum in range(len(node.inputs))]
+
+    def results(self, box: Value) -> list[Value]:
+        """What a box computes for others to use."""
+        used = (x for x in self.members(box)[:-1] if x.inputs)
+        return [*(x for x in used if any(self.box(user) is not box for user, _ in self.info.uses[x])), box]
 
     def module_calls(self, box: Value) -> list[Scope]:
         """The module calls that a box is drawn in."""
@@ -48,27 +69,28 @@ class Outline:
 
     def _in_edges(self, box: Value) -> list[Edge]:
         """The ways by which something enters a box from outside. A fold has one edge to each neighbour."""
-        if box in self.folded:
-            in_edges = [
-                (node, argnum) for node in self.folded[box].members for argnum in range(len(node.inputs))
-            ]
+        if box in self.given:
+            return []
+        fold, in_edges = self.folded.get(box), self.edges(box)
+        if fold:
             in_edges = [edge for edge in in_edges if self._enters_fold(edge, box)]
-        else:
-            in_edges = [(box, argnum) for argnum in range(len(box.inputs))]
-            if is_loss(box) and box.inputs and isinstance(box.inputs[-1], float):
-                in_edges.pop()  # A loss's constant factor, 1/n, shows in its slope: a box would be clutter.
+        elif is_loss(box) and box.inputs and isinstance(box.inputs[-1], float):
+            in_edges.pop()  # A loss's constant factor, 1/n, shows in its slope: a box would be clutter.
         distinct: dict[object, Edge] = {}
         for edge in in_edges:
             x, source = edge[0].inputs[edge[1]], self.source(edge)
             if source in self.folded and self.info.is_module_state(x):
                 continue  # Shared weights are not what that fold computes.
-            distinct.setdefault(source if box in self.folded or source in self.folded else edge, edge)
+            is_merged = source in self.folded or (fold and (source is not None or not fold.formula))
+            distinct.setdefault(source if is_merged else edge, edge)
         return list(distinct.values())
 
     def _enters_fold(self, edge: Edge, box: Value) -> bool:
         node, argnum = edge
         if (source := self.source(edge)) is not None:
-            return source is not box and not self.info.is_module_state(source)
+            return source is not box and source not in self.folded[box].weights
+        if self.folded[box].formula:
+            return np.size(node.inputs[argnum]) > 1
         # Of the constants, only the data are worth a card: they come before anything computed.
         is_first = argnum == 0 and all(map(self.info.is_module_state, parents(node)))
         return is_first and hasattr(node.inputs[0], "__len__")

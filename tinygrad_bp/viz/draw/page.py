@@ -8,7 +8,6 @@ import json
 import linecache
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
@@ -19,57 +18,77 @@ from ...autograd import Value
 from ...autograd.base.types import Operand
 from ..common import text
 from ..diagnose.findings import Finding
+from .folding import Folder
 from .graph_picture import Arrow, GraphPicture
+from .narration import Narration
+from .outline import Outline
+from .render import run_dot
+from .row_layout import MAX_CROSSINGS, RowLayout
 
 MAX_NAMES = 20_000  # of nodes that are not drawn, for the search to know
 MAX_PLACES = 6  # of an array's NaNs or infinities
 SCRIPTS = ("view.js", "page.js")
 
 
-def page(picture: GraphPicture, findings: list[Finding]) -> str:
-    """One HTML file that needs nothing else."""
-    walkthrough = _Walkthrough(picture)
-    data = {
-        "title": text.shortened(picture.info.name(picture.info.root)),
-        "leftOut": picture.left_out,
-        "nodes": dict(walkthrough.cards()),
-        "steps": walkthrough.steps(),
-        "times": dict(walkthrough.times()),
-        "findings": [walkthrough.finding(finding) for finding in findings],
-        "undrawn": walkthrough.undrawn(),
-    }
-    svg, folder = picture.drawing.picture("svg").decode(), files(__package__) / "static"
+def page(picture: GraphPicture, folder: Folder, findings: list[Finding], max_nodes: int) -> str:
+    """One HTML file that needs nothing else. It has a view of the graph, and one inside each fold."""
+    views, spare = [_Walkthrough(picture, folder)], max_nodes  # for the insides of all the folds
+    for view in views:  # It grows, so the outer folds are served first.
+        for box in view.outline.boxes:
+            if fold := view.outline.folded.get(box):
+                inside = Outline(picture.info, folder.inside(fold), fold)
+                fits = not inside.exceeds(spare)
+                if fits and RowLayout(inside, wrap=False).crossings <= MAX_CROSSINGS:
+                    view.opens[box], spare = len(views), spare - inside.total
+                    views.append(_Walkthrough(picture.of(inside), folder))
+    drawn = run_dot("".join(view.picture.drawing.source for view in views), "svg").decode()
+    svgs = re.findall(r"<svg.*?</svg>", re.sub(r"<title>.*?</title>|<!--.*?-->", "", drawn), re.DOTALL)
+    data = [view.data(findings) | {"svg": svg} for view, svg in zip(views, svgs, strict=True)]
+    static = files(__package__) / "static"
     parts = {
-        "style": (folder / "page.css").read_text("utf-8"),
-        "script": "\n".join((folder / name).read_text("utf-8") for name in SCRIPTS),
-        "svg": re.sub(r"<title>.*?</title>|<!--.*?-->", "", svg[svg.index("<svg") :]),
-        "data": json.dumps(data).replace("<", "\\u003c"),  # No name can end the script element.
+        "style": (static / "page.css").read_text("utf-8"),
+        "script": "\n".join((static / name).read_text("utf-8") for name in SCRIPTS),
+        # No name can end the script element.
+        "data": json.dumps(data).replace("</", "<\\/").replace("<!", "\\u003c!"),
     }
-    template = (folder / "page.html").read_text("utf-8")
+    template = (static / "page.html").read_text("utf-8")
     return re.sub(r"\{\{(\w+)\}\}", lambda field: parts[field[1]], template)
 
 
 class _Walkthrough:
     """Both passes over a picture's boxes, step by step."""
 
-    def __init__(self, picture: GraphPicture) -> None:
+    def __init__(self, picture: GraphPicture, folder: Folder) -> None:
         self.picture, self.outline, self.info = picture, picture.outline, picture.info
-        computed = [box for box in self.outline.boxes if box.inputs]
-        sending = [box for box in reversed(computed) if box in picture.gradients]
+        self.narration = Narration(picture, folder.whole)
+        self.opens: dict[Value, int] = {}  # the number of the view that shows a fold's inside
+        computed = [box for box in self.outline.boxes if box.inputs and box not in self.outline.given]
+        sending = [box for box in reversed(computed) if self.narration.sends(box)]
         self.forward = {box: n for n, box in enumerate(computed, 1)}
         self.backward = {box: n for n, box in enumerate(sending, len(computed) + 1)}
         self.end = len(computed) + len(sending)
 
-    def gradient_time(self, box: Value) -> int:
-        """When every use has contributed. With a use that is not drawn, when the gradient is needed."""
-        users = [user for user, argnum in self.info.uses.get(box, ()) if self._sends(user, argnum)]
-        own = self.backward.get(box, self.end)
-        return max((self.backward.get(self.outline.box(user), own) for user in users), default=own)
+    def data(self, findings: list[Finding]) -> dict[str, object]:
+        fold = self.outline.inside
+        root = text.shortened(self.info.name(self.info.root))
+        return {
+            "title": f"Inside {fold.title}" if fold else f"Graph of {root}",
+            "leftOut": self.picture.left_out,
+            "nodes": dict(self.cards()),
+            "steps": self.steps(),
+            "times": dict(self.times()),
+            "findings": [self.finding(x) for x in findings if not fold or x.node in set(fold.members)],
+            "layers": self.layers(),
+            "undrawn": self.undrawn(),
+        }
 
-    def _sends(self, user: Value, argnum: int) -> bool:
-        return (
-            bool(user.needs_input_grad) and user.needs_input_grad[argnum] and user in self.picture.gradients
-        )
+    def gradient_time(self, x: Value) -> int:
+        """When every use has contributed. With a use that is not drawn, when the gradient is needed."""
+        users, fold = [user for user, _ in self.narration.sending_edges(x)], self.outline.inside
+        if fold and users and users[0].serial < fold.parts[0].nodes[0].serial:
+            return self.end + 1  # The backward pass leaves this fold before it comes to that use.
+        own = self.backward.get(self.outline.box(x), self.end)
+        return max((self.backward.get(self.outline.box(user), own) for user in users), default=own)
 
     def times(self) -> Iterator[tuple[str, int]]:
         """For the ids of the parts of cards, when they appear."""
@@ -97,7 +116,7 @@ class _Walkthrough:
         computed, complete = self.forward.get(box, 0), self.gradient_time(box)
         facts = [
             ("Kind", _kind(picture.role(box), box), 0),
-            ("Module", info.module(box), 0),
+            ("Place", self.narration.place(box), 0),
             ("Formula", formula, 0),
             *_numbers("Value", info.value(box), computed),
         ]
@@ -105,11 +124,18 @@ class _Walkthrough:
             facts += _numbers("Gradient", picture.gradients[box], complete)
             if (other := info.other_grad(box)) is not None:
                 facts += _numbers(".grad holds", other, complete)
+        for weight in self.outline.members(box)[:-1]:
+            if not weight.inputs and weight in picture.gradients:
+                gradient = text.summary(picture.gradients[weight])
+                facts.append((f"Gradient of {info.name(weight)}", gradient, self.gradient_time(weight)))
+        if box in self.outline.folded and box not in self.opens:
+            facts.insert(0, ("Too large to open", "Raise max_nodes, or draw a smaller graph.", 0))
         sent = self.backward.get(box, self.end)
         return {
             "name": name,
             "facts": [fact for fact in [*facts, ("Source", _quoted(*box.source), 0)] if fact[1]],
             "edges": [{"id": arrow.id, "from": arrow.tail} for arrow in picture.arrows[box]],
+            "opens": self.opens.get(box),
             "computed": computed,
             "sent": sent,
             "alarmed": sent if picture.values_are_finite else computed,
@@ -126,11 +152,19 @@ class _Walkthrough:
         ]
         return {"name": self.info.operand(node, argnum), "facts": facts, "edges": [], "computed": 0}
 
+    def layers(self) -> dict[str, list[str]]:
+        """For the search: the ids of the cards in each module, and in each time step."""
+        cards: dict[str, list[str]] = {}
+        for box in self.forward:
+            for name in self.narration.surroundings(box):
+                cards.setdefault(name, []).append(self.picture.ids[box])
+        return cards
+
     def undrawn(self) -> list[tuple[str, str | None]]:
         """The names of the nodes that have no card, each with the id of the fold that it is in, if drawn."""
-        nodes = [
-            node for node in self.info.nodes if node not in self.picture.ids or node in self.outline.folded
-        ]
+        fold = self.outline.inside
+        nodes = fold.members if fold else self.info.nodes
+        nodes = [node for node in nodes if node not in self.picture.ids or node in self.outline.folded]
         nodes.sort(key=lambda node: not (node.name or node.op is None))  # These are looked for most.
         return [
             (self.info.name(node), self.picture.ids.get(self.outline.box(node))) for node in nodes[:MAX_NAMES]
@@ -147,39 +181,17 @@ class _Walkthrough:
         }
 
     def steps(self) -> list[dict[str, object]]:
-        received: dict[Value, list[Operand]] = defaultdict(list)
-        told = [("Forward", box, self._forward(box)) for box in self.forward]
-        told += [("Backward", box, self._backward(box, received)) for box in self.backward]
+        told = [("Forward", box, self.narration.forward(box)) for box in self.forward]
+        told += [("Backward", box, self.narration.backward(box)) for box in self.backward]
         return [
-            {"pass": way, "node": self.picture.ids[box], "text": "\n".join(lines)} for way, box, lines in told
+            {
+                "pass": way,
+                "node": self.picture.ids[box],
+                "place": self.narration.place(box),
+                "text": "\n".join(lines),
+            }
+            for way, box, lines in told
         ]
-
-    def _headline(self, box: Value) -> str:
-        name, formula = self.picture.heading(box)
-        return f"{text.shortened(name)} {'gives' if box in self.outline.folded else '='} {formula}"
-
-    def _forward(self, box: Value) -> list[str]:
-        lines = [self._headline(box)]
-        if box not in self.outline.folded:
-            lines.append("= " + text.formula(box, [text.term(x) for x in box.saved[1 : text.LISTED + 2]]))
-        return [*lines, f"= {text.summary(box.saved[0])}"]
-
-    def _backward(self, box: Value, received: dict[Value, list[Operand]]) -> list[str]:
-        """What a box sends to its inputs. It is added to what each has `received` so far."""
-        picture, info = self.picture, self.info
-        lines = [self._headline(box), f"has the gradient {text.summary(picture.gradients[box])}"]
-        for arrow in picture.arrows[box]:
-            node, argnum = arrow.edge
-            if step := picture.chain_steps(node).get(argnum):
-                x, so_far = node.inputs[argnum], received[node.inputs[argnum]]
-                so_far.append(step.contribution)
-                lines += ["", f"to {info.operand(node, argnum)}{step.note}", f"  {step}"]
-                uses = sum(self._sends(*use) for use in info.uses[x])
-                if len(so_far) < uses:
-                    lines.append(f"  one of {uses:,} uses, whose contributions will add up")
-                elif uses > 1:
-                    lines.append(f"  the last of {uses:,} uses, which add up to {text.brief(sum(so_far))}")
-        return lines
 
 
 def _kind(role: str, x: Operand) -> str:
@@ -195,7 +207,8 @@ def _numbers(label: str, x: Operand, time: int) -> list[tuple[str, str, int]]:
     x = np.asarray(x)
     if not x.ndim:
         return [(label, str(x), time)]
-    width = max(len(text.number(n)) for n in [0, *x.flat[:200], *x.flat[-200:]])
+    corners = x if x.size <= 200 else x[np.ix_(*([0, 1, -2, -1] if n > 4 else range(n) for n in x.shape))]
+    width = max(len(text.number(n)) for n in [0, *corners.flat])
     formats: Any = {"float_kind": lambda n: text.number(n).rjust(width)}
     grid = np.array2string(x, 10_000 if x.ndim > 1 else 40, threshold=200, edgeitems=2, formatter=formats)
     odd = []

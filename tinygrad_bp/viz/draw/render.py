@@ -29,8 +29,10 @@ FRAME = (
 
 # In a process of its own, the bundled Graphviz acts as `dot` does: Ctrl-C stops it and it prints nothing.
 BUNDLED_DOT = (
-    "import sys, pygraphviz; graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode());"
-    "sys.stdout.buffer.write(graph.draw(None, sys.argv[1][2:], 'dot', ' '.join(sys.argv[2:])))"
+    "import re, sys, pygraphviz\n"
+    "for source in re.split('(?<=\\n}\\n)(?=digraph)', sys.stdin.buffer.read().decode()):\n"
+    "    graph = pygraphviz.AGraph(string=source)\n"
+    "    sys.stdout.buffer.write(graph.draw(None, sys.argv[1][2:], 'dot', ' '.join(sys.argv[2:])))"
 )
 
 
@@ -73,6 +75,24 @@ def checked_path(path: str | os.PathLike[str] | None, *formats: str) -> Path | N
     return path
 
 
+def run_dot(source: str, format: str) -> bytes:
+    """Lay out DOT. Several graphs give their pictures one after another."""
+    if program := shutil.which("dot"):
+        command = [program]
+    else:
+        require("pygraphviz", "plot", "Without Graphviz's dot program on the PATH, drawing")
+        command = [sys.executable, "-P", "-c", BUNDLED_DOT]
+    command.append(f"-T{format}")
+    if format == "png":
+        command += ["-Gdpi=144", "-Gsize=100,60"]  # sharp, but of a bounded size
+    done = subprocess.run(command, input=source.encode(), capture_output=True)
+    if done.returncode or not done.stdout:
+        raise RuntimeError(
+            f"Graphviz could not make the {format}: {done.stderr.decode(errors='replace').strip()[-500:]}"
+        )
+    return done.stdout
+
+
 class Drawing(graphviz.Digraph):
     """A Digraph that needs no `dot` program for `pipe`, `render` and `view`, or to show in Jupyter."""
 
@@ -80,22 +100,7 @@ class Drawing(graphviz.Digraph):
 
     def picture(self, format: str) -> bytes:
         """The content of a "dot", "svg", "png" or "pdf" file."""
-        if format == "dot":
-            return self.source.encode()
-        if program := shutil.which("dot"):
-            command = [program]
-        else:
-            require("pygraphviz", "plot", "Without Graphviz's dot program on the PATH, drawing")
-            command = [sys.executable, "-P", "-c", BUNDLED_DOT]
-        command.append(f"-T{format}")
-        if format == "png":
-            command += ["-Gdpi=144", "-Gsize=100,60"]  # sharp, but of a bounded size
-        done = subprocess.run(command, input=self.source.encode(), capture_output=True)
-        if done.returncode or not done.stdout:
-            raise RuntimeError(
-                f"Graphviz could not make the {format}: {done.stderr.decode(errors='replace').strip()[-500:]}"
-            )
-        return done.stdout
+        return self.source.encode() if format == "dot" else run_dot(self.source, format)
 
     def pipe(self, format: str | None = None, *args: Any, encoding: str | None = None, **kwargs: Any) -> Any:
         if args or kwargs or shutil.which("dot"):

@@ -10,9 +10,11 @@ from itertools import accumulate
 from ...autograd import Value
 from .outline import Outline
 
-SLIDE_WIDTH, SLIDE_HEIGHT = 1750, 900  # Shrunk to a full HD screen, the text of this much is 12 pixels high.
-CARD_HEIGHT, BARE_WIDTH = 100, 200
+SLIDE_WIDTH, SLIDE_HEIGHT = 1400, 750  # On a full HD screen, the small text of this much is 15 pixels high.
+UNFOLDED = 1.25  # how much larger a picture may be if that lets it show every op
+CARD_HEIGHT, BARE_WIDTH = 110, 210
 MAX_BETWEEN_ROWS = 4  # edges from one row to the next
+MAX_CROSSINGS = 20_000  # Graphviz takes seconds over these, and many minutes over ten times as many.
 
 
 class RowLayout:
@@ -30,7 +32,8 @@ class RowLayout:
         # Frames cannot bend, so rows go without. That will not do for the frames of several open layers.
         frames = {id(call): call for box in outline.boxes for call in outline.module_calls(box)}
         can_wrap = len(frames) < 2 or not any(map(outline.info.is_layer, frames.values()))
-        too_long = sum(self.widths) > SLIDE_WIDTH
+        self.scale = 1 if outline.folded else UNFOLDED
+        too_long = sum(self.widths) > self.scale * SLIDE_WIDTH
         wrap = wrap and can_wrap and too_long
         self.bare = wrap and bool(outline.folded)  # an overview, with no labels
         if self.bare:
@@ -47,13 +50,24 @@ class RowLayout:
         }
         self.turns = {turns[start] for start in self.starts if start in turns}
 
+    def beside(self, box: Value) -> list[Value]:
+        """The other computed boxes in its column."""
+        return [
+            x for x, column in self.column.items() if column == self.column[box] and x.inputs and x is not box
+        ]
+
+    def place(self, box: Value) -> int:
+        """How many columns from the left a box is, once the rows run to and fro."""
+        ends = [*(start - 1 for start in self.starts[1 : self.row[box] + 1]), self.column[box]]
+        return sum((end - start) * (-1) ** row for row, (start, end) in enumerate(zip(self.starts, ends)))
+
     @property
     def overflow(self) -> float:
         """How many times too large for a slide the drawing is."""
         rows = list(map(range, self.starts, [*self.starts[1:], len(self.widths)]))
         width = max(sum(self.widths[column] for column in row) for row in rows)
         height = sum(CARD_HEIGHT * max(self.cards[column] for column in row) for row in rows)
-        return max(width / SLIDE_WIDTH, height / SLIDE_HEIGHT)
+        return max(width / SLIDE_WIDTH, height / SLIDE_HEIGHT) / self.scale
 
     @property
     def crossings(self) -> int:
@@ -89,7 +103,7 @@ class RowLayout:
         crossing, before = list(accumulate(change)), [0, *accumulate(self.widths)]
         height = CARD_HEIGHT * max(self.cards.values())
         count = round(math.sqrt(before[-1] / height * SLIDE_HEIGHT / SLIDE_WIDTH))
-        count = max(2, count, min(count + 1, math.ceil(before[-1] / SLIDE_WIDTH)))
+        count = max(2, count, min(count + 1, math.ceil(before[-1] / self.scale / SLIDE_WIDTH)))
         length = before[-1] / count
         breaks = []
         for n in range(1, count):

@@ -1,10 +1,9 @@
 // What part of the drawing is in view: panning, zooming, and framing a step.
 const $ = (id) => document.getElementById(id);
-const svg = document.querySelector("#graph svg");
-const view = svg.viewBox.baseVal;
-const whole = { x: view.x, y: view.y, width: view.width, height: view.height };
 const [SMALLEST, READABLE, COMFORTABLE, LARGEST] = [0.85, 1.1, 1.3, 1.7]; // pixels to a point; small text has 11 points
 const MARGIN = 14;
+let svg, view, whole;
+let homes; // where Graphviz put each card, measured before anything is added to it or moved
 
 const scale = () => svg.getScreenCTM().a;
 const centre = (box) => [box.x + box.width / 2, box.y + box.height / 2];
@@ -21,13 +20,37 @@ function shape(tag, className, attributes) {
   return element;
 }
 
-// Where Graphviz put each card, measured before anything is added to it or moved.
-const homes = new Map([...svg.querySelectorAll(".node")].map((node) => [node.id, node.getBBox()]));
+function showDrawing(source) {
+  svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
+  $("graph").replaceChildren(svg);
+  view = svg.viewBox.baseVal;
+  whole = { x: view.x, y: view.y, width: view.width, height: view.height };
+  homes = new Map([...svg.querySelectorAll(".node")].map((node) => [node.id, node.getBBox()]));
+}
+
+// Part of a number reads as another number, so text that the edge of its pane would cut is not shown.
+function hideCutText(texts, pane) {
+  const frame = pane.getBoundingClientRect();
+  const crosses = (box, start, end) => [frame[start], frame[end]].some((edge) => box[start] < edge - 0.5 && box[end] > edge + 0.5);
+  const boxes = [...texts].map((text) => [text, text.getBoundingClientRect()]);
+  for (const [text, box] of boxes) text.classList.toggle("cut", crosses(box, "left", "right") || crosses(box, "top", "bottom"));
+}
+
+let hasMoved = false;
+function viewMoved() {
+  if (hasMoved) return;
+  hasMoved = true;
+  queueMicrotask(() => {
+    hasMoved = false;
+    hideCutText(svg.querySelectorAll("text"), $("graph"));
+  });
+}
 
 function pan(dx, dy) {
   const pixels = scale();
   view.x -= dx / pixels;
   view.y -= dy / pixels;
+  viewMoved();
 }
 
 function zoom(factor, [x, y] = centre(svg.getBoundingClientRect())) {
@@ -37,10 +60,12 @@ function zoom(factor, [x, y] = centre(svg.getBoundingClientRect())) {
   view.y = fixed.y + (view.y - fixed.y) / factor;
   view.width /= factor;
   view.height /= factor;
+  viewMoved();
 }
 
 function fit() {
   Object.assign(view, whole);
+  viewMoved();
   if (scale() > LARGEST) zoom(LARGEST / scale());
 }
 
@@ -56,7 +81,7 @@ function onScreen(box) {
 
 // Make a box of the drawing readable, and put it in the middle unless it is in view already.
 function bringIntoView(box) {
-  const wanted = Math.min(Math.max(SMALLEST, scaleToFit(box)), scale() < READABLE ? COMFORTABLE : scale());
+  const wanted = Math.min(scaleToFit(box), scale() < READABLE ? COMFORTABLE : scale());
   const [at, frame] = [onScreen(box), svg.getBoundingClientRect()];
   const isInside = (start, size) => at[start] >= frame[start] + MARGIN && at[start] + at[size] <= frame[start] + frame[size] - MARGIN;
   if (wanted === scale() && isInside("x", "width") && isInside("y", "height")) return;
@@ -72,6 +97,7 @@ const NO_LABEL = { x: 0, y: 0, width: 0, height: 0 };
 let fetched = new Map(); // the cards that are away from home, and where they are now
 
 function sendHome() {
+  viewMoved();
   fetched = new Map();
   svg.classList.remove("close-up");
   for (const arrow of svg.querySelectorAll(".shortcut")) arrow.remove();
@@ -134,12 +160,35 @@ function frameStep(id, edges) {
   if (scaleToFit(inPlace) >= READABLE || !edges.length) return bringIntoView(inPlace);
   const [wide, narrow] = [column(node, edges, true), column(node, edges, false)];
   const best = scaleToFit(wide.box) >= Math.min(READABLE, scaleToFit(narrow.box)) ? wide : narrow;
+  // With no room to read its inputs, the node is shown alone. The panel has their numbers.
+  if (Math.max(scaleToFit(best.box), scaleToFit(inPlace)) < SMALLEST) return bringIntoView(node);
   if (scaleToFit(best.box) <= scaleToFit(inPlace)) return bringIntoView(inPlace);
   fetchInputs(node, best);
   bringIntoView(best.box);
 }
 
-const reveal = (id) => bringIntoView(fetched.get(id) ?? homes.get(id));
+// Cards that cannot be read where they are, set side by side: as many as there is room for.
+function frameCards(ids) {
+  const inPlace = around(ids.map((id) => homes.get(id)));
+  if (scaleToFit(inPlace) >= READABLE) return bringIntoView(inPlace);
+  const pane = svg.getBoundingClientRect();
+  let [x, y, bottom] = [0, 0, 0];
+  for (const id of ids) {
+    const { width, height } = homes.get(id);
+    if (x && (x + width) * READABLE > pane.width - 2 * MARGIN) [x, y] = [0, bottom + MARGIN];
+    if (fetched.size && (y + height) * READABLE > pane.height - 2 * MARGIN) break;
+    fetched.set(id, { x, y, width, height });
+    move([$(id)], homes.get(id), fetched.get(id));
+    [x, bottom] = [x + width + MARGIN, Math.max(bottom, y + height)];
+  }
+  svg.classList.add("close-up");
+  bringIntoView(around([...fetched.values()]));
+}
+
+function reveal(id) {
+  if (svg.classList.contains("close-up") && !$(id).matches(".current, .moved")) sendHome();
+  bringIntoView(fetched.get(id) ?? homes.get(id));
+}
 
 // One pointer pans. Two pan by their middle, and zoom by their distance.
 
@@ -149,7 +198,7 @@ function grip() {
   const [a, b = a] = pointers.values();
   return { x: (a.clientX + b.clientX) / 2, y: (a.clientY + b.clientY) / 2, span: Math.hypot(a.clientX - b.clientX, a.clientY - b.clientY) };
 }
-svg.addEventListener("pointerdown", (event) => {
+$("graph").addEventListener("pointerdown", (event) => {
   if (event.isPrimary) pointers.clear();
   if (!pointers.size) dragged = 0;
   pointers.set(event.pointerId, event);
@@ -164,7 +213,7 @@ addEventListener("pointermove", (event) => {
   if (before.span && now.span) zoom(now.span / before.span, [now.x, now.y]);
   dragged += Math.hypot(now.x - before.x, now.y - before.y);
 });
-svg.addEventListener("wheel", (event) => {
+$("graph").addEventListener("wheel", (event) => {
   if (window !== top && !event.ctrlKey) return; // In a notebook, the wheel scrolls the notebook.
   event.preventDefault();
   zoom(Math.exp(-event.deltaY / 400), [event.clientX, event.clientY]);
