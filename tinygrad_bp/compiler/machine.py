@@ -45,7 +45,6 @@ class Target(NamedTuple):
     accumulators: int  # how many registers a product may fill with sums, leaving room for its operands
 
 
-@_using_llvm.holding
 def check_llvm() -> None:
     """Raise an ImportError unless an llvmlite is installed that can read our code."""
     version = require("llvmlite", "fast", "Compiling").__version__
@@ -108,14 +107,18 @@ def _structure(stage: Stage) -> Hashable:
 
 
 class Executable:
-    @_using_llvm.holding
     def __init__(self, key: _CacheKey, target: Target) -> None:
-        llvm = _llvm()
         self.plan = Plan(key.stages, target.vector_bytes, target.accumulators)
         del key.stages  # The cache keeps its key, which must not keep the model alive.
         self.module = ModuleWriter(self.plan)
+        self._addresses: dict[str, int] = {}  # so that a further Machine need not wait for LLVM
+        self._compile(target)
+
+    @_using_llvm.holding
+    def _compile(self, target: Target) -> None:
+        llvm = _llvm()
         processor = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=target.cpu, features=target.features, opt=2, jit=True
+            cpu=target.cpu, features=target.features, opt=1, jit=True
         )
         # The code is already vectorised and tiled, so LLVM's optimiser would only add compile time.
         context = llvm.create_context()
@@ -124,11 +127,12 @@ class Executable:
         # The garbage collector might free the context first, and the engine would then crash as it closes.
         weakref.finalize(self, _close, self.engine, context).atexit = False
 
-    @_using_llvm.holding
     def function(self, name: str, pointers: int, integers: int = 0) -> Callable[..., None]:
         """A compiled function that takes so many pointers, and then so many integers."""
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * pointers, *[ctypes.c_int64] * integers)
-        return signature(self.engine.get_function_address(name))
+        if name not in self._addresses:
+            self._addresses[name] = _using_llvm.holding(self.engine.get_function_address)(name)
+        return signature(self._addresses[name])
 
 
 @_using_llvm.holding
