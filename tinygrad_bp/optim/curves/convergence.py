@@ -1,14 +1,16 @@
 """Decides whether a curve fit has reached a minimum, or a saddle, a plateau or a kink.
 
-No test here depends on the units of the data or of the parameters.
+No test here depends on the units of the data or of the parameters. Those that take a `Linearisation` also
+serve many fits at once.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from ...autograd.base.types import Operand
 from ..damping import EPS
-from .local import Inverse, LocalModel
+from .local import Inverse, Linearisation, LocalModel
 from .objective import Objective
 
 ELSEWHERE = (0.3, -0.3, 3, -3, 1e-2, 30, 1e-5, 1e3)  # multiples of the parameters, to probe a plateau
@@ -33,44 +35,55 @@ STUCK = Verdict(
 )
 
 
-def step_is_negligible(local: LocalModel, start: LocalModel, last_predicted: float) -> bool:
+def step_is_negligible(local: Linearisation, last_predicted: Operand) -> Operand:
     """Whether the next step is too short to be worth checking, given the gain predicted for the last one."""
-    predicted = local.predicted_gain
-    if predicted > 1e-13 * max(local.cost, local.term_size**2):
-        return _is_multiple_root(local, start)
-    # The gain falls by about this factor at each step.
-    shrinking = min(predicted / last_predicted, 1) if last_predicted else 1
-    if predicted * shrinking <= 1e-18 * local.cost and predicted <= 1e-13 * local.cost:
-        return True
-    return bool((abs(local.gauss_newton_step) <= 1e-12 * local.sizes).all()) or _is_multiple_root(
-        local, start
-    )
+    predicted, cost = local.predicted_gain, local.cost
+    is_small = (predicted <= 1e-13 * cost) | (predicted <= 1e-13 * local.term_size**2)
+    if is_small.any():
+        shrinking = np.fmin(predicted / last_predicted, 1)  # The gain falls by about this factor each step.
+        gains_nothing = (predicted * shrinking <= 1e-18 * cost) & (predicted <= 1e-13 * cost)
+        is_small &= gains_nothing | (abs(local.gauss_newton_step) <= 1e-12 * local.sizes).all(0)
+    return is_small
 
 
-def _is_multiple_root(local: LocalModel, start: LocalModel) -> bool:
+def last_step(local: Linearisation) -> np.ndarray:
+    """Where a converged fit ends: a step too short to be checked still adds digits."""
+    step = local.gauss_newton_step
+    is_short = (local.predicted_gain <= 1e-13 * local.cost) & (abs(step) <= 1e-3 * local.sizes).all(0)
+    return np.where(is_short, local.moved(step), local.x)
+
+
+def is_multiple_root(local: Linearisation, start: Linearisation) -> bool:
     """Towards one at zero, ever smaller steps would go on without end."""
-    if local.cost > EPS**4 * start.cost or not (local.inverse.null_space.size and local.curvature.all()):
+    if local.cost > EPS**4 * start.cost or local.is_determined or not local.curvature.all():
         return False
     return bool((abs(local.gauss_newton_step) <= 1e-12 * np.maximum(abs(start.x), abs(local.x))).all())
 
 
-def examine(objective: Objective, local: LocalModel, start: LocalModel) -> Verdict | LocalModel:
-    """The verdict on a point where the steps from `start` have ended, or a lower point to go on from."""
-    step, predicted = local.gauss_newton_step, local.predicted_gain
-    tolerance = 100 * max(local.precision, 1e-14)
+def first_order_tests(local: Linearisation, start: Linearisation) -> tuple[Operand, Operand, Operand]:
+    """Whether the residuals are zero; whether the cost is stationary; and whether that proves a minimum."""
+    predicted, tolerance = local.predicted_gain, 100 * max(local.precision, 1e-14)
     # Terms that have run away in opposite directions do not excuse a poor fit by their rounding.
-    term_size = min(local.term_size, 1e8 * (start.term_size + start.cost**0.5))
-    if local.cost**0.5 <= 16 * EPS * term_size or _is_multiple_root(local, start):
-        return ZERO
+    term_size = np.minimum(local.term_size, 1e8 * (start.term_size + start.cost**0.5))
     is_stationary = (
-        predicted <= tolerance * local.cost
-        or predicted**0.5 <= 16 * EPS * term_size
-        or abs(step) @ local.norms <= tolerance * term_size
+        (predicted <= tolerance * local.cost)
+        | (predicted**0.5 <= 16 * EPS * term_size)
+        | ((abs(local.gauss_newton_step) * local.norms).sum(0) <= tolerance * term_size)
     )
-    is_determined = not local.inverse.null_space.size
     # The gradient is zero at a saddle too. Steps lead there only if symmetry keeps a parameter where it was.
     has_moved = abs(local.x - start.x) * local.norms > 1e-8 * np.sqrt(local.cost)
-    if is_stationary and is_determined and (has_moved if local.free is None else has_moved[local.free]).all():
+    if local.free is not None:
+        has_moved |= ~local.free
+    is_minimum = is_stationary & local.is_determined & has_moved.all(0)
+    return local.cost**0.5 <= 16 * EPS * term_size, is_stationary, is_minimum
+
+
+def examine(objective: Objective, local: LocalModel, start: LocalModel) -> Verdict | LocalModel:
+    """The verdict on a point where the steps from `start` have ended, or a lower point to go on from."""
+    is_zero, is_stationary, is_minimum = first_order_tests(local, start)
+    if is_zero or is_multiple_root(local, start):
+        return ZERO
+    if is_minimum:
         return MINIMUM
     quadratic = QuadraticModel(objective, local, start)
     if lower := quadratic.try_steps(quadratic.newton_step(), *quadratic.other_steps()):
@@ -79,9 +92,9 @@ def examine(objective: Objective, local: LocalModel, start: LocalModel) -> Verdi
         return MINIMUM
     if not local.curvature.any():
         return FLAT
-    if is_stationary and (is_determined or not _matters_elsewhere(objective, local, start)):
+    if is_stationary and (local.is_determined or not _matters_elsewhere(objective, local, start)):
         return MINIMUM
-    if is_determined:
+    if local.is_determined:
         return STUCK
     names = np.array(objective.parameters.names)[undetermined(local, local.inverse)]
     return Verdict(

@@ -12,7 +12,7 @@ from ...autograd.base.types import Tree
 from ...autograd.value import leaf
 from ..jacobian import check_size
 from ..settings import checked_count
-from .convergence import undetermined
+from .convergence import last_step, undetermined
 from .derivatives import Derivatives, methods_for
 from .function import ResidualFunction, check_residuals, first_failure
 from .local import Inverse, LocalModel
@@ -57,7 +57,7 @@ def least_squares(
     with set_mode(grad_enabled=True, jit_disabled=True, fuses_layers=False), np.errstate(all="ignore"):
         for method in methods_for(function, parameters.start, USUAL_PASSES):
             found = _search(method, robust, max_steps)
-            x = _last_step(found)
+            x = found.local.x if found.verdict.remedy else last_step(found.local)
             final = function.evaluate(x)
             if not method.discrepancy(x, final, found.local.term_size):
                 break  # Otherwise, fit again by the next method.
@@ -75,7 +75,7 @@ def _search(method: Derivatives, robust: RobustLoss | None, max_steps: int) -> S
     start = rescale_amplitudes(squares, _checked_start(squares))
     if robust:
         start = rough.linearise(start.x)
-    return minimise(Objective(method, robust), start, max_steps, rough if method.is_slow else None)
+    return minimise(Objective(method, robust), start, start, max_steps, rough if method.is_slow else None)
 
 
 def _checked_start(objective: Objective) -> LocalModel:
@@ -101,14 +101,6 @@ def _checked_start(objective: Objective) -> LocalModel:
     raise ValueError(
         "The residuals or their derivatives are too large to square at the start. Start from other values."
     )
-
-
-def _last_step(found: SearchResult) -> np.ndarray:
-    """A step too short to be checked still adds digits."""
-    local = found.local
-    step, predicted = local.gauss_newton_step, local.predicted_gain
-    is_short = predicted <= 1e-13 * local.cost and (abs(step) <= 1e-3 * local.sizes).all()
-    return local.moved(step) if is_short and not found.verdict.remedy else local.x
 
 
 def _solution(

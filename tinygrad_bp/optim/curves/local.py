@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...autograd.base.types import Operand
 from ..damping import RowBlock
 from .parameters import Bounds
 
@@ -13,6 +14,8 @@ from .parameters import Bounds
 Blocks = Iterable[np.ndarray]
 
 WELL_CONDITIONED = 1e-10  # the least eigenvalue of the normalised JᵀJ that keeps enough digits
+TOWARDS_BOUND = 0.3  # the part of the way to a bound that one step may go
+NEAR_BOUND = 0.01  # of a parameter's reach: from here, a step may land on the bound
 
 
 class Inverse(NamedTuple):
@@ -26,39 +29,80 @@ class Inverse(NamedTuple):
         return self.root.shape[1]
 
 
-class LocalModel:
+class Linearisation:
+    """The residuals near `x`, from `products`: JᵀJ, Jᵀr and rᵀr in one matrix.
+
+    For many fits at once, every array has a last axis for the fits.
+    """
+
+    gauss_newton_step: np.ndarray
+    predicted_gain: Operand  # what that step should take off the cost
+    is_determined: Operand  # whether J has full rank in the free parameters
+
+    def __init__(self, x: np.ndarray, products: np.ndarray, precision: float, bounds: Bounds | None) -> None:
+        self.x, self.precision, self.bounds = x, precision, bounds
+        self.matrix, self.gradient, self.cost = products[:-1, :-1], products[-1, :-1], products[-1, -1]
+        self.curvature = self.matrix.diagonal().T
+        self.norms = np.sqrt(self.curvature)  # of J's columns
+        self.sizes = abs(x)
+        # The size of the formula's terms, which decides the rounding error of the residuals.
+        self.term_size = (self.norms * self.sizes).sum(0)
+        self.is_finite = self.cost + self.term_size < np.inf
+        self.free = None  # or, with bounds, a mask of the parameters that no bound holds back
+        if bounds:
+            (low, high), gradient = bounds, self.gradient
+            self.free = ~((low == high) | ((x <= low) & (gradient > 0)) | ((x >= high) & (gradient < 0)))
+
+    def reach(self) -> np.ndarray:
+        """The change in each parameter that would alter the residuals by their own size."""
+        return np.sqrt(self.cost) / np.where(self.norms > 0, self.norms, 1)
+
+    def squared_change(self, step: np.ndarray) -> Operand:
+        return np.einsum("i...,ij...,j...->...", step, self.matrix, step)
+
+    def shortened(self, step: np.ndarray) -> np.ndarray:
+        """A step that nears the bounds by degrees, as an amplitude at 0 would switch off its whole term."""
+        if not self.bounds:
+            return step
+        near, gaps = NEAR_BOUND * self.reach(), [bound - self.x for bound in self.bounds]
+        return np.clip(step, *(np.where(abs(gap) > near, TOWARDS_BOUND * gap, gap) for gap in gaps))
+
+    def clipped(self, x: np.ndarray) -> np.ndarray:
+        """The nearest point within the bounds."""
+        return np.clip(x, *self.bounds) if self.bounds else x
+
+    def moved(self, step: np.ndarray) -> np.ndarray:
+        """Where a step leads: exactly onto any bound that it reaches."""
+        if not self.bounds:
+            return self.x + step
+        (low, high), x = self.bounds, self.x
+        return np.where(step <= low - x, low, np.where(step >= high - x, high, self.clipped(x + step)))
+
+
+class LocalModel(Linearisation):
     """A `damping.LinearModel` at `x`. `blocks()` gives the Jacobian, with a relative error of `precision`."""
 
     def __init__(
         self, x: np.ndarray, blocks: Callable[[], Blocks], precision: float, bounds: Bounds | None
     ) -> None:
-        self.x, self.blocks, self.precision, self.bounds = x, blocks, precision, bounds
+        self.blocks = blocks
         self.row_blocks: list[RowBlock] = []
         self._r_factor: np.ndarray | None = None
         remaining = iter(blocks())
         first = next(remaining)
-        products, is_only_block = first.dot(first.T), True  # JᵀJ, Jᵀr and rᵀr in one matrix
+        products, is_only_block = first.dot(first.T), True
         for block in remaining:
             products, is_only_block = products + block.dot(block.T), False
         if is_only_block:
             self.blocks = lambda: [first]
             self.row_blocks = [(first[:-1].T, first[-1], slice(None))]
-        self.matrix, self.gradient, self.cost = products[:-1, :-1], products[-1, :-1], float(products[-1, -1])
-        self.curvature = self.matrix.diagonal()
-        self.is_finite = math.isfinite(self.cost + sum(self.curvature.tolist()))
-        self.norms = np.sqrt(self.curvature)  # of J's columns
-        self.sizes = abs(x)
-        # The size of the formula's terms, which decides the rounding error of the residuals.
-        self.term_size = float(self.norms.dot(self.sizes))
-        self.free = None  # or, with bounds, a mask of the parameters that no bound holds back
-        if bounds:
-            (low, high), gradient = bounds, self.gradient
-            self.free = ~((low == high) | ((x <= low) & (gradient > 0)) | ((x >= high) & (gradient < 0)))
+        super().__init__(x, products, precision, bounds)
         if self.is_finite:
             self.inverse = self.inverse_for(self.free)
             along = self.gradient.dot(self.inverse.root)
             self.gauss_newton_step = self.inverse.root.dot(-along)
-            self.predicted_gain = float(along.dot(along))  # what that step should take off the cost
+            self.predicted_gain = along.dot(along)
+            self.is_determined = np.bool_(not self.inverse.null_space.size)
 
     def inverse_for(self, free: np.ndarray | None, ridge: np.ndarray | None = None) -> Inverse:
         """The inverse of JᵀJ + diag(ridge), for the free parameters alone."""
@@ -99,34 +143,14 @@ class LocalModel:
         return self._r_factor
 
     def solve(self, ridge: np.ndarray, extra_gradient: np.ndarray) -> np.ndarray:
-        """The damped step. A parameter stops at its bound, and the others make up for that."""
-        free, step = self.free, np.zeros(len(self.x))
+        """The damped step."""
         if not math.isfinite(sum((ridge + extra_gradient).tolist())):
-            return step + np.nan
-        while True:
-            root = self.inverse_for(free, ridge).root
-            wanted = step - root.dot((self.gradient + extra_gradient + self.matrix.dot(step)).dot(root))
-            if free is None or self.bounds is None:
-                return wanted
-            allowed = np.clip(wanted, self.bounds[0] - self.x, self.bounds[1] - self.x)
-            stopped = free & (abs(allowed) < abs(wanted))
-            if not stopped.any():
-                return allowed
-            free, step = free & ~stopped, np.where(stopped, allowed, step)
+            return self.x * np.nan
+        root = self.inverse_for(self.free, ridge).root
+        return self.shortened(-root.dot((self.gradient + extra_gradient).dot(root)))
 
     def squared_change(self, step: np.ndarray) -> float:
         if self._r_factor is None:
             return step.dot(self.matrix).dot(step)
         change = self._r_factor @ step
         return change @ change
-
-    def clipped(self, x: np.ndarray) -> np.ndarray:
-        """The nearest point within the bounds."""
-        return np.clip(x, *self.bounds) if self.bounds else x
-
-    def moved(self, step: np.ndarray) -> np.ndarray:
-        """Where a step leads: exactly onto any bound that it reaches."""
-        if not self.bounds:
-            return self.x + step
-        (low, high), x = self.bounds, self.x
-        return np.where(step <= low - x, low, np.where(step >= high - x, high, self.clipped(x + step)))

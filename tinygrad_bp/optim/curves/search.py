@@ -1,24 +1,20 @@
 """The steps of a curve fit, from a start to a minimum.
 
 Each step is the first of three that lowers the cost: Newton's, when the fit is creeping; Gauss-Newton's,
-while the fit is easy; and Levenberg-Marquardt's. A change is measured against its parameter's size, so the
-user's units do not alter the path.
+while the fit is easy; and Levenberg-Marquardt's.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ..damping import EPS, DampingOptions, damped_step
-from .convergence import OUT_OF_STEPS, QuadraticModel, Verdict, examine, step_is_negligible
+from ..damping import damped_step
+from . import steps as rules
+from .convergence import OUT_OF_STEPS, QuadraticModel, Verdict, examine, is_multiple_root, step_is_negligible
 from .local import LocalModel
 from .objective import Objective
-
-DAMPING = DampingOptions(initial=0.1, fastest_fall=0.03, rounding=0.0, correct_below=0.5)
-SIZE_DECAY = 0.7  # A parameter's size fades this slowly, so that it can pass through zero at speed.
-LONGEST_UNDAMPED = 1  # step, as a multiple of each parameter's size
-LONGEST_DAMPED = 10  # likewise: a longer step tends to land on a plateau
-FAR_OFF = 1e3  # times the size of the data, or that much smaller
 
 
 class SearchResult(NamedTuple):
@@ -28,16 +24,16 @@ class SearchResult(NamedTuple):
 
 
 def minimise(
-    objective: Objective, start: LocalModel, max_steps: int, rough: Objective | None = None
+    objective: Objective, local: LocalModel, start: LocalModel, max_steps: int, rough: Objective | None = None
 ) -> SearchResult:
-    """Descend from `start`. A `rough` objective, with cheaper derivatives, is followed most of the way."""
-    local, steps = start, 0
+    """Go on from `local`. A `rough` objective, with cheaper derivatives, is followed most of the way."""
+    steps, is_linear = 0, cache(lambda: rules.linear_parameters(rough or objective, start))
     if rough:
-        local, steps, _ = _descend(rough, start, start, max_steps)
+        local, steps, _ = _descend(rough, local, start, is_linear, max_steps)
         if (exact := objective.linearise(local.x)).is_finite:
             local = exact
     while True:
-        local, taken, has_ended = _descend(objective, local, start, max_steps - steps)
+        local, taken, has_ended = _descend(objective, local, start, is_linear, max_steps - steps)
         steps += taken
         outcome = examine(objective, local, start) if has_ended else OUT_OF_STEPS
         if isinstance(outcome, Verdict):
@@ -48,16 +44,19 @@ def minimise(
 
 
 def _descend(
-    objective: Objective, local: LocalModel, start: LocalModel, max_steps: int
+    objective: Objective,
+    local: LocalModel,
+    start: LocalModel,
+    is_linear: Callable[[], np.ndarray],
+    max_steps: int,
 ) -> tuple[LocalModel, int, bool]:
     """Step until there is nothing to gain. Returns the last point, the steps taken, and whether it ended."""
-    sizes, damping, is_easy, predicted = local.sizes, None, True, 0.0
+    sizes, damping, is_easy, predicted = local.sizes, None, True, np.float64(0)
     steps, newton_from = 0, 6 + 2 * len(sizes)
-    while not step_is_negligible(local, start, predicted):
+    while not (step_is_negligible(local, predicted) or is_multiple_root(local, start)):
         if steps == max_steps:
             return local, steps, False
-        sizes, predicted = np.maximum(local.sizes, SIZE_DECAY * sizes), local.predicted_gain
-        units = _units(local, sizes)
+        sizes, predicted = rules.sizes_at(local, sizes), local.predicted_gain
         lower = None
         # Large residuals curve the cost in a way that JᵀJ does not see, and its steps then creep or zigzag.
         if steps >= newton_from and 1e-10 * local.cost < predicted < 0.1 * local.cost:
@@ -65,11 +64,11 @@ def _descend(
             if not (lower and lower.predicted_gain < predicted / 4):
                 newton_from = 2 * steps  # It is costly, and did not help much.
         if not lower and is_easy:
-            lower = _gauss_newton_step(objective, local, units)
+            lower = _gauss_newton_step(objective, local, sizes)
         if not lower:
-            lower, new_damping = _levenberg_marquardt_step(objective, local, units, damping)
+            lower, new_damping = _levenberg_marquardt_step(objective, local, sizes, is_linear(), damping)
             if not lower and not is_easy:
-                lower = _gauss_newton_step(objective, local, units)
+                lower = _gauss_newton_step(objective, local, sizes)
             is_easy = damping is None or new_damping is None or new_damping <= damping
             damping = new_damping
         if not lower:
@@ -79,36 +78,30 @@ def _descend(
 
 
 def _levenberg_marquardt_step(
-    objective: Objective, local: LocalModel, units: np.ndarray, damping: float | None
+    objective: Objective, local: LocalModel, sizes: np.ndarray, is_linear: np.ndarray, damping: float | None
 ) -> tuple[LocalModel | None, float | None]:
     """The model after a damped step, if any lowers the cost; and the damping for the next."""
+    units = rules.damping_units(local, sizes, is_linear)
 
     def trial(step: np.ndarray) -> tuple[float, np.ndarray | None]:
-        if max(abs(step / units).tolist()) > LONGEST_DAMPED:
+        if not rules.may_go_damped(step, sizes, units):
             return np.inf, None
         cost, residuals = objective.evaluate(local.moved(step))
         return cost, residuals if local.row_blocks else None
 
-    accepted = damped_step(local, local.x, trial, damping, DAMPING, units)
+    first = float(rules.first_damping(local, units, is_linear)) if damping is None else damping
+    accepted = damped_step(local, local.x, trial, first, rules.DAMPING, units)
     if accepted and (lower := objective.linearise(local.moved(accepted.step))).is_finite:
         return lower, accepted.damping
     return None, damping
 
 
-def _gauss_newton_step(objective: Objective, local: LocalModel, units: np.ndarray) -> LocalModel | None:
+def _gauss_newton_step(objective: Objective, local: LocalModel, sizes: np.ndarray) -> LocalModel | None:
     """The model after an undamped step, if that is short and gains about what was predicted."""
-    step, predicted = local.gauss_newton_step, local.predicted_gain
-    if not max(abs(step / units).tolist()) <= LONGEST_UNDAMPED:
+    if not rules.may_go_undamped(local, sizes):
         return None
-    lower = objective.linearise(local.moved(step))
-    if not lower.is_finite:
-        return None
-    rounding = 4 * EPS * (local.cost + local.term_size * local.cost**0.5)
-    if predicted > 100 * rounding:
-        is_better = local.cost - lower.cost > 0.75 * predicted
-    else:  # Rounding hides the last gains from the cost, but not from the gradient.
-        is_better = lower.cost <= local.cost + 100 * rounding and lower.predicted_gain < 0.9 * predicted
-    return lower if is_better else None
+    lower = objective.linearise(local.moved(local.gauss_newton_step))
+    return lower if lower.is_finite and rules.gains_as_predicted(local, lower) else None
 
 
 def _newton_step(objective: Objective, local: LocalModel, start: LocalModel) -> LocalModel | None:
@@ -117,43 +110,9 @@ def _newton_step(objective: Objective, local: LocalModel, start: LocalModel) -> 
     return quadratic.try_steps(quadratic.newton_step()) if quadratic.curvatures[0] > 0 else None
 
 
-def _units(local: LocalModel, sizes: np.ndarray) -> np.ndarray:
-    """A parameter with no size yet takes the one at which it would matter."""
-    if min(sizes.tolist()) > 1e-100:
-        return sizes
-    return np.where(sizes > 1e-100, sizes, np.sqrt(local.cost) / np.where(local.norms > 0, local.norms, 1))
-
-
 def rescale_amplitudes(objective: Objective, local: LocalModel) -> LocalModel:
-    """The model with its amplitudes brought to the data's size, if it starts far too large or too small.
-
-    Steps would otherwise spoil the other parameters, to make up for the amplitudes.
-    """
-    dwarfs_the_data = local.cost - local.predicted_gain < local.cost / FAR_OFF**2
-    if not (dwarfs_the_data or np.sqrt(local.cost) > FAR_OFF * local.term_size):
+    """The model to start from: this one, unless it is far too large or too small for the data."""
+    x = rules.with_amplitudes_rescaled(objective, local) if rules.may_be_far_off(local) else local.x
+    if np.array_equal(x, local.x):
         return local
-    amplitudes = np.where(_linear_parameters(objective, local), local.x, 0)
-    data, model = objective.evaluate(local.moved(-amplitudes))[0], local.squared_change(amplitudes)
-    if not (data > 0 and model > 0):
-        return local
-    factor = np.sqrt(data / model)
-    if 1 / FAR_OFF < factor < FAR_OFF:
-        return local
-    x = np.where(amplitudes, factor * amplitudes, local.x)
-    other = objective.linearise(local.clipped(x))
-    return other if other.is_finite else local
-
-
-def _linear_parameters(objective: Objective, local: LocalModel) -> np.ndarray:
-    """Parameters that the residuals are linear in, all at once: a long step does just what is predicted."""
-    probe = np.zeros(len(local.x))
-    for i in np.flatnonzero(local.curvature):
-        step = probe.copy()
-        step[i] = np.copysign(np.sqrt(local.cost / (2 + i)) / local.norms[i], -local.gradient[i])
-        x = local.moved(step)
-        step = x - local.x
-        change = local.squared_change(step)
-        predicted = local.cost + 2 * local.gradient @ step + change
-        if abs(objective.evaluate(x)[0] - predicted) < 1e-6 * change:
-            probe = step
-    return probe != 0
+    return other if (other := objective.linearise(x)).is_finite else local
