@@ -1,11 +1,13 @@
 """`least_squares` beside SciPy and optimistix. The NIST rows need the reference data in TINYGRAD_BP_DATA."""
 
 import runpy
+import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from harness import Contestant, Row, Task, compare, ours, race, seconds_for
+from textbook_curves import FIRST_DOZEN, SECOND_DOZEN, samples, starts
 
 NIST = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "optim" / "nist.py"))
 TIGHT = {"jac": "cs", "max_nfev": 10_000, "ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
@@ -151,6 +153,75 @@ def nist_rows():
         yield Row(job, seconds, name, theirs, target=1 if settings else None)
 
 
+def decay(x, height, rate, floor):
+    return height * np.exp(-rate * x) + floor
+
+
+def many(formula):
+    """20,000 noisy curves of 40 points, and a start for them all."""
+    low, high, start = {
+        decay: ([2, 0.5, 0], [8, 2, 1], [1, 1, 1]),
+        gaussian: ([2, 1.5, 0.3, 0], [8, 3.5, 0.8, 1], [4, 2.5, 1, 0]),
+    }[formula]
+    x, rng = np.linspace(0, 5, 40), np.random.default_rng(0)
+    truths = rng.uniform(low, high, (20_000, len(start)))
+    return x, rng.normal(formula(x, *truths.T[..., None]), 0.1), start
+
+
+def our_many_fits(formula):
+    from tinygrad_bp import least_squares
+
+    x, curves, start = many(formula)
+    return Task(lambda: least_squares(lambda p, y: formula(x, *p) - y, start, each=curves))
+
+
+def scipy_many_fits(formula):
+    from scipy.optimize import curve_fit
+
+    x, curves, start = many(formula)
+    return Task(lambda: [curve_fit(formula, x, y, start) for y in curves])
+
+
+def our_answer(formula, x, y, start, bounds):
+    from tinygrad_bp import least_squares
+
+    return least_squares(lambda p: formula(x, *p) - y, start, bounds=bounds).x
+
+
+def scipy_answer(formula, x, y, start, bounds):
+    from scipy.optimize import curve_fit
+
+    return curve_fit(formula, x, y, start, bounds=bounds)[0]
+
+
+def textbook_costs(answer, name):
+    """The costs reached, by sample, by bounds and by start. The last start is the typical parameters."""
+    curve, rng = (FIRST_DOZEN | SECOND_DOZEN)[name], np.random.default_rng(0)
+
+    def cost(x, y, start, bounds):
+        try:
+            return ((curve.formula(x, *answer(curve.formula, x, y, start, bounds)) - y) ** 2).sum()
+        except (RuntimeError, ValueError):  # It gave up, or could not start.
+            return np.inf
+
+    with warnings.catch_warnings(action="ignore"):
+        trials = [(x, y, starts(curve, rng)) for x, y in samples(curve, rng)]
+        costs = [[[cost(x, y, s, bounds) for s in some] for bounds in curve.bounds] for x, y, some in trials]
+    return np.nan_to_num(costs, nan=np.inf)
+
+
+def success_rows():
+    """How often each solver reaches the least cost that either finds from any start."""
+    for name in FIRST_DOZEN | SECOND_DOZEN:
+        peer = Contestant("SciPy, curve_fit", textbook_costs, scipy_answer, name)
+        costs = np.array([ours(textbook_costs, our_answer, name).result(), peer.result()])
+        is_best = (costs <= 1.0001 * costs.min((0, 3), keepdims=True))[..., :-1]
+        reached, they_reached = is_best.sum((1, 2, 3))
+        tries = is_best[0].size
+        job = f"{name}: tries for each best fit ({reached} of {tries}; the peer: {they_reached})"
+        yield Row(job, tries / reached, peer.name, tries / they_reached, "", target=1)
+
+
 def rows():
     peer = Contestant("SciPy, curve_fit", scipy_fit, peak, 100, "curve_fit")
     yield compare("Gaussian, 100 points", ours(our_fit, peak, 100), peer, target=1 / 4)
@@ -161,5 +232,10 @@ def rows():
         yield compare(f"{job} in a Python loop, {size} steps", us, *scipy(problem, size), target=1 / 10)
     long, short = race(ours(our_fit, recurrence, 5000), ours(our_fit, recurrence, 500), turns=1)
     yield Row("A recurrence in a Python loop, 5,000 steps", long, "10 × 500 steps", 10 * short, target=2 / 3)
+    for formula, job in ((decay, "decays"), (gaussian, "Gaussians")):
+        peer = Contestant("SciPy, a loop over curve_fit", scipy_many_fits, formula)
+        us = ours(our_many_fits, formula)
+        yield compare(f"20,000 {job} of 40 points, first call", us, peer, target=10, cold=True)
+    yield from success_rows()
     if NIST["FOLDER"]:
         yield from nist_rows()

@@ -231,3 +231,11 @@ def test_differences_do_not_step_over_a_narrow_peak(centre, width):
     assert boxed.converged and boxed.derivatives != "exact"
     assert (boxed.x - [0, centre, 0]) / [1, width, width] == pytest.approx(plain.x, abs=1e-4)
     assert boxed.standard_errors / [1, width, width] == pytest.approx(plain.standard_errors, rel=3e-3)
+
+
+def test_a_black_box_whose_noise_spoils_the_errors_says_so():
+    def rough(p):  # The error of an adaptive solver is small, but changes quickly with the parameters.
+        return decay(p) + 1e-3 * np.sin(3e4 * math.prod(map(float, p)) + 50 * T)
+
+    with pytest.warns(RuntimeWarning, match="too noisy.*tolerances"):
+        assert not bp.least_squares(rough, [5, 0.7]).converged

@@ -136,3 +136,35 @@ def test_a_minimum_where_the_jacobian_is_singular_is_converged():
 def test_a_minimum_at_a_kink_is_converged():
     result = bp.least_squares(lambda p: [abs(p[0] - 2) + 1, p[1] - p[0]], [5, 1])
     assert result.converged and result.x == pytest.approx([2, 2], rel=1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, 500, 5e6])
+def test_a_peak_takes_few_steps_at_any_offset(offset):
+    def peak(p):
+        return p[0] * np.exp(-0.5 * ((offset + np.arange(-3, 4) - p[1]) / p[2]) ** 2)
+
+    result = bp.least_squares(lambda p: peak(p) - peak([10, offset, 1]), [7, offset + 0.4, 0.3], max_steps=15)
+    assert result.x - [0, offset, 0] == pytest.approx([10, 0, 1], abs=1e-6)
+
+
+def test_a_small_amplitude_does_not_push_another_parameter_across_a_pole():
+    c = np.repeat([0.02, 0.06, 0.11, 0.22, 0.56, 1.1], 2)  # Treloar's puromycin data, from Bates and Watts
+    rate = np.array([76, 47, 97, 107, 123, 139, 159, 152, 191, 201, 207, 200])
+    result = bp.least_squares(lambda p: p[0] * c / (p[1] + c) - rate, [1, 1])
+    assert result.x == pytest.approx([212.68, 0.06412], rel=1e-4)
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+def test_loose_bounds_do_not_switch_terms_off(seed):
+    rng, x = np.random.default_rng(seed), np.linspace(-1, 2, 151)[:, None]
+
+    def peaks(p):
+        return np.exp(-0.5 * ((x - p[5:10]) / p[10:]) ** 2) @ p[:5]
+
+    truth = np.r_[rng.uniform(0, 10, 5), rng.uniform(-0.2, 1, 5), [0.26] * 5]
+    y, bounds = rng.normal(peaks(truth), 0.1), np.repeat([[0, -2, 0.01], [200, 2, 3]], 5, axis=1)
+    with warnings.catch_warnings(action="ignore"):  # Five such peaks are more than the data can tell apart.
+        result = bp.least_squares(
+            lambda p: peaks(p) - y, np.repeat([0.5, 0.4, 0.3], 5), bounds=bounds, max_steps=250
+        )
+    assert result.cost < 1.1 * ((peaks(truth) - y) ** 2).sum()

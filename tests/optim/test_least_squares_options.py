@@ -72,7 +72,7 @@ def test_equal_bounds_fix_a_parameter_and_the_rest_are_fitted_as_if_it_were_a_co
 def test_a_term_that_its_bound_switches_off_is_a_minimum():
     result = bp.least_squares(lambda p: curve(p) - T, [1, 1, 1], bounds=([0, 0.5, 0], np.inf))
     assert result.converged and result.x[[0, 2]] == pytest.approx([0, 2])
-    assert "x[0] = 0 (at its lower bound)" in repr(result)
+    assert f"x[0] = 0 ± {result.standard_errors[0]:.3g} (at its lower bound)" in repr(result)
 
 
 def test_all_parameters_may_be_fixed():
@@ -139,6 +139,7 @@ def test_the_printout_shows_strong_correlations():
         ({"bounds": ([0, 0, 0], 9)}, "like the start, a dict"),
         ({"bounds": [(0, 9)] * 3}, r"pair \(low, high\)"),
         ({"sigma": 0}, "sigma is 0.0.*positive"),
+        ({"sigma": np.inf}, "Every point is masked"),
         ({"sigma": 2 - T}, "sigma at row 15 is -"),
         ({"sigma": T[1:]}, r"sigma has shape \(29,\), but the residuals have shape \(30,\)"),
         ({"loss": "l1"}, "one of linear, soft_l1"),
@@ -153,7 +154,7 @@ def test_bad_options_name_their_cause(options, message):
 @pytest.mark.parametrize("loss", ["huber", "soft_l1"])
 def test_robust_errors_hold_when_f_scale_is_far_below_the_noise(loss):
     y = np.random.default_rng(0).normal(0, 1e4, 2001)
-    result = bp.least_squares(lambda p: p - y, 100, loss=loss)
+    result = bp.least_squares(lambda p: p - y, 100, loss=loss, f_scale=1)
     error_of_a_median = 1e4 * np.sqrt(np.pi / 2 / len(y))
     assert result.standard_errors == pytest.approx(error_of_a_median, rel=0.2)
 
@@ -167,6 +168,59 @@ def test_data_sets_of_different_lengths_each_have_their_sigma():
 def test_the_printout_says_why_an_error_is_nan():
     assert "Pass sigma" in repr(bp.least_squares(lambda p: p[0] + p[1] * T[:2] - Y[:2], [1, 1]))
     noisy = np.random.default_rng(0).normal(0, 1e4, (8, 15))
-    printouts = [repr(bp.least_squares(lambda p, y=y: p - y, 1, loss="cauchy")) for y in noisy]
+    printouts = [repr(bp.least_squares(lambda p, y=y: p - y, 1, loss="cauchy", f_scale=1)) for y in noisy]
     unknown = [text for text in printouts if "nan" in text]
     assert unknown and all("Raise f_scale" in text for text in unknown)
+
+
+def test_a_parameter_at_its_bound_keeps_its_error():
+    result = bp.least_squares(lambda p: curve(p) - Y + 1.1, [1, 1, 1], bounds=(0, np.inf))
+    size, rate, _ = result.x
+    slopes = np.c_[np.exp(-rate * T), -size * T * np.exp(-rate * T), np.ones(30)]
+    assert result.active.tolist() == [0, 0, -1] and result.degrees_of_freedom == 27
+    np.testing.assert_allclose(result.covariance, np.linalg.inv(slopes.T @ slopes) * result.cost / 27)
+
+
+@pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan"])
+def test_a_robust_fit_is_the_same_in_any_units(loss):
+    y = Y + 30 * (T[7] == T)
+    plain, tiny = (
+        bp.least_squares(lambda p, k=k: k * (curve(p) - y), [4, 1, 1], loss=loss) for k in (1, 1e-6)
+    )
+    clean = bp.least_squares(lambda p: curve(p) - Y, [4, 1, 1])
+    assert plain.converged and (abs(plain.x - clean.x) < 1.5 * clean.standard_errors).all()
+    np.testing.assert_allclose([tiny.x, tiny.standard_errors], [plain.x, plain.standard_errors], rtol=1e-6)
+
+
+@pytest.mark.parametrize("spike", [0, 3])
+def test_a_robust_fit_of_data_with_no_noise_is_exact(spike):
+    y = curve([5, 0.7, 1]) + spike * (T[7] == T)
+    result = bp.least_squares(lambda p: curve(p) - y, [4, 1, 1], loss="soft_l1")
+    assert result.converged and result.x == pytest.approx([5, 0.7, 1], rel=1e-9)
+
+
+KEPT = np.arange(30) % 3 > 0
+GAPPY = np.where(KEPT, Y, np.nan)
+MASKED = np.ma.masked_invalid(GAPPY)
+
+
+@pytest.mark.parametrize("loss", ["linear", "huber"])
+@pytest.mark.parametrize(
+    ("residuals", "sigma"),
+    [
+        (lambda p: curve(p) - GAPPY, np.where(KEPT, 0.05, np.inf)),
+        (lambda p: curve(p) - GAPPY, np.ma.array(np.full(30, 0.05), mask=~KEPT)),
+        (lambda p: curve(p) - MASKED, None),
+        (lambda p: MASKED - curve(p), None),
+        (lambda p: p[0] * np.exp(-p[1] * np.ma.array(T, mask=~KEPT)) + p[2] - Y, None),
+        (lambda p: [curve(p)[:9] - MASKED[:9], curve(p)[9:] - MASKED[9:]], None),
+        (lambda p: (curve(p) - Y) * KEPT, None),
+    ],
+)
+def test_missing_points_are_as_if_dropped(residuals, sigma, loss):
+    result = bp.least_squares(residuals, [4, 1, 1], sigma, loss=loss)
+    dropped = bp.least_squares(
+        lambda p: (curve(p) - Y)[KEPT], [4, 1, 1], None if sigma is None else 0.05, loss=loss
+    )
+    assert result.degrees_of_freedom == 17
+    np.testing.assert_allclose([result.x, result.standard_errors], [dropped.x, dropped.standard_errors], 1e-6)

@@ -10,7 +10,8 @@ import numpy as np
 
 from ...autograd.base.types import Operand
 from ..damping import EPS
-from .local import Inverse, Linearisation, LocalModel
+from .derivatives import Derivatives
+from .local import Inverse, Linearisation, LocalModel, dot, every
 from .objective import Objective
 
 ELSEWHERE = (0.3, -0.3, 3, -3, 1e-2, 30, 1e-5, 1e3)  # multiples of the parameters, to probe a plateau
@@ -33,23 +34,27 @@ STUCK = Verdict(
     "it is stuck on a slope, where the residuals are not smooth or a parameter is running away",
     "Start nearer, set bounds, or tighten the tolerances of any solver in the function.",
 )
+NOISY = Verdict(
+    "the function is too noisy to differentiate, so the errors are wrong",
+    "Tighten the tolerances of any solver in it, as with rtol=1e-8 and atol=1e-10 in solve_ivp.",
+)
 
 
 def step_is_negligible(local: Linearisation, last_predicted: Operand) -> Operand:
     """Whether the next step is too short to be worth checking, given the gain predicted for the last one."""
     predicted, cost = local.predicted_gain, local.cost
     is_small = (predicted <= 1e-13 * cost) | (predicted <= 1e-13 * local.term_size**2)
-    if is_small.any():
+    if np.count_nonzero(is_small):
         shrinking = np.fmin(predicted / last_predicted, 1)  # The gain falls by about this factor each step.
         gains_nothing = (predicted * shrinking <= 1e-18 * cost) & (predicted <= 1e-13 * cost)
-        is_small &= gains_nothing | (abs(local.gauss_newton_step) <= 1e-12 * local.sizes).all(0)
+        is_small &= gains_nothing | every(abs(local.gauss_newton_step) <= 1e-12 * local.sizes)
     return is_small
 
 
 def last_step(local: Linearisation) -> np.ndarray:
     """Where a converged fit ends: a step too short to be checked still adds digits."""
     step = local.gauss_newton_step
-    is_short = (local.predicted_gain <= 1e-13 * local.cost) & (abs(step) <= 1e-3 * local.sizes).all(0)
+    is_short = (local.predicted_gain <= 1e-13 * local.cost) & every(abs(step) <= 1e-3 * local.sizes)
     return np.where(is_short, local.moved(step), local.x)
 
 
@@ -68,13 +73,13 @@ def first_order_tests(local: Linearisation, start: Linearisation) -> tuple[Opera
     is_stationary = (
         (predicted <= tolerance * local.cost)
         | (predicted**0.5 <= 16 * EPS * term_size)
-        | ((abs(local.gauss_newton_step) * local.norms).sum(0) <= tolerance * term_size)
+        | (dot(abs(local.gauss_newton_step), local.norms) <= tolerance * term_size)
     )
     # The gradient is zero at a saddle too. Steps lead there only if symmetry keeps a parameter where it was.
-    has_moved = abs(local.x - start.x) * local.norms > 1e-8 * np.sqrt(local.cost)
+    has_moved = abs(local.x - start.x) * local.norms > 1e-8 * local.cost**0.5
     if local.free is not None:
         has_moved |= ~local.free
-    is_minimum = is_stationary & local.is_determined & has_moved.all(0)
+    is_minimum = is_stationary & local.is_determined & every(has_moved)
     return local.cost**0.5 <= 16 * EPS * term_size, is_stationary, is_minimum
 
 
@@ -101,6 +106,21 @@ def examine(objective: Objective, local: LocalModel, start: LocalModel) -> Verdi
         f"it is on a plateau, where the residuals do not change with the parameters {', '.join(names[:6])}",
         "Start nearer, set bounds, or use a model with fewer terms.",
     )
+
+
+def is_too_noisy(method: Derivatives, local: LocalModel) -> bool:
+    """Whether finite differences change with the length of their steps, by enough to alter the errors."""
+    x, residuals = local.x, method.residuals(local.x)
+    if len(residuals) <= len(x) or not local.inverse.rank:
+        return False
+    changes = []
+    for axis, reach, usual in zip(np.eye(len(x)), local.reach, method.differences(x)):
+        # The errors rest on the slopes over about one standard error, where a solver's noise averages out.
+        step = np.clip(0.3 * reach / np.sqrt(len(residuals)), 2 * usual.step, 1e3 * usual.step) * axis
+        after, before = local.moved(step), local.moved(-step)
+        secant = (method.residuals(after) - method.residuals(before)) / (after - before).sum()
+        changes.append(np.where(np.isfinite(secant), secant - usual.derivative, 0))
+    return bool(np.linalg.norm(local.inverse.root.T @ changes, 2) > 0.2)
 
 
 def undetermined(local: LocalModel, inverse: Inverse) -> np.ndarray:

@@ -53,7 +53,7 @@ class Derivatives:
 
     def discrepancy(self, x: np.ndarray, expected: np.ndarray, term_size: float) -> str | None:
         """How this method misrepresents the function, which gives `expected` at `x`; or None."""
-        if not _agree(self.function.evaluate(x), expected, term_size):
+        if not agree(self.function.evaluate(x), expected, term_size):
             raise ValueError(
                 "The function gives other numbers each time for the same parameters, so they have no best "
                 "values. Draw any random numbers once, outside it."
@@ -87,7 +87,7 @@ class TracedDerivatives(Derivatives):
     def discrepancy(self, x: np.ndarray, expected: np.ndarray, term_size: float) -> str | None:
         return (
             None
-            if _agree(self.residuals(x), expected, term_size)
+            if agree(self.residuals(x), expected, term_size)
             else "it gives other numbers when it is traced"
         )
 
@@ -137,7 +137,7 @@ class RecordedDerivatives(Derivatives):
         self, x: np.ndarray, block: np.ndarray, expected: np.ndarray, term_size: float
     ) -> str | None:
         term_size = max(term_size, np.nan_to_num(norm(block[:-1], axis=1)) @ abs(x))
-        if not _agree(block[-1], expected, term_size):
+        if not agree(block[-1], expected, term_size):
             return "it gives other numbers on Values than on arrays, as when pandas pairs rows by label"
         rounding, bounds = self.function.rounding, self.function.parameters.bounds
         for i, (exact, d) in enumerate(zip(block, self.differences(x))):
@@ -158,18 +158,23 @@ def methods_for(function: ResidualFunction, x: np.ndarray, passes: int) -> Itera
 
     `passes` is about how many Jacobians will be wanted.
     """
-    try:
-        graph = trace(lambda x: [function(x).astype(float)], [x], nan_safe=True)
-        traced = None if graph.assigned else TracedDerivatives(function, graph, passes)
-    except Exception:  # A real error in the function shows below, on real numbers.
-        traced = None
-    if traced:
-        function.shape = graph.outputs[0].shape
-        yield traced
+    yield from _traced(function, x, passes)
+    if function.mask is not None:  # Only a call on plain arrays shows it, so the first trace may lack it.
+        yield from _traced(function, x, passes)
     recorded = RecordedDerivatives(function)
     if not recorded.discrepancy(x, function.evaluate(x), 0.0):
         yield recorded
     yield Derivatives(function, recorded.last_discrepancy)
+
+
+def _traced(function: ResidualFunction, x: np.ndarray, passes: int) -> list[TracedDerivatives]:
+    try:
+        graph = trace(lambda x: [function(x).astype(float)], [x], nan_safe=True)
+        traced = [] if graph.assigned else [TracedDerivatives(function, graph, passes)]
+    except Exception:  # A real error in the function shows later, on real numbers.
+        return []
+    function.shape = graph.outputs[0].shape
+    return traced
 
 
 def _is_scalar_simulation(graph: Graph) -> bool:
@@ -180,7 +185,7 @@ def _is_scalar_simulation(graph: Graph) -> bool:
     return graph.arguments[0].shape[0] <= 10 and sum(not node.shape for node in graph.steps) > 500
 
 
-def _agree(found: np.ndarray, expected: np.ndarray, term_size: float) -> bool:
+def agree(found: np.ndarray, expected: np.ndarray, term_size: float) -> bool:
     if found.shape != expected.shape:
         return False
     if not np.isfinite(size := norm(expected)):

@@ -1,7 +1,5 @@
-"""`least_squares`: checks the call, runs the search, and builds the `Solution` with its covariance."""
+"""`least_squares`: checks the call, runs one fit or many, and warns of any that has not converged."""
 
-import contextlib
-import math
 import warnings
 from collections.abc import Callable
 
@@ -9,31 +7,28 @@ import numpy as np
 
 from ...autograd.base.mode import set_mode
 from ...autograd.base.types import Tree
-from ...autograd.value import leaf
-from ..jacobian import check_size
 from ..settings import checked_count
-from .convergence import last_step, undetermined
-from .derivatives import Derivatives, methods_for
-from .function import ResidualFunction, check_residuals, first_failure
-from .local import Inverse, LocalModel
-from .objective import Objective, RobustLoss, loss_named
+from .function import ResidualFunction
+from .items import Items
+from .losses import check_loss
+from .many_fits import fit_each
+from .one_fit import Settings, fit
 from .parameters import Parameters
-from .search import SearchResult, minimise, rescale_amplitudes
 from .solution import Solution
-
-USUAL_PASSES = 10  # over the data in a fit, for judging whether compiling pays
+from .solutions import Solutions
 
 
 def least_squares(
-    residuals: Callable[[Tree], Tree],
+    residuals: Callable[..., Tree],
     start: Tree,
     sigma: Tree = None,
     bounds: Tree = None,
     loss: str = "linear",
-    f_scale: float = 1.0,
+    f_scale: float | None = None,
     *,
+    each: Tree = None,
     max_steps: int = 1000,
-) -> Solution:
+) -> Solution | Solutions:
     """Find the parameters that minimise the sum of `residuals(parameters)` squared.
 
     >>> t, y = np.array([0.0, 1, 2, 3]), np.array([5.1, 2.9, 1.9, 1.1])
@@ -46,105 +41,30 @@ def least_squares(
     `sigma` is the noise's standard deviation, for all points or for each; without it, the standard errors
     take that from the residuals. `bounds` is `(low, high)`, each a number or in the form of `start`; equal
     bounds fix a parameter. A `loss` of "soft_l1", "huber", "cauchy" or "arctan" gives less weight to
-    residuals beyond `f_scale`. If the answer is not a minimum, there is a RuntimeWarning.
+    residuals beyond `f_scale`, which by default is the size of the noise. If the answer is not a minimum,
+    there is a RuntimeWarning.
+
+    With `each`, an array or a tuple of arrays, there is one fit of `residuals(parameters, *item)` for each
+    item along their first axis. The result's fields gain that axis, and `start` and `sigma` may have it.
+
+    >>> least_squares(lambda p, y: p * t - y, 1, each=np.outer([2, 3], t)).x
+    array([2., 3.])
     """
     if not callable(residuals):
         raise TypeError("least_squares needs a function from the parameters to the residuals, then a start.")
-    max_steps, robust = checked_count("max_steps", max_steps), loss_named(loss, f_scale)
-    parameters = Parameters(start, bounds)
-    check_size(len(parameters.start), len(parameters.start))
-    function = ResidualFunction(residuals, parameters, sigma)
+    check_loss(loss, f_scale)
+    if f_scale is None and sigma is not None:
+        f_scale = 1.0
+    settings = Settings(loss, f_scale, checked_count("max_steps", max_steps))
+    result: Solution | Solutions
     with set_mode(grad_enabled=True, jit_disabled=True, fuses_layers=False), np.errstate(all="ignore"):
-        for method in methods_for(function, parameters.start, USUAL_PASSES):
-            found = _search(method, robust, max_steps)
-            x = found.local.x if found.verdict.remedy else last_step(found.local)
-            final = function.evaluate(x)
-            if not method.discrepancy(x, final, found.local.term_size):
-                break  # Otherwise, fit again by the next method.
-        solution = _solution(found, x, final, method, robust)
-    if found.verdict.remedy:
-        message = f"least_squares has not converged: {found.verdict.reason}. {found.verdict.remedy}"
+        if each is None:
+            result, verdict = fit(ResidualFunction(residuals, Parameters(start, bounds), sigma), settings)
+            message = (
+                verdict.remedy and f"least_squares has not converged: {verdict.reason}. {verdict.remedy}"
+            )
+        else:
+            result, message = fit_each(Items(residuals, start, sigma, bounds, each), settings)
+    if message:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return solution
-
-
-def _search(method: Derivatives, robust: RobustLoss | None, max_steps: int) -> SearchResult:
-    """Where exact derivatives are slow, finite differences go most of the way."""
-    quick = Derivatives(method.function) if method.is_slow else method
-    squares, rough = Objective(quick), Objective(quick, robust)
-    start = rescale_amplitudes(squares, _checked_start(squares))
-    if robust:
-        start = rough.linearise(start.x)
-    return minimise(Objective(method, robust), start, start, max_steps, rough if method.is_slow else None)
-
-
-def _checked_start(objective: Objective) -> LocalModel:
-    """The model at the start, or an error that says what is wrong with the residuals there."""
-    function = objective.derivatives.function
-    x, shape = function.parameters.start, function.shape or ()
-    if math.prod(shape) == 1 or (len(shape) == 2 and shape[0] == shape[1]):
-        recorded = None
-        with contextlib.suppress(Exception):  # A black box cannot be looked into.
-            recorded = function(leaf(x, True))
-        check_residuals(recorded, len(x))
-    local = objective.linearise(x)
-    if local.is_finite:
-        return local
-    values = objective.derivatives.residuals(x).reshape(shape)
-    if not (finite := np.isfinite(values)).all():
-        where, number = first_failure(finite, values)
-        raise ValueError(
-            f"The residual{where} is {number} at the start. Drop or fill missing data, "
-            "or start from other values. To see where it comes from, call the function on bp.Value "
-            "parameters and pass its result to bp.diagnose."
-        )
-    raise ValueError(
-        "The residuals or their derivatives are too large to square at the start. Start from other values."
-    )
-
-
-def _solution(
-    found: SearchResult, x: np.ndarray, final: np.ndarray, method: Derivatives, robust: RobustLoss | None
-) -> Solution:
-    function, local = method.function, found.local
-    parameters, active = function.parameters, np.zeros(len(x), int)
-    transformed = robust.transform(final)[0] if robust else final
-    cost = float(transformed @ transformed)
-    if robust:
-        local = Objective(method).linearise(x)
-    if parameters.bounds:
-        active = np.where(x == parameters.bounds[0], -1, x == parameters.bounds[1])
-    inverse = local.inverse_for(active == 0) if parameters.bounds else local.inverse
-    degrees_of_freedom = len(final) - inverse.rank
-    if function.sigma is not None and not robust:
-        variance = 1.0
-    elif not degrees_of_freedom:
-        variance = np.nan
-    else:
-        variance = robust.variance(final, degrees_of_freedom) if robust else cost / degrees_of_freedom
-    root = inverse.root * np.sqrt(variance)
-    covariance = root @ root.T
-    if inverse.null_space.size:
-        unknown = undetermined(local, inverse)
-        covariance[unknown] = covariance[:, unknown] = np.nan
-        covariance[unknown, unknown] = np.inf
-    reduced_chi_squared = None
-    if function.sigma is not None:
-        reduced_chi_squared = cost / degrees_of_freedom if degrees_of_freedom else np.nan
-    return Solution(
-        x=parameters.unflatten(x.copy()),
-        standard_errors=parameters.unflatten(np.sqrt(covariance.diagonal())),
-        active=parameters.unflatten(active),
-        covariance=covariance,
-        residuals=final.reshape(function.shape),
-        cost=cost,
-        degrees_of_freedom=degrees_of_freedom,
-        reduced_chi_squared=reduced_chi_squared,
-        steps=found.steps,
-        converged=not found.verdict.remedy,
-        stop_reason=found.verdict.reason,
-        derivatives=f"finite differences, because {method.why_inexact}" if method.why_inexact else "exact",
-        _parameters=parameters,
-        _vector=x,
-        _spread=Inverse(root, inverse.null_space),
-    )
+    return result

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
+from numbers import Real
 
 import numpy as np
 
 from ...autograd import Value, no_grad
-from ...autograd.base.convert import as_floats, as_numbers, position, same_but_for_ones
+from ...autograd.base.convert import as_numbers, position, same_but_for_ones
 from ...autograd.base.types import Operand, Shape, Tree
 from ...autograd.internals.inputs import as_operand
 from ...autograd.internals.storage import array_of
@@ -16,13 +17,18 @@ from .parameters import Parameters
 
 
 class ResidualFunction:
-    """From a vector of parameters to one array of results, each divided by its `sigma`."""
+    """From a vector of parameters to one array of results, each divided by its `sigma`.
+
+    A result that is masked, or whose sigma is infinite, is `missing`, and counts as 0.
+    """
 
     def __init__(self, f: Callable[[Tree], Tree], parameters: Parameters, sigma: Tree = None) -> None:
         self.f, self.parameters, self.given_sigma = f, parameters, sigma
-        self.sigma = None if sigma is None else _checked_sigma(sigma)
+        self.sigma = None if sigma is None else checked_sigma(sigma)
         self.needs_values = False  # as code that calls x.tanh() or reads x.data does
         self.has_succeeded = False
+        self.mask: np.ndarray | None = None  # of the first result on plain arrays, if that is a masked array
+        self.missing: Operand = False
         self.shape: Shape | None = None
         self.rounding = float(np.finfo(float).eps)  # the relative error of the results
 
@@ -38,6 +44,8 @@ class ResidualFunction:
             if self.shape is None or not self.has_succeeded:
                 raise
             return np.full(math.prod(self.shape), np.nan)  # `math.log(-1)` raises where NumPy gives NaN.
+        if not self.has_succeeded and is_masked(answer):
+            self.mask = np.ma.getmaskarray(answer).copy()
         result = array_of(self._weighted(answer))
         if self.has_succeeded and result.shape != self.shape:
             raise ValueError(
@@ -68,38 +76,67 @@ class ResidualFunction:
         result = as_operand(_concatenated(answer), "The function's result")
         if not result.size:
             raise ValueError("There are no residuals. Pass at least one data point.")
-        if (sigma := self.sigma) is None:
-            return result
+        self.missing = False if self.mask is None else self.mask
+        if self.sigma is not None:
+            sigma = self._sigma_for(answer, result.shape, self.sigma)
+            result, self.missing = result / sigma, self.missing | np.isinf(sigma)
+        return (
+            result if self.missing is False or not self.missing.any() else np.where(self.missing, 0, result)
+        )
+
+    def _sigma_for(self, answer: Tree, shape: Shape, sigma: np.ndarray) -> np.ndarray:
         if hasattr(answer, "reindex") and type(answer) is type(self.given_sigma):  # pandas pairs by label
             same = all(a.equals(b) for a, b in zip(answer.axes, self.given_sigma.axes))
-            sigma = sigma if same else _checked_sigma(self.given_sigma.reindex_like(answer))
-        if same_but_for_ones(sigma.shape, result.shape):
-            return result / sigma.reshape(result.shape)
-        last_axes = zip(reversed(sigma.shape), reversed(result.shape))
-        if sigma.ndim > result.ndim or any(n not in (1, m) for n, m in last_axes):
-            raise ValueError(
-                f"sigma has shape {sigma.shape}, but the residuals have shape {result.shape}. "
-                "Give one standard deviation for each residual, or one number for all."
-            )
-        return result / sigma
+            sigma = sigma if same else checked_sigma(self.given_sigma.reindex_like(answer))
+        return sigma.reshape(aligned_shape(sigma.shape, shape))
+
+
+def aligned_shape(sigma: Shape, residuals: Shape) -> Shape:
+    """The shape in which a sigma broadcasts to the residuals."""
+    if same_but_for_ones(sigma, residuals):
+        return residuals
+    if len(sigma) > len(residuals) or any(n not in (1, m) for n, m in zip(sigma[::-1], residuals[::-1])):
+        raise ValueError(
+            f"sigma has shape {sigma}, but the residuals have shape {residuals}. "
+            "Give one standard deviation for each residual, or one number for all."
+        )
+    return (1,) * (len(residuals) - len(sigma)) + sigma
+
+
+def is_masked(item: object) -> bool:
+    """Whether it is a masked array. This spares the import of np.ma, which takes longer than a fit."""
+    return isinstance(item, np.ndarray) and hasattr(item, "mask")
 
 
 def _concatenated(answer: Tree) -> Tree:
     """Parts of different shapes, as for several data sets, end to end."""
     if isinstance(answer, Iterator):
         answer = list(answer)
-    if isinstance(answer, list | tuple) and len({getattr(part, "shape", ()) for part in answer}) > 1:
-        return np.concatenate([as_operand(part, "The function's result").reshape(-1) for part in answer])
-    return answer
+    if not isinstance(answer, list | tuple):
+        return answer
+    are_alike = len({getattr(part, "shape", ()) for part in answer}) <= 1
+    if any(map(is_masked, answer)) and all(isinstance(part, np.ndarray | Real) for part in answer):
+        return np.ma.stack(answer) if are_alike else np.ma.concatenate([np.ma.ravel(part) for part in answer])
+    if are_alike:
+        return answer
+    return np.concatenate([as_operand(part, "The function's result").reshape(-1) for part in answer])
 
 
-def _checked_sigma(sigma: Tree) -> np.ndarray:
-    numbers = np.asarray(as_floats(array_of(_concatenated(sigma)), np.float64, "sigma"))
-    if not (good := (numbers > 0) & (numbers < np.inf)).all():
+def sigma_array(sigma: Tree) -> np.ndarray:
+    """A masked sigma is infinite."""
+    sigma = _concatenated(sigma)
+    if is_masked(sigma):
+        sigma = sigma.astype(float).filled(np.inf)
+    return np.asarray(as_numbers(array_of(sigma), "sigma"), float)
+
+
+def checked_sigma(sigma: Tree) -> np.ndarray:
+    numbers = sigma_array(sigma)
+    if not (good := numbers > 0).all():
         where, number = first_failure(good, numbers)
         raise ValueError(
-            f"sigma{where} is {number}, but a standard deviation must be positive and finite. "
-            "Drop such points, or give them one."
+            f"sigma{where} is {number}, but a standard deviation must be positive. "
+            "Give such points one, or np.inf to leave them out."
         )
     return numbers
 

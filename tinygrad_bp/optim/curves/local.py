@@ -18,6 +18,20 @@ TOWARDS_BOUND = 0.3  # the part of the way to a bound that one step may go
 NEAR_BOUND = 0.01  # of a parameter's reach: from here, a step may land on the bound
 
 
+def dot(a: np.ndarray, b: np.ndarray) -> Operand:
+    """Over the parameters, for one fit or for many."""
+    return a.dot(b) if a.ndim == 1 else np.einsum("if,if->f", a, b)
+
+
+def every(mask: np.ndarray) -> Operand:
+    """Likewise. A list is quicker than NumPy for one fit's few numbers."""
+    return all(mask.tolist()) if mask.ndim == 1 else mask.all(0)
+
+
+def nonzero(array: np.ndarray, otherwise: Operand) -> np.ndarray:
+    return array if np.count_nonzero(array) == array.size else np.where(array != 0, array, otherwise)
+
+
 class Inverse(NamedTuple):
     """JᵀJ's inverse is `root @ root.T`, where it has one."""
 
@@ -45,17 +59,15 @@ class Linearisation:
         self.curvature = self.matrix.diagonal().T
         self.norms = np.sqrt(self.curvature)  # of J's columns
         self.sizes = abs(x)
+        # The change in each parameter that would alter the residuals by their own size.
+        self.reach = self.cost**0.5 / nonzero(self.norms, 1.0)
         # The size of the formula's terms, which decides the rounding error of the residuals.
-        self.term_size = (self.norms * self.sizes).sum(0)
+        self.term_size = dot(self.norms, self.sizes)
         self.is_finite = self.cost + self.term_size < np.inf
         self.free = None  # or, with bounds, a mask of the parameters that no bound holds back
         if bounds:
             (low, high), gradient = bounds, self.gradient
             self.free = ~((low == high) | ((x <= low) & (gradient > 0)) | ((x >= high) & (gradient < 0)))
-
-    def reach(self) -> np.ndarray:
-        """The change in each parameter that would alter the residuals by their own size."""
-        return np.sqrt(self.cost) / np.where(self.norms > 0, self.norms, 1)
 
     def squared_change(self, step: np.ndarray) -> Operand:
         return np.einsum("i...,ij...,j...->...", step, self.matrix, step)
@@ -64,7 +76,7 @@ class Linearisation:
         """A step that nears the bounds by degrees, as an amplitude at 0 would switch off its whole term."""
         if not self.bounds:
             return step
-        near, gaps = NEAR_BOUND * self.reach(), [bound - self.x for bound in self.bounds]
+        near, gaps = NEAR_BOUND * self.reach, [bound - self.x for bound in self.bounds]
         return np.clip(step, *(np.where(abs(gap) > near, TOWARDS_BOUND * gap, gap) for gap in gaps))
 
     def clipped(self, x: np.ndarray) -> np.ndarray:

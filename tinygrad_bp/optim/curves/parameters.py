@@ -8,6 +8,7 @@ import numpy as np
 from ...autograd.base.convert import as_floats
 from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.storage import array_of
+from ..jacobian import check_size
 
 Bounds = tuple[np.ndarray, np.ndarray]  # the lower and the upper bound of each parameter
 
@@ -16,7 +17,7 @@ class Parameters:
     """`start` and the `bounds` are vectors. A start is a number, a list, an array or a dict of those."""
 
     def __init__(self, start: Tree, bounds: Tree) -> None:
-        start = _without_pandas(start)
+        start = without_pandas(start)
         self.is_named = isinstance(start, Mapping)
         given = start if self.is_named else {"x": start}
         numbers = {name: as_floats(array_of(x), np.float64, "The start") for name, x in given.items()}
@@ -24,22 +25,38 @@ class Parameters:
         self.start = np.concatenate([np.zeros(0), *numbers.values()], axis=None)
         if not (self.start.size and np.isfinite(self.start).all()):
             raise ValueError(f"The start must hold a finite first guess for each parameter, not {start!r}.")
+        check_size(len(self.start), len(self.start))
         self.bounds = None if bounds is None else self._checked_bounds(bounds)
 
     def unflatten(self, vector: Operand) -> Tree:
-        """A vector's elements in the form of the start. It may be an array, a Value or a tracer."""
-        parts, offset = {}, 0
+        """A vector's elements in the form of the start. It may be an array, a Value or a tracer.
+
+        An array with a row for each of many fits gives parts with that first axis.
+        """
+        parts, offset, fits = {}, 0, vector.shape[:-1]
+        rows = (slice(None),) * len(fits)
         for name, shape in self.shapes.items():
             size = math.prod(shape)
             if not shape:
-                part = vector[offset]
-            elif size == len(vector):
+                part = vector[*rows, offset]
+            elif size == vector.shape[-1]:
                 part = vector
             else:
-                part = vector[offset : offset + size]
-            parts[name] = part if part.shape == shape else part.reshape(shape)
+                part = vector[*rows, offset : offset + size]
+            parts[name] = part if part.shape == fits + shape else part.reshape(fits + shape)
             offset += size
         return parts if self.is_named else parts["x"]
+
+    def active(self, x: np.ndarray) -> np.ndarray:
+        """-1 for a parameter that is fixed or at its lower bound, 1 at its upper bound, otherwise 0."""
+        return (
+            np.where(x == self.bounds[0], -1, x == self.bounds[1]) if self.bounds else np.zeros(x.shape, int)
+        )
+
+    @property
+    def is_variable(self) -> np.ndarray:
+        """Which parameters are not fixed by equal bounds."""
+        return self.bounds[0] < self.bounds[1] if self.bounds else np.ones(len(self.start), bool)
 
     @property
     def names(self) -> list[str]:
@@ -70,7 +87,7 @@ class Parameters:
         return (low, high) if np.isfinite([low, high]).any() else None
 
     def _flat_bound(self, side: Tree, unbounded: float, which: str) -> np.ndarray:
-        side, what = _without_pandas(side), f"The {which} bound"
+        side, what = without_pandas(side), f"The {which} bound"
         if not isinstance(side, Mapping):
             if self.is_named and np.ndim(side):
                 raise ValueError(f"{what} must be a number or, like the start, a dict.")
@@ -90,6 +107,6 @@ class Parameters:
         return np.concatenate(parts, axis=None)
 
 
-def _without_pandas(item: Tree) -> Tree:
+def without_pandas(item: Tree) -> Tree:
     is_named_series = hasattr(item, "to_dict") and isinstance(next(iter(item.keys()), None), str)
     return item.to_dict() if is_named_series else item

@@ -25,6 +25,7 @@ from ...graph.rows.jacobian import GraphJacobian
 from ...graph.rows.rules import Rows, has_row_rule
 from ...graph.simplify import simplified
 from ...graph.trace import trace
+from ...graph.transforms.batching import run_batched
 from ...graph.transforms.loops import loop
 from ..jacobian import LARGEST_MATRIX, check_size
 from .local import Blocks
@@ -94,12 +95,16 @@ class CompiledRunner:
         self.machine = Machine({"both": Stage.of(both, places, ["block"], StateSlots().slot_of)})
         self.run, self.inputs = self.machine.stage("both"), [self.machine.slots[place] for place in places]
 
-    def _block(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    def run_on(self, inputs: Sequence[np.ndarray]) -> np.ndarray | None:
+        """The output, or None if a runtime check fails. An input may fill just the first rows of its slot."""
         for slot, numbers in zip(self.inputs, inputs):
-            slot[...] = numbers
+            slot[: len(numbers)] = numbers
         self.run()
-        block = self.machine.slots["block"]
-        return block * np.nan if self.machine.failed_a_check() else block
+        return None if self.machine.failed_a_check() else self.machine.slots["block"]
+
+    def _block(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        block = self.run_on(inputs)
+        return self.machine.slots["block"] * np.nan if block is None else block
 
     def residuals(self, x: np.ndarray, *data: np.ndarray) -> np.ndarray:
         return self._block([x, *data])[-1].copy()
@@ -130,6 +135,25 @@ class BlockRunner:
             yield block[:, overlap * block.shape[1] // self.height :]
 
 
+class MappedRunner:
+    """The blocks of many fits, by `vmap`: every argument has a row for each. It expects `total` rows."""
+
+    def __init__(self, graph: Graph, total: int, nan_safe: bool) -> None:
+        self.graph = _with_jacobian(_with_constants(graph), nan_safe)
+        self.height = int(np.clip(2 * USUAL.block // math.prod(self.graph.outputs[0].shape), 1, total))
+        examples = [Node((self.height, *node.shape), node.dtype) for node in graph.arguments]
+        self.compiled = _compiled(trace(self._mapped, examples, nan_safe=True), total / self.height)
+
+    def _mapped(self, *inputs: Operand) -> list[Operand]:
+        return run_batched(self.graph, inputs, [True] * len(inputs), len(inputs[0]))
+
+    def blocks(self, *inputs: np.ndarray) -> np.ndarray:
+        """For up to `height` rows. The next call may overwrite the result."""
+        if self.compiled and (blocks := self.compiled.run_on(inputs)) is not None:
+            return blocks[: len(inputs[0])]
+        return self._mapped(*inputs)[0]
+
+
 def runner_for(graph: Graph, passes: int, nan_safe: bool, thresholds: Thresholds = USUAL) -> Runner:
     """The quickest runner of a graph, for about this many passes."""
     graph = _with_constants(graph)
@@ -152,17 +176,26 @@ def runner_for(graph: Graph, passes: int, nan_safe: bool, thresholds: Thresholds
     return ForwardRunner(graph, nan_safe)
 
 
-def _forward_runner(graph: Graph, calls: int, nan_safe: bool) -> ForwardRunner | CompiledRunner:
+def _with_jacobian(graph: Graph, nan_safe: bool) -> Graph:
+    """The graph that gives a block: Jᵀ, and then the residuals."""
+
     def both(x: Operand, *data: Operand) -> list[Operand]:
         tape = Tape(graph, nan_safe=nan_safe)
         results = tape.results([x, *data])
         return [_block(results[tape.outputs[0]], *tape.tangents(results, [np.eye(len(x))]))]
 
-    whole = trace(both, graph.arguments, nan_safe=True)
-    if repays_compiling([whole], calls) and can_compile():
+    return trace(both, graph.arguments, nan_safe=True)
+
+
+def _compiled(graph: Graph, calls: float) -> CompiledRunner | None:
+    if repays_compiling([graph], calls) and can_compile():
         with contextlib.suppress(TraceError):  # An op may have no lowering.
-            return CompiledRunner(whole)
-    return ForwardRunner(_decomposed(graph), nan_safe)
+            return CompiledRunner(graph)
+    return None
+
+
+def _forward_runner(graph: Graph, calls: int, nan_safe: bool) -> ForwardRunner | CompiledRunner:
+    return _compiled(_with_jacobian(graph, nan_safe), calls) or ForwardRunner(_decomposed(graph), nan_safe)
 
 
 def _block(residuals: Operand, tangents: Operand) -> Operand:

@@ -27,7 +27,8 @@ def minimise(
     objective: Objective, local: LocalModel, start: LocalModel, max_steps: int, rough: Objective | None = None
 ) -> SearchResult:
     """Go on from `local`. A `rough` objective, with cheaper derivatives, is followed most of the way."""
-    steps, is_linear = 0, cache(lambda: rules.linear_parameters(rough or objective, start))
+    squares = Objective((rough or objective).derivatives)
+    steps, is_linear = 0, cache(lambda: rules.small_amplitudes(squares, start))
     if rough:
         local, steps, _ = _descend(rough, local, start, is_linear, max_steps)
         if (exact := objective.linearise(local.x)).is_finite:
@@ -112,7 +113,7 @@ def _newton_step(objective: Objective, local: LocalModel, start: LocalModel) -> 
 
 def rescale_amplitudes(objective: Objective, local: LocalModel) -> LocalModel:
     """The model to start from: this one, unless it is far too large or too small for the data."""
-    x = rules.with_amplitudes_rescaled(objective, local) if rules.may_be_far_off(local) else local.x
-    if np.array_equal(x, local.x):
+    if not rules.may_be_far_off(local):
         return local
-    return other if (other := objective.linearise(x)).is_finite else local
+    x = rules.with_amplitudes_rescaled(objective, local)
+    return other if (x != local.x).any() and (other := objective.linearise(x)).is_finite else local

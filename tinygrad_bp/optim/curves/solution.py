@@ -7,15 +7,43 @@ from functools import cached_property
 import numpy as np
 
 from ...autograd.base.mode import set_mode
-from ...autograd.base.types import Tree
+from ...autograd.base.types import Operand, Tree
 from .derivatives import methods_for
 from .function import ResidualFunction
 from .local import Inverse
+from .losses import RobustLoss
 from .objective import Objective
 from .parameters import Parameters
 
 STRONG = 0.9  # a correlation that is worth printing
 MOST_SHOWN = 6
+
+
+def count_measurements(block: np.ndarray) -> Operand:
+    """A residual that is 0 whatever the parameters, as a missing point's is, tells nothing of the noise."""
+    return block.any(-2).sum(-1)
+
+
+def noise_variance(
+    residuals: np.ndarray,
+    count: Operand,
+    degrees_of_freedom: Operand,
+    robust: RobustLoss | None,
+    has_sigma: bool,
+) -> tuple[Operand, Operand]:
+    """The cost, and the factor that makes a covariance of JᵀJ's inverse; for one fit, or for each row."""
+    transformed = robust.transform(residuals)[0] if robust else residuals
+    cost = np.einsum("...i,...i", transformed, transformed)
+    if has_sigma and not robust:
+        return cost, np.ones_like(cost)
+    variance = robust.variance(residuals, count, degrees_of_freedom) if robust else cost / degrees_of_freedom
+    return cost, np.where(degrees_of_freedom > 0, variance, np.nan)
+
+
+def correlation_of(covariance: np.ndarray) -> np.ndarray:
+    errors = np.sqrt(covariance.diagonal(0, -2, -1))
+    with np.errstate(all="ignore"):
+        return covariance / errors[..., None, :] / errors[..., None]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -25,13 +53,13 @@ class Solution:
     x: Tree
     """The parameters, in the form of `start`."""
     standard_errors: Tree
-    """In the same form; inf for a parameter that the data do not determine, 0 for one at a bound."""
+    """In the same form; inf for a parameter that the data do not determine, 0 for a fixed one."""
     active: Tree
     """In the same form: -1 for a parameter that is fixed or at its lower bound, 1 at its upper, else 0."""
     covariance: np.ndarray
     """Of the parameters laid end to end."""
     residuals: np.ndarray
-    """At the answer, each over its `sigma`."""
+    """At the answer, each over its `sigma`; 0 for a point that is left out."""
     cost: float
     """The sum of the squared residuals, or of their robust loss."""
     degrees_of_freedom: int
@@ -49,9 +77,7 @@ class Solution:
     @cached_property
     def correlation(self) -> np.ndarray:
         """Of the parameters laid end to end."""
-        errors = np.sqrt(self.covariance.diagonal())
-        with np.errstate(all="ignore"):
-            return self.covariance / errors / errors[:, None]
+        return correlation_of(self.covariance)
 
     def derived(self, f: Callable[[Tree], Tree]) -> tuple[Tree, Tree]:
         """`f(x)` and its standard error, to first order. `f` may give a number or a whole curve."""
@@ -64,7 +90,10 @@ class Solution:
                 if not method.discrepancy(x, values, np.nan_to_num(local.term_size)):
                     break
             errors = np.concatenate([self._errors(block[:-1].T) for block in local.blocks()])
-        return values.reshape(function.shape)[()], errors.reshape(function.shape)[()]
+        values, errors = (
+            np.where(function.missing, np.nan, a.reshape(function.shape)) for a in (values, errors)
+        )
+        return values[()], errors[()]
 
     def _errors(self, jacobian: np.ndarray) -> np.ndarray:
         root, null_space = self._spread
@@ -104,7 +133,6 @@ class Solution:
         low, high = (bounds[0][i], bounds[1][i]) if bounds else (None, None)
         if x == low == high:
             return f"{x:.8g} (fixed)"
-        if x in (low, high):
-            return f"{x:.8g} (at its {'lower' if x == low else 'upper'} bound)"
+        note = f" (at its {'lower' if x == low else 'upper'} bound)" if x in (low, high) else ""
         digits = 3 + int(np.log10(abs(x) / error)) if 0 < error < abs(x) / 1e5 else 8  # down to its error's
-        return f"{x:.{min(digits, 15)}g} ± {error:.3g}"
+        return f"{x:.{min(digits, 15)}g} ± {error:.3g}{note}"

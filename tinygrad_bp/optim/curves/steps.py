@@ -9,11 +9,11 @@ import numpy as np
 
 from ...autograd.base.types import Operand
 from ..damping import EPS, DampingOptions
-from .local import Linearisation
+from .local import Linearisation, dot, every, nonzero
 
-DAMPING = DampingOptions(initial=0.01, fastest_fall=0.03, rounding=0.0, correct_below=0.5)
-LONGEST_UNDAMPED = 1  # step, as a multiple of each parameter's size
-LONGEST_DAMPED = 10  # likewise: a longer step tends to land on a plateau
+DAMPING = DampingOptions(initial=1e-3, fastest_fall=0.03, rounding=0.0, correct_below=0.5)
+LONGEST_DAMPED = 3  # step, as a multiple of each parameter's size: a longer one tends to land on a plateau
+LARGEST_UNIT = 10  # as a multiple of the smallest, with each in its parameter's reaches
 FAR_OFF = 1e3  # times the size of the data, or that much smaller
 
 
@@ -24,9 +24,7 @@ class HasCost(Protocol):
 
 def sizes_at(local: Linearisation, last: np.ndarray) -> np.ndarray:
     """Each parameter's size. It stops shrinking at its reach, or the parameter could never cross zero."""
-    reach = local.reach()
-    sizes = np.maximum(local.sizes, np.minimum(last, reach))
-    return np.where(sizes > 1e-100, sizes, reach)
+    return nonzero(np.maximum(local.sizes, np.minimum(last, local.reach)), local.reach)
 
 
 def damping_units(local: Linearisation, sizes: np.ndarray, is_linear: np.ndarray) -> np.ndarray:
@@ -35,9 +33,9 @@ def damping_units(local: Linearisation, sizes: np.ndarray, is_linear: np.ndarray
     It does not for an amplitude, which the linear model predicts at any distance. Nor for a position far from
     zero, whose size dwarfs its reach and would leave all the other parameters frozen.
     """
-    reach = local.reach()
+    reach = local.reach
     least_size = np.maximum((sizes / reach).min(0), 1)  # in reaches
-    units = np.minimum(sizes, LONGEST_DAMPED * least_size * reach)
+    units = np.minimum(sizes, LARGEST_UNIT * least_size * reach)
     return np.where(is_linear, np.maximum(units, reach), units)
 
 
@@ -49,16 +47,16 @@ def first_damping(local: Linearisation, units: np.ndarray, is_linear: np.ndarray
 
 
 def may_go_undamped(local: Linearisation, sizes: np.ndarray) -> Operand:
-    """Whether the Gauss-Newton step is short, and within the bounds."""
+    """Whether the Gauss-Newton step is no longer than the sizes, and within the bounds."""
     step = local.gauss_newton_step
-    is_short = abs(step) <= LONGEST_UNDAMPED * sizes
+    is_short = abs(step) <= sizes
     if local.bounds:
         is_short &= (local.bounds[0] <= local.x + step) & (local.x + step <= local.bounds[1])
-    return is_short.all(0)
+    return every(is_short)
 
 
 def may_go_damped(step: np.ndarray, sizes: np.ndarray, units: np.ndarray) -> Operand:
-    return (abs(step) <= LONGEST_DAMPED * np.maximum(sizes, units)).all(0)
+    return every(abs(step) <= LONGEST_DAMPED * np.maximum(sizes, units))
 
 
 def gains_as_predicted(local: Linearisation, lower: Linearisation) -> Operand:
@@ -71,16 +69,22 @@ def gains_as_predicted(local: Linearisation, lower: Linearisation) -> Operand:
     return by_cost | (is_hidden & (lower.predicted_gain < 0.9 * predicted))
 
 
-def linear_parameters(objective: HasCost, local: Linearisation) -> np.ndarray:
+def small_amplitudes(objective: HasCost, start: Linearisation) -> np.ndarray:
+    """The linear parameters that are smaller than their reach, so that their size would hold them back."""
+    return _linear_parameters(objective, start, among=start.sizes < start.reach)
+
+
+def _linear_parameters(objective: HasCost, local: Linearisation, among: np.ndarray) -> np.ndarray:
     """Parameters that the residuals are linear in, all at once: a long step does just what is predicted."""
-    probe, downhill = np.zeros(local.x.shape), np.copysign(local.reach(), -local.gradient)
-    for i in range(len(probe)):
+    probe, downhill = np.zeros(local.x.shape), np.copysign(local.reach, -local.gradient)
+    among = among & (local.x != 0) & (local.curvature > 0)
+    for i in np.flatnonzero(among.reshape(len(among), -1).any(1)):
         step = probe.copy()
-        step[i] = np.where(local.curvature[i] > 0, downhill[i] / np.sqrt(2 + i), 0)
+        step[i] = np.where(among[i], downhill[i] / np.sqrt(2 + i), 0)
         x = local.moved(step)
         step = x - local.x
         change = local.squared_change(step)
-        predicted = local.cost + 2 * (local.gradient * step).sum(0) + change
+        predicted = local.cost + 2 * dot(local.gradient, step) + change
         probe = np.where(abs(objective.evaluate(x)[0] - predicted) < 1e-6 * change, step, probe)
     return probe != 0
 
@@ -88,7 +92,7 @@ def linear_parameters(objective: HasCost, local: Linearisation) -> np.ndarray:
 def may_be_far_off(local: Linearisation) -> Operand:
     """Whether the curve seems far too large or too small for the data."""
     dwarfs_the_data = local.cost - local.predicted_gain < local.cost / FAR_OFF**2
-    return dwarfs_the_data | (np.sqrt(local.cost) > FAR_OFF * local.term_size)
+    return dwarfs_the_data | (local.cost**0.5 > FAR_OFF * local.term_size)
 
 
 def with_amplitudes_rescaled(objective: HasCost, local: Linearisation) -> np.ndarray:
@@ -96,7 +100,7 @@ def with_amplitudes_rescaled(objective: HasCost, local: Linearisation) -> np.nda
 
     Steps would otherwise spoil the other parameters, to make up for the amplitudes.
     """
-    amplitudes = np.where(linear_parameters(objective, local), local.x, 0)
+    amplitudes = np.where(_linear_parameters(objective, local, among=local.x != 0), local.x, 0)
     factor = np.sqrt(objective.evaluate(local.moved(-amplitudes))[0] / local.squared_change(amplitudes))
-    is_far_off = np.isfinite(np.log(factor)) & (abs(np.log(factor)) >= np.log(FAR_OFF))
+    is_far_off = np.isfinite(factor) & ((factor <= 1 / FAR_OFF) | (factor >= FAR_OFF))
     return local.clipped(np.where(is_far_off & (amplitudes != 0), factor * amplitudes, local.x))

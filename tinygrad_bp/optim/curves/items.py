@@ -1,0 +1,111 @@
+"""The items of `least_squares(..., each=data)`: their data, starts and sigmas, checked and lined up."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ...autograd.base.convert import as_numbers
+from ...autograd.base.types import Operand, Shape, Tree
+from ...autograd.internals.storage import array_of
+from .function import ResidualFunction, aligned_shape, checked_sigma, is_masked, sigma_array
+from .one_fit import check_shape
+from .parameters import Parameters, without_pandas
+
+
+class Items:
+    """`data`, `starts` and `sigma` have a row for each item. What the items share is a view, not a copy."""
+
+    def __init__(self, f: Callable[..., Tree], start: Tree, sigma: Tree, bounds: Tree, each: Tree) -> None:
+        self.f, self.data = f, _checked_data(each)
+        self.count, self.sigma = len(self.data[0]), None
+        try:
+            self._read_start(start, bounds, self.count)
+        except (TypeError, ValueError, IndexError) as error:
+            try:  # Three shared parameters look like one start for each of three items.
+                self._read_start(start, bounds, None)
+            except (TypeError, ValueError, IndexError):
+                raise error from None
+        if sigma is not None:
+            self.sigma = _sigma_rows(sigma_array(sigma), self.count, self.shape)
+
+    def _read_start(self, start: Tree, bounds: Tree, rows: int | None) -> None:
+        """A part of the start whose first axis has `rows` elements holds a value for each item."""
+        start = dict(start.items()) if hasattr(start, "columns") else without_pandas(start)
+        given = start if isinstance(start, Mapping) else {"x": start}
+        parts = {name: as_numbers(array_of(part), "The start") for name, part in given.items()}
+        parts = {name: part if part.shape[:1] == (rows,) else part[None] for name, part in parts.items()}
+        height = max(map(len, parts.values()), default=1)
+        columns = [
+            np.broadcast_to(part.reshape(len(part), -1), (height, part[0].size)) for part in parts.values()
+        ]
+        starts = np.hstack([np.zeros((height, 0)), *columns])
+        self.starts = np.broadcast_to(starts, (self.count, starts.shape[1]))
+        # One bad item must not spoil the call, so the first that works shows the shapes.
+        for i in range(self.count):
+            first = {name: part[i % len(part)] for name, part in parts.items()}
+            try:
+                self.parameters = Parameters(first if isinstance(start, Mapping) else first["x"], bounds)
+                function = self.function(i)
+                function.evaluate(self.parameters.start)
+            except (ValueError, ArithmeticError) as error:
+                if i == 0:
+                    first_error = error
+                continue
+            check_shape(function)
+            self.shape: Shape = function.shape or ()
+            self.size = math.prod(self.shape)
+            return
+        raise first_error
+
+    def function(self, i: int) -> ResidualFunction:
+        """The residuals of one item, as for a single fit."""
+        parameters = copy.copy(self.parameters)
+        parameters.start = self.starts[i].copy()
+        sigma = None if self.sigma is None else self.sigma[i]
+        return ResidualFunction(
+            lambda p: self.f(p, *(table[i].copy() for table in self.data)), parameters, sigma
+        )
+
+    def unweighted(self, x: Operand, *item: Operand) -> list[Operand]:
+        """The residuals of any item, for tracing."""
+        function = ResidualFunction(lambda p: self.f(p, *(part.copy() for part in item)), self.parameters)
+        return [function(x).astype(float)]
+
+    def can_start(self, rows: np.ndarray) -> np.ndarray:
+        low, high = self.parameters.bounds or (-np.inf, np.inf)
+        starts = self.starts[rows]
+        is_valid = (np.isfinite(starts) & (low <= starts) & (starts <= high)).all(1)
+        if self.sigma is not None:
+            is_valid &= (self.sigma[rows] > 0).reshape(len(rows), -1).all(1)
+        return is_valid
+
+
+def _checked_data(each: Tree) -> list[np.ndarray]:
+    parts = each if isinstance(each, tuple) else (each,)
+    data = [part if is_masked(part) else as_numbers(array_of(part), "each") for part in parts]
+    lengths = {table.shape[:1] for table in data}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            "each must be an array with a row for each fit, or a tuple of such arrays, but the shapes are "
+            f"{[table.shape for table in data]}. Use what all fits share directly in the function."
+        )
+    return data
+
+
+def _sigma_rows(sigma: np.ndarray, count: int, residuals: Shape) -> np.ndarray:
+    """A sigma that suits one item's residuals is shared. Otherwise its first axis is for the items."""
+    try:
+        rows = sigma.reshape(1, *aligned_shape(sigma.shape, residuals))
+    except ValueError:
+        if len(sigma) != count:
+            raise
+        is_shared = False
+    else:  # Only a column can be read both ways.
+        is_shared = sigma.shape[:1] != (count,) or sigma.ndim <= len(residuals)
+    if is_shared:
+        checked_sigma(sigma)
+    else:
+        rows = sigma.reshape(count, *aligned_shape(sigma.shape[1:], residuals))
+    return np.broadcast_to(rows, (count, *residuals))
