@@ -118,16 +118,16 @@ class _Walkthrough:
             ("Kind", _kind(picture.role(box), box), 0),
             ("Place", self.narration.place(box), 0),
             ("Formula", formula, 0),
-            *_numbers("Value", info.value(box), computed),
         ]
-        if box in picture.gradients:
-            facts += _numbers("Gradient", picture.gradients[box], complete)
-            if (other := info.other_grad(box)) is not None:
-                facts += _numbers(".grad holds", other, complete)
         for weight in self.outline.members(box)[:-1]:
             if not weight.inputs and weight in picture.gradients:
                 gradient = text.summary(picture.gradients[weight])
                 facts.append((f"Gradient of {info.name(weight)}", gradient, self.gradient_time(weight)))
+        facts += _numbers("Value", info.value(box), computed)
+        if box in picture.gradients:
+            facts += _numbers("Gradient", picture.gradients[box], complete)
+            if (other := info.other_grad(box)) is not None:
+                facts += _numbers(".grad holds", other, complete)
         if box in self.outline.folded and box not in self.opens:
             facts.insert(0, ("Too large to open", "Raise max_nodes, or draw a smaller graph.", 0))
         sent = self.backward.get(box, self.end)

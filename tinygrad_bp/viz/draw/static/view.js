@@ -25,7 +25,9 @@ function showDrawing(source) {
   $("graph").replaceChildren(svg);
   view = svg.viewBox.baseVal;
   whole = { x: view.x, y: view.y, width: view.width, height: view.height };
+  Object.assign(view, { width: svg.clientWidth, height: svg.clientHeight }); // Tiny text is measured badly.
   homes = new Map([...svg.querySelectorAll(".node")].map((node) => [node.id, node.getBBox()]));
+  Object.assign(view, whole);
 }
 
 // Part of a number reads as another number, so text that the edge of its pane would cut is not shown.
