@@ -39,15 +39,28 @@ def pair():
     return model
 
 
-def screenshot(y, scratch):
+def lstm():
+    rng = np.random.default_rng(0)
+    W, U = Value(rng.normal(size=(3, 32)) / 2), Value(rng.normal(size=(8, 32)) / 3)
+    h, c = Value(np.zeros((5, 8)), "h_0", False), Value(np.zeros((5, 8)), "c_0", False)
+    for x in rng.normal(size=(16, 5, 3)):
+        z = x @ W + h @ U
+        i, f, o = z[:, :8].sigmoid(), z[:, 8:16].sigmoid(), z[:, 16:24].sigmoid()
+        c = f * c + i * np.tanh(z[:, 24:])
+        h = o * np.tanh(c)
+    loss = (h**2).mean()
+    return loss
+
+
+def screenshot(y, scratch, name, height, keys):
     bp.draw(y, scratch / "page.html")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1240, "height": 440}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1240, "height": height}, device_scale_factor=1.5)
         page.goto((scratch / "page.html").as_uri())
-        for _ in range(6):
-            page.click("#next")
-        page.screenshot(path=PICTURES / "page.png", animations="disabled")
+        for key in keys:
+            page.keyboard.press(key)
+        page.screenshot(path=PICTURES / name, animations="disabled")
 
 
 def run_tutorial():
@@ -71,6 +84,7 @@ def main():
     bp.draw(loss, PICTURES / "modules.png")
     deep = nn.MLP([1, *[12] * 8, 1], "sigmoid", init=nn.init.fan_in, rng=0)
     bp.draw(nn.mse_loss(deep(x), np.sin(3 * x)), PICTURES / "deep.png")
+    bp.draw(lstm(), PICTURES / "lstm.png")
     bp.draw_network(pair(), PICTURES / "one_row.png", biases=True, row=[0.05, 0.1], target=[0.01, 0.99])
     bp.draw_network(nn.MLP([2, 3, 1], rng=0), PICTURES / "network.png", inputs=["wing", "antenna"])
     deep = nn.MLP([16, *[64] * 6, 4], "sigmoid", init=nn.init.fan_in, rng=0)
@@ -79,7 +93,10 @@ def main():
         PICTURES / "histograms.png"
     )
     with tempfile.TemporaryDirectory() as folder:
-        screenshot(neuron(), Path(folder))
+        screenshot(neuron(), Path(folder), "page.png", 440, ["ArrowRight"] * 6)
+        output, _ = nn.RNN(3, 8, rng=0)(rows[:16, :3])
+        keys = ["End", "o", *["ArrowRight"] * 3]
+        screenshot(output.sum(), Path(folder), "time_step.png", 620, keys)
         for name in ("sine_fit", "mosquito", "fit_ode"):
             subprocess.run([sys.executable, EXAMPLES / f"{name}.py", "--out", folder], check=True)
             shutil.copyfile(Path(folder, f"{name}.png"), PICTURES / f"{name}.png")
