@@ -111,7 +111,6 @@ class Executable:
         self.plan = Plan(key.stages, target.vector_bytes, target.accumulators)
         del key.stages  # The cache keeps its key, which must not keep the model alive.
         self.module = ModuleWriter(self.plan)
-        self._addresses: dict[str, int] = {}  # so that a further Machine need not wait for LLVM
         self._compile(target)
 
     @_using_llvm.holding
@@ -124,14 +123,14 @@ class Executable:
         context = llvm.create_context()
         self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(self.module.text(), context), processor)
         self.engine.finalize_object()
+        names = [*self.plan.stages, "epochs", "worker"]  # Found now, so that no Machine waits for LLVM.
+        self._addresses = {name: self.engine.get_function_address(name) for name in names}
         # The garbage collector might free the context first, and the engine would then crash as it closes.
         weakref.finalize(self, _close, self.engine, context).atexit = False
 
     def function(self, name: str, pointers: int, integers: int = 0) -> Callable[..., None]:
         """A compiled function that takes so many pointers, and then so many integers."""
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * pointers, *[ctypes.c_int64] * integers)
-        if name not in self._addresses:
-            self._addresses[name] = _using_llvm.holding(self.engine.get_function_address)(name)
         return signature(self._addresses[name])
 
 
