@@ -67,7 +67,7 @@ def compiled(source, *flags):
     library = source.with_name(f"{next(_LIBRARIES)}.so")  # A path that is loaded again gives the old code.
     command = [*COMPILER, *STRICT, *flags, "-shared", "-fPIC", source, "-o", library, "-lm"]
     run = subprocess.run(command, capture_output=True, text=True)
-    assert (run.returncode, run.stderr) == (0, "")
+    assert (run.returncode, run.stderr) == (0, ""), run.stderr
     return ctypes.CDLL(str(library))
 
 

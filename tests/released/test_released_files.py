@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
+from tests.exports.readers import from_python
 from tests.released import write_frozen
 from tests.released.models import COLUMNS, Own
 from tinygrad_bp import optim
@@ -128,3 +129,20 @@ def test_a_checkpoint_with_frozen_layers_resumes(source):
     with np.load(folder / "expected.npz") as expected:
         for name, array in model.state_dict().items():
             np.testing.assert_allclose(array, expected[name], atol=1e-9)
+
+
+def test_a_table_model_whose_labels_are_numbers_still_takes_their_indices(tmp_path):
+    pytest.importorskip("sklearn")
+    pytest.importorskip("pandas")
+    from tests.released.write_tables import FRAME, GAP, INDICES
+
+    folder = FOLDER.with_name("0.2.0")
+    blend, plain = pickle.loads((folder / "estimators.pickle").read_bytes())
+    with np.load(folder / "tables.npz") as expected:
+        np.testing.assert_allclose(blend.predict(FRAME), expected["y"])
+        np.testing.assert_allclose(blend.predict_interval(FRAME), expected["ends"])
+        np.testing.assert_allclose(plain.predict(GAP), expected["gap"])
+        for model in (blend.model_, bp.load(folder / "blend.npz")):
+            exported = from_python(model, tmp_path)
+            for found in (model(FRAME).data, model(INDICES).data, exported(FRAME), exported(INDICES)):
+                np.testing.assert_allclose(found[:, 0], expected["y"])

@@ -72,6 +72,10 @@ def test_class_weights_move_the_probabilities_as_row_weights_do():
     by_row = BPClassifier(**settings).fit(U, labels, np.where(labels == "rare", 3, 1)).predict_proba(U)
     assert by_class[:, 1].mean() == pytest.approx(0.5, abs=0.03)
     np.testing.assert_allclose(by_class, by_row, atol=1e-4)
+    weighted = BPClassifier(class_weight="balanced", **settings).fit(
+        U, labels, np.where(labels == "rare", 9, 1)
+    )
+    np.testing.assert_allclose(weighted.predict_proba(U), by_class, atol=1e-4)
     with pytest.raises(ValueError, match="class_weight must be"):
         BPClassifier(class_weight={"rare": -1}).fit(U, labels)
 

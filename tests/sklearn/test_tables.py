@@ -15,7 +15,7 @@ pytest.importorskip("pandas")
 import pandas
 
 import tinygrad_bp as bp
-from tests.exports.readers import from_c, from_onnx, from_python
+from tests.exports.readers import EXPORTS, compiled, from_c, from_onnx, from_python
 from tinygrad_bp.sklearn import BPClassifier, BPRegressor
 
 RNG = np.random.default_rng(0)
@@ -89,8 +89,9 @@ def test_the_module_and_its_exports_reproduce_predict_from_columns_in_any_order(
     entries = pytest.importorskip("onnx").load(tmp_path / "net.onnx").metadata_props
     metadata = {entry.key: json.loads(entry.value) for entry in entries}
     for column, labels in metadata["categories"].items():
-        indices = pandas.Index(labels).get_indexer(table[column])
-        table[column] = np.where(table[column].isna(), np.nan, indices)
+        if column not in metadata["label_codes"]:
+            indices = pandas.Index(labels).get_indexer(table[column])
+            table[column] = np.where(table[column].isna(), np.nan, indices)
     numbers = table[metadata["columns"]].astype(float).to_numpy()
     np.testing.assert_allclose(run(numbers), wanted, rtol=1e-9)
     np.testing.assert_allclose(from_c(model, tmp_path)(numbers), wanted, rtol=1e-9)
@@ -131,9 +132,13 @@ def test_a_lone_column_of_text_may_come_as_a_vector():
     np.testing.assert_allclose(model.model_(FRAME["colour"]).data[:, 0], model.predict(FRAME[["colour"]]))
 
 
-def test_only_the_commonest_of_very_many_labels_are_told_apart():
+def test_every_label_is_kept_or_else_the_commonest_with_a_warning(monkeypatch):
     frame = pandas.DataFrame({"shop": [f"shop {i % 1000}" for i in range(3000)] + ["the big one"] * 50})
     model = BPClassifier(**QUICK | {"max_iter": 1}).fit(frame, np.arange(3050) % 2)
+    assert len(model.model_.categories["shop"]) == 1001
+    monkeypatch.setattr("tinygrad_bp.sklearn.tables.MOST_INDICATORS", 256 * len(frame))
+    with pytest.warns(UserWarning, match="'shop' has 1,001 labels"):
+        model.fit(frame, np.arange(3050) % 2)
     assert len(model.model_.categories["shop"]) == 256 and "the big one" in model.model_.categories["shop"]
 
 
@@ -195,6 +200,9 @@ def small(kind=BPRegressor):
     "cells",
     [
         [f"{1000 + 37.5 * i:,.1f}" for i in range(60)],
+        [f"{8 + i / 10} in" for i in range(60)],
+        ["?", *map(str, range(4, 23))] * 3,
+        ["0,5", "1,5", "2,5", "4"] * 15,
         ["?", "n/a", "-", "none", *map(str, range(56))],
         [str(np.datetime64("2020-01-01") + np.timedelta64(i, "D")) for i in range(60)],
     ],
@@ -231,3 +239,54 @@ def test_boolean_classes_come_back_as_booleans(dtype):
         [[1], [2], [8], [9]], pandas.Series([False, False, True, True], dtype=dtype)
     )
     assert classifier.predict([[1]]).dtype == bool
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 3, 4], [-1, 0, 2.5, 700], ["1", "2", "10", "20"]])
+def test_a_category_of_numbers_takes_those_numbers_everywhere(labels, tmp_path):
+    frame = pandas.DataFrame({"x": np.linspace(0, 1, 40), "code": pandas.Categorical(labels * 10)})
+    regressor = BPRegressor(**QUICK).fit(frame, [5, 1, 9, 3] * 10)
+    new = pandas.DataFrame({"x": 0.5, "code": [*labels, 99, None]})
+    wanted, numbers = regressor.predict(new)[:, None], new.astype(float).to_numpy()
+    np.testing.assert_allclose(wanted[:4, 0], [5, 1, 9, 3], atol=0.1)
+    assert regressor.extrapolates(new).tolist() == [False] * 4 + [True] * 2
+    bp.save(regressor.model_, tmp_path / "net.npz")
+    model = bp.load(tmp_path / "net.npz")
+    np.testing.assert_allclose([model(new).data, model(numbers).data], [wanted] * 2)
+    np.testing.assert_allclose(from_python(model, tmp_path)(new), wanted)
+    for export in EXPORTS:
+        np.testing.assert_allclose(export(model, tmp_path)(numbers), wanted)
+
+
+def test_a_named_network_fills_gaps_as_predict_does_wherever_it_runs(tmp_path):
+    regressor, rows = (
+        small().fit(RNG.random((30, 2)), RNG.random(30)),
+        np.array([[np.nan, 0.3], [0.1, np.nan]]),
+    )
+    bp.save(regressor.model_, tmp_path / "net.npz")
+    model = bp.load(tmp_path / "net.npz")
+    assert np.isfinite(model(rows).data).all()
+    for export in EXPORTS:
+        np.testing.assert_allclose(export(model, tmp_path)(rows)[:, 0], regressor.predict(rows))
+    with pytest.raises(AssertionError, match="tests for NaN"):
+        compiled(tmp_path / "net.c", "-Ofast")
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["1", "2", "X"],
+        [*"12345", "6+"],
+        ["18-24", "25-34", "35-44", "65+"],
+        ["A10", "A20", "A30"],
+        ["9th", "10th", "11th"],
+    ],
+)
+def test_labels_that_hold_digits_are_labels(labels):
+    model = small().fit([[label] for label in labels * 5], np.arange(5 * len(labels))).model_
+    assert model.categories == {"0": sorted(labels)} and not model.label_codes
+
+
+def test_an_arrow_table_gives_what_a_data_frame_does():
+    table = pytest.importorskip("pyarrow").Table.from_pandas(FRAME)
+    regressor, wanted = small().fit(table, PRICE), small().fit(FRAME, PRICE).predict(FRAME)
+    np.testing.assert_allclose([regressor.predict(table), regressor.model_(table).data[:, 0]], [wanted] * 2)

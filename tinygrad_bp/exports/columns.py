@@ -1,6 +1,6 @@
 """The names of a model's input columns, and the labels of those that hold categories."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,22 +8,34 @@ from ..nn import Module
 from .notation import as_names
 
 Categories = dict[str, list[Any]]
+Codes = dict[str, list[float]]
 
 
-def columns_of(model: Module, example: Any) -> tuple[list[str], Categories, Any]:
+class Columns(NamedTuple):
+    """In an array of numbers, a label is its entry in `codes`, or its index if its column has none there."""
+
+    names: list[str]
+    categories: Categories
+    codes: Codes
+
+
+def columns_of(model: Module, example: Any) -> tuple[Columns, Any]:
     """The model's own columns and categories, or else the example's names; and the example as numbers."""
     columns, categories = getattr(model, "columns", None), getattr(model, "categories", None)
     if not (isinstance(columns, list) and columns and isinstance(categories, dict)):
-        return as_names(getattr(example, "columns", None)), {}, example
-    columns = as_names(columns)
-    return columns, categories, None if example is None else encoded(example, columns, categories)
+        return Columns(as_names(getattr(example, "columns", None)), {}, {}), example
+    columns = Columns(as_names(columns), categories, getattr(model, "label_codes", {}))
+    return columns, None if example is None else encoded(example, *columns)
 
 
 # A Python export holds the source of the functions below, so they may use only NumPy, Any and each other.
 
 
-def encoded(x: Any, columns: list[str], categories: dict[str, list[Any]]) -> Any:
-    """A table as numbers: its columns in order, a category as its index, a gap as NaN."""
+def encoded(
+    x: Any, columns: list[str], categories: dict[str, list[Any]], codes: dict[str, list[float]] | None = None
+) -> Any:
+    """A table as numbers: its columns in order, a label as its code or its index, a gap as NaN."""
+    x = from_arrow(x)
     # One row of a DataFrame has names too, as keys; but the keys of a lone column are its row numbers.
     if hasattr(x, "columns") or (hasattr(x, "keys") and len(columns) > 1):
         found = {str(name): name for name in (x.columns if hasattr(x, "columns") else x.keys())}
@@ -40,7 +52,22 @@ def encoded(x: Any, columns: list[str], categories: dict[str, list[Any]]) -> Any
         return np.ma.filled(x.astype(float), np.nan)
     else:
         return x
-    return np.stack([numbers(part, name, categories.get(name)) for part, name in zip(parts, columns)], -1)
+    parts = [numbers(part, name, categories.get(name)) for part, name in zip(parts, columns)]
+    return with_codes(np.stack(parts, -1), columns, codes or {})
+
+
+def from_arrow(x: Any) -> Any:
+    return x.to_pandas() if hasattr(type(x), "column_names") else x
+
+
+def with_codes(x: np.ndarray, columns: list[str], codes: dict[str, list[float]]) -> np.ndarray:
+    """With codes in place of indices. An unknown label gets a number below all its column's codes."""
+    x = x.astype(float) if codes else x
+    for name, known in codes.items():
+        column = x[..., columns.index(name), None]
+        present = ~np.isnan(column)
+        column[present] = np.take([*known, min(0, *known) - 1], column[present].astype(int))
+    return x
 
 
 def numbers(column: Any, name: str, labels: list[Any] | None) -> np.ndarray:

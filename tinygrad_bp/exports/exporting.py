@@ -39,19 +39,19 @@ def export(model: Module, path: Path, example: ArrayLike | None = None) -> None:
             f"export writes .c, .py and .onnx files, not {os.fspath(path)!r}. "
             "To load a model again, use bp.save."
         )
-    columns, categories, example = columns_of(model, example)
-    check_distinct(columns)
+    columns, example = columns_of(model, example)
+    check_distinct(columns.names)
     primitives = _PRIMITIVES[suffix]
     with predicting(model):
-        sample = sample_batch(model, example, len(columns))
+        sample = sample_batch(model, example, len(columns.names))
         program = program_of(model, primitives, sample)
         if program.input.dtype == np.float32:
             # The check looks for activations, which only Python's primitives never decompose.
             check_resolution(program if suffix == ".py" else program_of(model, SOURCE, sample), example)
         if suffix == ".c":
-            contents = c_source(program_for_one_row(model, primitives, program), columns, categories, stem)
+            contents = c_source(program_for_one_row(model, primitives, program), columns, stem)
         elif suffix == ".py":
-            contents = python_source(program, columns, categories)
+            contents = python_source(program, columns)
         else:
-            contents = onnx_model(program, columns, categories)
+            contents = onnx_model(program, columns)
     write(path, contents)

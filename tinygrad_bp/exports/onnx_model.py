@@ -18,7 +18,7 @@ from ..functions import elementwise
 from ..graph.nodes import Node
 from ..graph.rows.independence import with_row_count
 from ..graph.rows.rules import Rows
-from .columns import Categories
+from .columns import Columns
 from .program import Program
 
 OPSET, IR_VERSION = 13, 7
@@ -173,7 +173,7 @@ def _operand_dtypes(step: Node) -> list[DTypeLike]:
     return [bool, dtype, dtype] if step.op is ops.where else [dtype] * len(step.inputs)
 
 
-def onnx_model(program: Program, columns: list[str], categories: Categories) -> bytes:
+def onnx_model(program: Program, columns: Columns) -> bytes:
     """The file's contents. The input is named "x", the output "y" and the free batch size "rows"."""
     w = _OnnxWriter()
     if sum(np.asarray(node.data).nbytes for node in program.constants) > MAX_BYTES:
@@ -202,7 +202,7 @@ def onnx_model(program: Program, columns: list[str], categories: Categories) -> 
     graph = helper.make_graph(w.nodes, "network", [x], [y], w.constants)
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="tinygrad_bp")
-    metadata = {"columns": columns, "categories": categories}
+    metadata = {"columns": columns.names, "categories": columns.categories, "label_codes": columns.codes}
     helper.set_model_props(model, {key: json.dumps(entry) for key, entry in metadata.items() if entry})
     contents = model.SerializeToString()
     try:

@@ -11,7 +11,7 @@ from ..autograd import Op, array_ops, ops
 from ..autograd.op import op_table
 from ..functions import elementwise, reductions
 from ..graph.rows.rules import Rows
-from .columns import Categories, cells_of, encoded, is_gap, numbers
+from .columns import Columns, cells_of, encoded, from_arrow, is_gap, numbers, with_codes
 from .program import Program, array_names
 
 MAX_NUMBERS = 10_000_000
@@ -74,13 +74,19 @@ def predict(x):
 {body}
 '''
 
+_COLUMNS = """
+columns = {!r}
+categories = {!r}
+label_codes = {!r}
+"""
+
 _AS_ARRAY = {
     "f": "np.ma.asarray(x, dtype=np.{}).filled(np.nan)",
     "i": 'np.asarray(x).astype(np.{}, casting="same_kind")',
 }
 
 
-def python_source(program: Program, columns: list[str], categories: Categories) -> bytes:
+def python_source(program: Program, columns: Columns) -> bytes:
     """The file's contents."""
     arrays = [node for node in program.constants if node.shape or node in program.names]
     if sum(node.data.size for node in arrays) > MAX_NUMBERS:
@@ -104,9 +110,9 @@ def python_source(program: Program, columns: list[str], categories: Categories) 
     column = "    if x.ndim == 1:\n        x = x[:, None]  # A vector is the one column.\n"
     vector = "    if x.shape[1:] == (1,):\n        x = x[:, 0]\n"
     head = _FILE.format(
-        typing="from typing import Any\n\n" if columns else "",
-        columns=f"\ncolumns = {columns!r}\ncategories = {categories!r}\n" if columns else "",
-        by_name="    x = encoded(x, columns, categories)\n" if columns else "",
+        typing="from typing import Any\n\n" if columns.names else "",
+        columns=_COLUMNS.format(*columns) if columns.names else "",
+        by_name="    x = encoded(x, columns, categories, label_codes)\n" if columns.names else "",
         input=program.input.shape,
         output=program.output.shape,
         as_array=_AS_ARRAY[program.input.dtype.kind].format(program.input.dtype),
@@ -118,7 +124,11 @@ def python_source(program: Program, columns: list[str], categories: Categories) 
     )
     used = {step.op for step in program.steps}
     helpers = [text for op, text in _HELPERS.items() if op in used]
-    helpers += [f"\n{inspect.getsource(f)}" for f in (encoded, numbers, cells_of, is_gap) if columns]
+    helpers += [
+        f"\n{inspect.getsource(f)}"
+        for f in (encoded, from_arrow, with_codes, numbers, cells_of, is_gap)
+        if columns.names
+    ]
     definitions = [f"\n{names[node]} = {_array(node.data)}" for node in arrays]
     return "\n".join([head, *helpers, "\n".join(definitions), ""]).encode()
 

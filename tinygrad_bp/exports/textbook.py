@@ -15,7 +15,7 @@ from ..autograd.base.types import ArrayLike
 from ..autograd.internals.storage import array_of
 from ..graph.nodes import Node
 from ..graph.rows.independence import with_row_count
-from ..nn import Module
+from ..nn import Module, Sequential
 from ..saving.save_load import check_module
 from .columns import columns_of
 from .inputs import sample_batch
@@ -58,8 +58,10 @@ def equations(
     if digits not in ("auto", None) and not (isinstance(digits, Integral) and digits > 0):
         raise ValueError(f'digits must be a whole number above 0, "auto", or None for all, not {digits!r}.')
     _check_size(sum(value.size for value in dict.fromkeys(v for _, v in model.named_values())))
-    columns, categories, example = columns_of(model, example)
-    x_names = as_names(columns if inputs is None else inputs)
+    columns, example = columns_of(model, example)
+    if isinstance(model, Sequential) and getattr(model, "fill_gaps_with", None):
+        model = Sequential(*model)  # A formula is for numbers, and tests for gaps would bury it.
+    x_names = as_names(columns.names if inputs is None else inputs)
     y_names = as_names(outputs)
     with predicting(model):
         program = program_of(model, _PRIMITIVES, sample_batch(model, example, len(x_names)))
@@ -74,7 +76,9 @@ def equations(
         batches.append(np.resize(as_floats(array_of(example), np.float64), batches[0].shape))
     round_numbers(program, digits, batches)
     notation = Notation(latex)
-    notation.legend += [f"# {name!r} is an index into {labels!r}" for name, labels in categories.items()]
+    for name, labels in columns.categories.items():
+        meaning = "one of" if name in columns.codes else "an index into"
+        notation.legend.append(f"# {name!r} is {meaning} {columns.codes.get(name, labels)!r}")
     return _Expansion(program).written(notation, x_names, y_names)
 
 

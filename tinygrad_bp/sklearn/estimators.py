@@ -15,6 +15,7 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from .. import nn
 from ..autograd import no_grad
 from ..autograd.base.types import ArrayLike, Operand
+from ..exports.columns import from_arrow, with_codes
 from ..optim.settings import checked_count
 from ..train.data import Table
 from .kinds import LM_LIMIT, Job, ModelKind, default_kinds, lm_cost, mlp_kind
@@ -47,6 +48,7 @@ class _Estimator(BaseEstimator):
         last: nn.Module,
     ) -> Table:
         """Learn the rows of positive weight, and return the out-of-fold predictions beside their targets."""
+        X = from_arrow(X)
         table = as_table(X, self)
         check_consistent_length(table, y)
         if weights is not None:
@@ -73,9 +75,14 @@ class _Estimator(BaseEstimator):
 
         validate_data(self, X, skip_check_array=True)  # Only now, so that a failed fit changes nothing.
         columns = layout.columns if hasattr(X, "columns") or layout.categories else []
-        # A plain MLP on plain numbers has no layer for gaps, which would clutter its equations.
-        first = [scale] if is_plain and self._wants_plain_mlp() else [encode, scale]
-        self.model_ = TableModel(columns, layout.categories, *first, result.model, last)
+        self._codes = layout.codes()
+        if is_plain and self._wants_plain_mlp():  # With no `Encode` layer, its equations stay short.
+            self.model_ = TableModel(columns, {}, {}, scale, result.model, last)
+            self.model_.fill_gaps_with = encode.fill.data.tolist()
+        else:
+            self.model_ = TableModel(
+                columns, layout.categories, self._codes, encode, scale, result.model, last
+            )
         self.weights_, self.histories_ = result.weights, result.histories
         self.n_iter_ = max(history.epochs for history in result.histories)
         self._layout, self._features, self._region = layout, nn.Sequential(encode, scale), region
@@ -98,8 +105,9 @@ class _Estimator(BaseEstimator):
         return [mlp_kind(job, hidden, activation, solver)]
 
     def _numbers(self, X: TableLike) -> np.ndarray:
-        """New rows as `model_` takes them."""
+        """New rows as numbers, with each label as its index."""
         check_is_fitted(self, "model_")
+        X = from_arrow(X)
         if not hasattr(self, "_layout"):  # pickled by version 0.1
             return validate_data(self, X, reset=False, dtype=np.float64)
         table = as_table(X, self)
@@ -114,7 +122,9 @@ class _Estimator(BaseEstimator):
 
     def _outputs(self, X: TableLike) -> np.ndarray:
         x = self._numbers(X)
-        if isinstance(self.model_[0], nn.Rescale) and np.isnan(x).any():  # It has no layer to fill gaps.
+        if hasattr(self, "_codes"):
+            x = with_codes(x, self._layout.columns, self._codes)
+        elif isinstance(self.model_[0], nn.Rescale) and np.isnan(x).any():  # Version 0.2's left gaps to us.
             x = self._features[0](x).data
         return predictor_for(self, self.model_)(x)
 
@@ -324,7 +334,11 @@ class BPClassifier(ClassifierMixin, _Estimator):
             )
         weights = _row_weights(sample_weight, y)
         if self.class_weight is not None:
-            by_class = compute_class_weight(self.class_weight, classes=classes, y=y)
+            if self.class_weight == "balanced":  # scikit-learn 1.6 would count rows, not their weights.
+                totals = np.bincount(labels, weights)
+                by_class = totals.mean() / np.where(totals > 0, totals, np.inf)
+            else:
+                by_class = compute_class_weight(self.class_weight, classes=classes, y=y)
             if not (np.isfinite(by_class).all() and by_class.min() >= 0 and by_class.any()):
                 raise ValueError(
                     f"class_weight must be finite, 0 or more and not all 0, not {self.class_weight}."

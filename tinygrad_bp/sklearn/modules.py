@@ -8,7 +8,7 @@ from .. import nn
 from ..autograd import Value
 from ..autograd.base.types import ArrayLike, Operand, TracerBase
 from ..autograd.functional.gradients import as_value
-from ..exports.columns import Categories, encoded
+from ..exports.columns import Categories, Codes, encoded
 
 
 def _buffer(numbers: ArrayLike) -> Value:
@@ -18,17 +18,56 @@ def _buffer(numbers: ArrayLike) -> Value:
 class TableModel(nn.Sequential):
     """Layers from a raw table to raw outputs. A DataFrame's columns are picked by name, and its text encoded.
 
-    In an array of numbers, a category is its index in `categories[column]`, an unknown one -1 and a gap NaN.
+    In an array of numbers, a gap is NaN. A column in `label_codes` takes its labels' own numbers. Any other
+    category takes an index into `categories[column]`, or -1 for an unknown label.
     """
 
-    def __init__(self, columns: list[str], categories: Categories, *layers: nn.Module) -> None:
+    fill_gaps_with: Sequence[float] = ()  # only on a plain network, which has no `Encode` layer
+
+    def __init__(self, columns: list[str], categories: Categories, codes: Codes, *layers: nn.Module) -> None:
+        if codes:
+            by_position = {columns.index(name): known for name, known in codes.items()}
+            layers = (CodeToIndex(len(columns), by_position), *layers)
         super().__init__(*layers)
-        self.columns, self.categories = columns, categories
+        self.columns, self.categories, self.label_codes = columns, categories, codes
+
+    @property
+    def in_features(self) -> int | None:
+        return len(self.fill_gaps_with) or None
 
     def forward(self, x: Operand) -> Operand:
         if isinstance(x, np.ma.MaskedArray) or (self.columns and not isinstance(x, Value | TracerBase)):
-            x = encoded(x, self.columns, self.categories)
+            codes = getattr(self, "label_codes", {})  # Version 0.2 had none.
+            x = encoded(x, self.columns, self.categories, codes)
+        if self.fill_gaps_with:
+            x = _with_columns(x, len(self.fill_gaps_with))
+            x = np.where(x != x, np.array(self.fill_gaps_with, x.dtype), x)
         return super().forward(x)
+
+
+def _with_columns(x: Operand, width: int) -> Value:
+    x = as_value(x)
+    if x.shape[-1:] == (width,):
+        return x
+    if width > 1 or x.ndim > 1:
+        raise ValueError(f"The model needs {width} columns, but the input has shape {x.shape}.")
+    return x[..., None]
+
+
+class CodeToIndex(nn.Module):
+    """Turns each column in `codes` into its number's index there, or -1 for another number. NaN stays."""
+
+    def __init__(self, width: int, codes: dict[int, list[float]]) -> None:
+        self.in_features, self.coded = width, list(codes)
+        self.codes = [_buffer(known) for known in codes.values()]
+
+    def forward(self, x: Operand) -> Operand:
+        x = _with_columns(x, self.in_features)
+        for i, codes in zip(self.coded, self.codes):
+            counted_from_one = np.arange(1, codes.size + 1, dtype=x.dtype)
+            index = np.where(x[..., i : i + 1] == codes, counted_from_one, 0).sum(axis=-1, keepdims=True) - 1
+            x = np.where(x != x, x, np.where(np.arange(self.in_features) == i, index, x))
+        return x
 
 
 class Encode(nn.Module):
@@ -50,11 +89,8 @@ class Encode(nn.Module):
         return self.fill.size
 
     def forward(self, x: Operand) -> Operand:
-        x, width = as_value(x), self.fill.size
-        if x.shape[-1:] != (width,):
-            if width > 1 or x.ndim > 1:
-                raise ValueError(f"The model needs {width} columns, but the input has shape {x.shape}.")
-            x = x[..., None]
+        width = self.fill.size
+        x = _with_columns(x, width)
         gaps = x != x  # NaN
         filled = np.where(gaps, self.fill, x)
         parts = [filled[..., self.numeric] if self.sources or len(self.numeric) < width else filled]

@@ -2,20 +2,25 @@
 
 import datetime
 import re
+import warnings
+from collections import Counter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.preprocessing import OrdinalEncoder
 from sklearn.utils import check_array
 
-from ..exports.columns import Categories, cells_of, is_gap, numbers
+from ..exports.columns import Categories, Codes, cells_of, is_gap, numbers
 from ..exports.notation import as_names, check_distinct
 from .modules import Encode
 
-MOST_LABELS = 256  # in a column
 MOST_INDICATORS = 20_000_000  # in the table, one for each row and label
-QUANTITY = re.compile(r"[<>$€£]? ?-?\d[\d.,]* ?%?|\d{4}-\d\d-\d\d([ T]\d\d:.*)?")  # as in "$1,200" or a date
+QUANTITY = re.compile(
+    r"""(?!\d$|\d+th$)  # A lone digit is as likely a code, and "12th" is a rank.
+    [<>~$€£]?\ ?[-+−]?\.?\d([\d.,:/']|\ \d)*([eE][-+]?\d+)?\ ?(?P<unit>[^\d\s+-]\D*\d?)?  # "$1,200", "8.3 in"
+    | \d{4}-\d\d-\d\d([\ T]\d\d:.*)?""",
+    re.VERBOSE,
+)
 
 TableLike: TypeAlias = Any  # an array, a list of rows, or a pandas or Polars table or column
 Label = str | int | float
@@ -32,15 +37,24 @@ class Layout(NamedTuple):
         names = as_names(getattr(table, "columns", range(table.shape[1])))
         check_distinct(names)
         found = {name: _labels_in(column, name) for name, column in zip(names, _columns(table))}
-        labelled = {name: labels for name, labels in found.items() if labels is not None}
-        most = int(np.clip(MOST_INDICATORS // (len(table) * max(len(labelled), 1)), 8, MOST_LABELS))
-        categories = {name: _commonest(labels, most) for name, labels in labelled.items()}
+        repeated = {name: _without_ids(labels) for name, labels in found.items() if labels is not None}
+        most = _most_labels([len(set(labels)) for labels in repeated.values()], MOST_INDICATORS // len(table))
+        categories = {name: _commonest(labels, most, name) for name, labels in repeated.items()}
         if len(categories) == len(names) and not any(categories.values()):
             raise ValueError(f"There is nothing to learn from: no label in the columns {names} occurs twice.")
         return cls(names, categories)
 
+    def codes(self) -> Codes:
+        """The labels as numbers, for each category whose labels are all different numbers."""
+        codes = {}
+        for name, labels in self.categories.items():
+            found = [float(label) for label in labels if _is_number(label)]
+            if labels and len(set(found)) == len(labels) and (np.abs(found) < 2**53).all():
+                codes[name] = [int(code) if code.is_integer() else code for code in found]
+        return codes
+
     def numbers(self, table: TableLike) -> np.ndarray:
-        """The table as `model_` takes it: a category as its index, a gap as NaN."""
+        """The table as `Encode` takes it: a category as its index, a gap as NaN."""
         if not self.categories and _is_array_of_numbers(cells := _as_array(table)):
             x = np.ascontiguousarray(cells, np.float64)
         else:
@@ -141,30 +155,54 @@ def _labels_in(column: TableLike, name: str) -> list[Label] | None:
             "such as the days since a start or the hour of the day."
         )
     labels = [_as_label(cell) for cell in cells]
+    by_text = {str(label): label for label in labels}  # 1 and "1" are one label.
+    labels = [by_text[str(label)] for label in labels]
     if declared:
         return labels
     distinct = set(labels)
     words = sorted(str(label) for label in distinct if not _is_number(label))
-    # As labels, so many quantities would each occur about once, and the column would be lost in silence.
-    others = [word for word in words if not QUANTITY.fullmatch(word)]
-    if words and len(distinct) > 20 and len(others) <= max(3, len(distinct) // 10):
+    if words and _are_quantities(distinct):  # As labels, they would say nothing of any other amount.
         raise ValueError(
             f"The column {name!r} seems to hold numbers or dates, but has text such as {words[:5]}. Convert "
-            'it to numbers, with NaN for a gap. If they are labels, convert it with .astype("category").'
+            "it to numbers, with NaN for a gap. If they are labels, give it as a DataFrame's column, "
+            'with .astype("category").'
         )
     return labels if words else None
 
 
-def _commonest(labels: list[Label], most: int) -> list[Label]:
-    """The labels to tell apart. In a column of ids, those that occur once teach nothing."""
-    if not labels:
-        return []
-    by_text = {str(label): label for label in labels}  # The encoder cannot sort text among numbers.
-    least = 2 if len(by_text) > max(len(labels) / 2, 10) else 1
-    encoder = OrdinalEncoder(min_frequency=least, max_categories=most + 1)
-    encoder.fit(np.array([str(label) for label in labels], object)[:, None])
-    (found,), (rare,) = encoder.categories_, encoder.infrequent_categories_
-    kept = [by_text[text] for text in set(found).difference(() if rare is None else rare)]
+def _are_quantities(distinct: set[Label]) -> bool:
+    """Whether most, and more than a pair, are numbers in one unit or dates."""
+    matches = [QUANTITY.fullmatch(str(label).strip()) for label in distinct]
+    units = Counter(match["unit"] for match in matches if match)
+    return max(units.values(), default=0) > max(len(distinct) / 2, 2)
+
+
+def _without_ids(labels: list[Label]) -> list[Label]:
+    """In a column of ids, the labels that occur once teach nothing."""
+    counts = Counter(labels)
+    if len(counts) <= max(len(labels) / 2, 10):
+        return labels
+    return [label for label in labels if counts[label] > 1]
+
+
+def _most_labels(sizes: list[int], room: int) -> int:
+    """The most labels that a column may keep, for `room` in all. Short columns leave theirs to the rest."""
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := max(room // (len(sizes) - done), 8)):
+            return share
+        room -= size
+    return max(sizes, default=0)
+
+
+def _commonest(labels: list[Label], most: int, name: str) -> list[Label]:
+    counts = Counter(labels)
+    if len(counts) > most:
+        warnings.warn(
+            f"The column {name!r} has {len(counts):,} labels, but only the commonest {most:,} fit; "
+            "the rest count as the average label. To use them all, put scikit-learn's TargetEncoder first.",
+            stacklevel=2,
+        )
+    kept = [label for label, _ in counts.most_common(most)]
     return sorted(kept, key=lambda label: (isinstance(label, str), label))
 
 

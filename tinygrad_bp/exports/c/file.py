@@ -6,7 +6,7 @@ import unicodedata
 
 from ...graph.nodes import Node
 from ...graph.rows.independence import with_row_count
-from ..columns import Categories
+from ..columns import Columns
 from ..program import Program
 from .arrays import CArray
 from .expressions import c_number, c_type
@@ -19,8 +19,12 @@ _STORAGE = """#ifndef TINYGRAD_BP_SCRATCH
 #define TINYGRAD_BP_SCRATCH static
 #endif"""
 
+_NO_FAST_MATH = """#if (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__) || defined(_M_FP_FAST)
+#error "-Ofast, -ffast-math and /fp:fast remove this file's tests for NaN. Compile it with -O3 or /O2."
+#endif"""
 
-def c_source(program: Program, columns: list[str], categories: Categories, stem: str) -> bytes:
+
+def c_source(program: Program, columns: Columns, stem: str) -> bytes:
     """The contents of `stem`.c, for the program of one row."""
     _check_size(sum(node.data.size for node in program.constants))
     name = _identifier(stem)
@@ -42,16 +46,16 @@ def c_source(program: Program, columns: list[str], categories: Categories, stem:
         f"    {signature};",
         "",
         f"x is one row of input: {_count(program.input)}.",
-        *_legend(columns, categories),
+        *_legend(columns),
         f"y receives its output: {_count(program.output)}. It may be the same array as x.",
         *([refusal] if body.may_fail else []),
         "",
         *_memory_note(scratch),
-        "Do not compile it with -ffast-math, which breaks the tests for NaN.",
     ]
     parts = [
         "\n".join(["/*", *(f" * {line}".rstrip() for line in comment), " */"]),
         "#include <math.h>",
+        _NO_FAST_MATH,
         *([_STORAGE] if storage else []),
         f"{signature};",
         *map(_definition, constants),
@@ -80,13 +84,17 @@ def _count(node: Node) -> str:
     return f"{size} {noun}, of shape {shape}{order}"
 
 
-def _legend(columns: list[str], categories: Categories) -> list[str]:
+def _legend(columns: Columns) -> list[str]:
     lines = []
-    for i, column in enumerate(columns):
-        lines.append(f"    x[{i}]  {_quoted(column)}")
-        lines += [f"        {k} for {_quoted(label)}" for k, label in enumerate(categories.get(column, ()))]
-    if categories:
-        lines.append("    Pass a label as its number, a label that is not listed as -1, and a gap as NAN.")
+    for i, name in enumerate(columns.names):
+        labels = columns.categories.get(name, [])
+        codes = columns.codes.get(name, range(len(labels)))
+        lines.append(f"    x[{i}]  {_quoted(name)}")
+        lines += [f"        {code} for {_quoted(label)}" for code, label in zip(codes, labels)]
+    if columns.categories:
+        lines.append(
+            "    Pass a label as its number, a new label as an unlisted negative one, and a gap as NAN."
+        )
     return lines
 
 
