@@ -282,9 +282,10 @@ def test_a_finding_quotes_the_line_of_the_mistake():
 def test_an_empty_report_says_what_was_checked_and_what_was_not():
     model = mlp(1)
     loss = nn.mse_loss(model(X), Y)
-    checked, skipped = str(bp.diagnose(loss)).split("Not checked:")
+    report = bp.diagnose(loss)
+    checked, skipped = str(report).splitlines()
     assert checked.startswith("No problems found.")
-    assert "logits" in checked
+    assert any("logits" in check for check in report.checked)
     assert all(hint in skipped for hint in ("optimizer=", "model="))
     loss.backward()
     assert not bp.diagnose(loss, model, optim.Adam(model.parameters())).skipped

@@ -11,6 +11,7 @@ RNG = np.random.default_rng(0)
 X, STEPS, TEXT = RNG.normal(size=(N, 4)), RNG.normal(size=(N, 6, 4)), RNG.integers(7, size=(N, 6))
 Y, LABELS, YES = 2 * np.sin(2 * X[:, 0]) + X[:, 1], X[:, :3].argmax(1), 1.0 * (X[:, 0] * X[:, 1] > 0)
 ROWS, ONE_HOT = np.arange(N), np.eye(3)[LABELS]
+CAUSAL = np.tri(5, dtype=bool)
 
 
 class Net(nn.Module):
@@ -63,6 +64,22 @@ def transformer(is_causal, **data):
     return language_model(lambda layer, h: h + layer(h, h, h, is_causal=is_causal)[0], layer, **data)
 
 
+def attention(weigh):
+    return language_model(lambda key, h: h + weigh(h @ key(h).mT / 8) @ h, nn.Linear(8, 8))
+
+
+def slot_attention(x, key, out):
+    shares = bp.softmax(key(x[:, :2]) @ key(x).mT, axis=1)
+    return out((shares @ x / shares.sum(-1, keepdims=True))[:, 0].tanh())
+
+
+def frozen_backbone():
+    backbone = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout())
+    for p in backbone.parameters():
+        p.requires_grad = False
+    return regression(nn.Sequential(backbone, nn.Linear(4, 1)).eval())
+
+
 def recurrent(read, **options):
     model = Net(lambda x, rnn, out: out(read(rnn(x)[0])), nn.GRU(4, 5, **options), nn.Linear(5, 1))
     return regression(model, STEPS)
@@ -99,6 +116,7 @@ MISTAKES = {
             nn.Sequential(nn.Conv1d(6, 4, 2), nn.Flatten(), nn.Dropout(), linear(12, 1)), STEPS
         ),
         lambda: scalar_network(lambda z: z),
+        lambda: regression(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))),
     ],
     "sign": [
         lambda: scored(3, lambda z: bp.log_softmax(z)[ROWS, LABELS].mean()),
@@ -124,6 +142,7 @@ MISTAKES = {
         lambda: regression(mlp(1, nn.ReLU())),
         lambda: regression(mlp(1, nn.Sigmoid()), y=100 + 50 * Y),
         lambda: regression(mlp(1, nn.Dropout())),
+        lambda: regression(mlp(1, lambda z: 2 * z.sigmoid() - 1)),
         lambda: scored(1, lambda z: ((Y - np.tanh(z).ravel()) ** 2).mean()),
         lambda: scored(1, lambda z: nn.mae_loss(1 / (1 + np.exp(-z)), Y)),
         lambda: scored(3, lambda z: nn.cross_entropy(z.relu(), LABELS)),
@@ -147,6 +166,8 @@ MISTAKES = {
         ),
         lambda: forecaster(bidirectional=True),
     ],
+    "axis": [lambda: attention(lambda s: bp.softmax(np.where(CAUSAL, s, -np.inf), axis=1))],
+    "mask": [lambda: attention(lambda s: bp.softmax(s * CAUSAL))],
     "step function": [lambda: regression(mlp(1, np.round))],
     "evaluation mode": [
         lambda: regression(nn.Sequential(nn.Dropout(), mlp(1)).eval()),
@@ -173,6 +194,12 @@ MISTAKES = {
         lambda: transformer(False, x=TEXT, y=TEXT),
         lambda: transformer(False, x=TEXT, y=TEXT[:, ::-1]),
         forecaster,
+        frozen_backbone,
+        lambda: attention(lambda s: bp.softmax(np.where(CAUSAL, s, -np.inf))),
+        lambda: regression(Net(slot_attention, nn.Linear(4, 4), nn.Linear(4, 1)), STEPS),
+        lambda: regression(mlp(1, lambda z: 10 * z.sigmoid() - 5)),
+        lambda: scored(3, lambda z: -(bp.log_softmax(z)[ROWS, LABELS] * -YES).mean()),
+        lambda: scored(3, lambda z: (YES * bp.log_softmax(z)[ROWS, LABELS]).mean()),
     ],
 }
 
@@ -247,6 +274,53 @@ def test_weight_decay_is_reported_without_the_layers_that_it_has_emptied():
     for _ in range(20):
         step(loss := loss_of(), optimizer)
     assert kinds(loss, model, optimizer) == ["weight decay"]
+
+
+def test_evaluation_mode_is_a_mistake_only_for_a_loss_that_is_trained_on():
+    model, loss_of = regression(nn.Sequential(nn.Dropout(), mlp(1)))
+    optimizer = optim.Adam(model.parameters())
+    bp.fit(model, X, Y, optimizer, epochs=1, compile=False)
+    loss = loss_of()
+    assert kinds(loss, model, optimizer) == []
+    loss.backward()
+    assert kinds(loss, model, optimizer) == ["evaluation mode"]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("rule", "steps"), [(optim.SGD, 3), (optim.SGD, 12), (optim.Adam, 2)])
+def test_a_rate_that_has_ruined_the_weights_comes_first_with_a_rate_that_works(rule, steps):
+    def report_after(steps, lr):
+        model, loss_of = regression(nn.MLP([4, 16, 1], "relu", rng=0))
+        optimizer = rule(model.parameters(), lr=lr)
+        for _ in range(steps):
+            step(loss_of(), optimizer)
+        return bp.diagnose(loss_of(), model, optimizer)
+
+    first, *others = report_after(steps, 2)
+    assert first.kind == "diverged"
+    assert all(finding.kind in ("nan", "inf") for finding in others)
+    advised = float(first.remedy.split("lr=")[1].split()[0])
+    assert advised >= 0.02 and not report_after(20, advised)
+
+
+def test_a_bad_start_is_not_blamed_on_the_rate():
+    model, loss_of = regression(mlp(1))
+    model[2].weight.data *= 1000
+    step(loss_of(), optimizer := optim.Adam(model.parameters()))
+    assert kinds(loss_of(), model, optimizer) == ["high loss"]
+
+
+def test_raw_inputs_are_found_though_the_model_fits_them():
+    model = nn.MLP([4, 8, 1], "relu")
+    assert kinds(nn.mse_loss(model(200 * X), model(200 * X).data + 0.1)) == ["scale"]
+
+
+def test_heads_may_take_turns():
+    body, *heads = model = nn.Sequential(mlp(4, nn.Tanh()), nn.Linear(4, 1), nn.Linear(4, 1))
+    optimizer = optim.Adam(model.parameters())
+    for turn in range(4):
+        step(loss := nn.mse_loss(heads[turn % 2](body(X)), Y), optimizer)
+        assert not turn or kinds(loss, model, optimizer) == []
 
 
 def test_a_likelihood_may_be_maximised_by_hand():

@@ -16,6 +16,7 @@ from ...autograd.base.types import Operand
 from ...autograd.internals.traversal import parents
 from ...nn import Dropout
 from ...nn.logits import Classification, classifications, unmoved
+from ...nn.normalisation import BatchNorm
 from .graph_info import GraphInfo
 from .nodes import is_computed, is_loss, is_trainable_leaf, op_of
 
@@ -239,6 +240,8 @@ def is_linear(node: Value) -> bool:
         return False
     computed = list(map(is_computed, node.inputs))
     if not any(computed) or node.op in SUMS or op_of(node).kind == "move":
+        return True
+    if node.scope and isinstance(node.scope[0], BatchNorm):  # It scales and shifts all samples alike.
         return True
     if sum(computed) > 1:
         return False

@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...autograd import Value, array_ops
+from ...autograd import Value, array_ops, ops
 from ...autograd.base.types import Shape
 from ...autograd.internals.nan_safe import propagate_nan_safe
 from ...autograd.internals.traversal import ancestors
-from ...nn import GRU, LSTM, RNN, MultiheadAttention
+from ...nn import GRU, LSTM, RNN, Dropout, MultiheadAttention
 from ...nn.logits import unmoved
 from ...nn.normalisation import BatchNorm
 from ..common.network_info import NetworkInfo, WeightLayer, is_linear
-from ..common.nodes import is_computed, is_trainable_leaf, module_calls
+from ..common.nodes import is_computed, is_trainable_leaf, module_calls, op_of
 from .findings import Diagnosis, Finding
 from .replay import Replay
+
+MASK_SCORES = "np.where(mask, scores, -np.inf) before the softmax"
 
 
 def weights_made_in_forward(net: Diagnosis) -> Iterator[Finding]:
@@ -164,13 +166,74 @@ def sequence_along_batch(net: Diagnosis) -> Iterator[Finding]:
         return
 
 
+def attention_axis(net: Diagnosis) -> Iterator[Finding]:
+    for _, weights, keys in _attention(net):
+        axes = [axis for axis in range(weights.ndim) if np.allclose(net.value(weights).sum(axis), 1)]
+        if axes and keys not in axes:
+            yield Finding.at(
+                net,
+                weights,
+                "axis",
+                f"The attention weights {net.name_with_module(weights)} add up to 1 along axis {axes[-1]}, "
+                f"but the product that follows sums over axis {keys}",
+                "So each query's result is no average of the values, and depends on the other queries.",
+                f"Take the softmax over the keys, with axis={keys - weights.ndim}.",
+            )
+            return
+
+
+def mask_of_zeros(net: Diagnosis) -> Iterator[Finding]:
+    for scores, weights, _ in _attention(net):
+        is_masked = any(
+            x.op in (ops.multiply, ops.where) for x in ancestors(weights) if x.serial > scores.serial
+        )
+        if is_masked and weights.op is array_ops.softmax and net.value(scores)[weights.saved[1] == 0].any():
+            yield Finding.at(
+                net,
+                weights.inputs[0],
+                "mask",
+                f"A mask sets attention scores to 0 in {net.name_with_module(weights.inputs[0])}",
+                "The softmax still gives weight to a score of 0, so the masked positions are seen.",
+                f"Use {MASK_SCORES}.",
+            )
+            return
+
+
+def _attention(net: NetworkInfo) -> Iterator[tuple[Value, Value, int]]:
+    """Each product of queries and keys, its softmax, and the axis of that which the next product sums."""
+    tables = {node.inputs[0] for node in _embeddings(net)}
+    layers = {node for node, layer in net.weight_layers.items() if layer.weights not in tables}
+    for weights in net.arrays:
+        uses = net.uses.get(weights, ())
+        # Weights that have a second use may be normalised again, as in slot attention.
+        if weights.op not in (array_ops.softmax, ops.divide) or len(uses) != 1 or not weights.size:
+            continue
+        user, argnum = uses[0]
+        if user.scope and isinstance(user.scope[0], Dropout) and net.uses.get(user):
+            user, argnum = net.uses[user][0]
+        if op_of(user).kind == "product" and len(user.inputs) == 2:
+            scores = next((x for x in ancestors(weights)[::-1] if x.op and x.op.kind == "product"), None)
+            if scores is not None and scores not in layers and scores.shape == weights.shape:
+                yield from ((scores, weights, axis) for axis in _summed_axes(user, argnum))
+
+
+def _summed_axes(product: Value, argnum: int) -> Iterator[int]:
+    """If one factor adds up to 1 along the summed axis, and the other is all ones, so is the result."""
+    factors = [np.ones(np.shape(x)) for x in product.saved[1:]]
+    uneven = np.random.default_rng(0).uniform(1, 2, factors[argnum].shape)
+    for axis in range(uneven.ndim):
+        factors[argnum] = uneven / uneven.sum(axis, keepdims=True)
+        if np.allclose(op_of(product).forward(*factors, **product.options), 1):
+            yield axis
+
+
 def sees_its_targets(net: Diagnosis) -> Iterator[Finding]:
     for sequence in _sequences(net):
         if any(_first_depends_on(net, sequence, axis)[1] for axis in sequence.time_axes):
             cause = "Its output at one position depends on the next input, which is that position's target."
             remedy = (
-                "Let it look only backwards: mask attention with is_causal=True, pad a convolution on "
-                "the left alone, and run a recurrence in one direction."
+                f"Let it look only backwards: mask attention with is_causal=True or, by hand, {MASK_SCORES}; "
+                "pad a convolution on the left alone; and run a recurrence in one direction."
             )
         elif net.classifications and np.array_equal(sequence.tokens, sequence.targets):
             if any(_first_depends_on(net, sequence, axis)[1:].any() for axis in (0, 1)):

@@ -46,7 +46,7 @@ class Check(NamedTuple):
 
 # Kinds of finding that spoil the gradients, and with them every symptom of training.
 WRONG_LOSS = ("sign", "no minimum", "output activation", "step function", "old graph")
-WRONG_GRADIENTS = (*WRONG_LOSS, "weight decay", "symmetric", "scale")
+WRONG_GRADIENTS = (*WRONG_LOSS, "weight decay", "symmetric", "scale", "diverged")
 CANNOT_LEARN = ("saturated", "dead", "vanishing", "exploding")
 
 # These run in order, causes before symptoms, after the search for NaN and infinity.
@@ -67,7 +67,11 @@ CHECKS = [
     Check("layers with no nonlinearity between them", architecture.no_nonlinearity),
     Check("a reshape in place of a transpose", architecture.reshape_for_transpose),
     Check("a sequence layer that runs along the batch", architecture.sequence_along_batch, ("reshape",)),
-    Check("a sequence model that sees its targets", architecture.sees_its_targets, ("reshape",)),
+    Check("attention normalised along the wrong axis", architecture.attention_axis),
+    Check("attention masked with zeros", architecture.mask_of_zeros),
+    Check(
+        "a sequence model that sees its targets", architecture.sees_its_targets, ("reshape", "axis", "mask")
+    ),
     Check("an optimiser of other parameters", training_step.wrong_optimizer, ("new weights",)),
     Check("parameters that the optimiser lacks", training_step.parameters_left_out, ("new weights",)),
     Check("a graph that spans several steps", training_step.graph_spans_steps),
@@ -79,9 +83,22 @@ CHECKS = [
         needs_finite_numbers=False,
     ),
     Check("too much weight decay", training_step.heavy_weight_decay),
-    Check("hidden units that are equal or at zero", initialization.equal_units, ("step function",)),
-    Check("inputs far from unit scale", initialization.unscaled_inputs),
-    Check("targets far from unit scale", initialization.unscaled_targets, ("output activation",)),
+    Check("inputs far from unit scale", initialization.unscaled_inputs, needs_finite_numbers=False),
+    Check(
+        "targets far from unit scale",
+        initialization.unscaled_targets,
+        ("output activation",),
+        needs_finite_numbers=False,
+    ),
+    Check(
+        "weights ruined by a high learning rate",
+        training_step.ruined_weights,
+        (*WRONG_GRADIENTS, "leftover"),
+        needs_finite_numbers=False,
+    ),
+    Check(
+        "hidden units that are equal or at zero", initialization.equal_units, ("step function", "diverged")
+    ),
     Check(
         "saturated or dead layers, and vanishing or exploding gradients",
         layers.layers_that_cannot_learn,
@@ -141,4 +158,6 @@ def diagnose(y: Value, model: Module | None = None, optimizer: Optimizer | None 
             report.skipped[check.looks_for] = str(reason)
         else:
             report.checked.append(check.looks_for)
+    if non_finite and net.was_updated:  # These are why the steps overflowed.
+        report.sort(key=lambda finding: finding.kind not in ("scale", "diverged"))
     return report

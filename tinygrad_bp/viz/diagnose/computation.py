@@ -11,7 +11,7 @@ from ...nn.logits import REMEDY, adds_up_to_one, in_unit_range, probabilities_be
 from ...nn.normalisation import BatchNorm
 from ..common.network_info import NetworkInfo
 from ..common.nodes import is_computed, module_calls, op_of
-from .findings import Diagnosis, Finding
+from .findings import Diagnosis, Finding, SkipCheck
 
 REDUCTIONS = ("sum", "mean", "norm")
 HEAVY_DROPOUT = 0.9
@@ -209,22 +209,33 @@ def prediction_in_training_mode(net: Diagnosis) -> Iterator[Finding]:
 
 
 def training_in_evaluation_mode(net: Diagnosis) -> Iterator[Finding]:
-    if net.model is None or net.model.training or net.root.grad is None:
+    if net.model is None:
+        raise SkipCheck("pass model=")
+    if net.model.training:
         return
+    if net.root.grad is None or not (net.optimizer or any(map(net.was_stepped, net.trained))):
+        raise SkipCheck("in evaluation mode, only backward() and optimizer= show that a loss is for training")
     # The mode may have been switched since, so go by the graph: a Dropout that is off records nothing.
     called = {id(node.scope[0]) for node in net.nodes if node.scope and node.inputs}
     modules = [module for _, module in net.model.named_modules()]
     off: list[Module] = [m for m in modules if isinstance(m, Dropout) and m.p and id(m) not in called]
     off += [m for m in modules if isinstance(m, BatchNorm) and getattr(m, "running_mean", None) in net.uses]
-    if off and any(map(net.was_stepped, net.trained)):
+    if off := [module for module in off if not _is_frozen(net, module, modules)]:
         yield Finding.at(
             net,
             net.root,
             "evaluation mode",
-            f"A training step was taken in evaluation mode (module {net.title(off[0])})",
+            f"The model is being trained in evaluation mode (module {net.title(off[0])})",
             "In that mode dropout does nothing, and batch normalisation does not follow the data.",
-            "Call model.train() before you train, and again after each validation.",
+            "Call model.train() before you train, and again after each validation or bp.fit.",
         )
+
+
+def _is_frozen(net: Diagnosis, layer: Module, modules: list[Module]) -> bool:
+    """Whether a layer has parameters that do not train. With none, the smallest block around it decides."""
+    blocks = [m.parameters() for m in modules if any(layer is inner for _, inner in m.named_modules())]
+    held = set(net.optimizer.params if net.optimizer else net.trained)
+    return not all(p.requires_grad and p in held for p in min(filter(None, blocks), key=len, default=[]))
 
 
 def heavy_dropout(net: Diagnosis) -> Iterator[Finding]:

@@ -71,9 +71,10 @@ class Report(list[Finding]):
 
     def __repr__(self) -> str:
         if not self:
-            lines = ["No problems found. Checked for:", *(f"  {what}" for what in self.checked)]
+            lines = [f"No problems found. The report's .checked lists the {len(self.checked)} checks."]
             if self.skipped:
-                lines += ["Not checked:", *(f"  {what} ({why})" for what, why in self.skipped.items())]
+                reasons = "; ".join(dict.fromkeys(self.skipped.values()))
+                lines.append(f"Its .skipped lists {len(self.skipped)} more: {reasons}.")
             return "\n".join(lines)
         paragraphs = [str(finding) for finding in self[:MAX_LISTED]]
         if len(self) > MAX_LISTED:
@@ -108,6 +109,11 @@ class Diagnosis(NetworkInfo):
         """Whether a leaf has changed since this graph was recorded."""
         return not np.array_equal(self.value(leaf), array_of(leaf), equal_nan=True)
 
+    @property
+    def was_updated(self) -> bool:
+        """Whether training has ever changed the weights."""
+        return any(record.was_updated for record in self.records.values())
+
     def skip_without_gradients(self) -> None:
         if not self.gradients:
             raise SkipCheck("the result has no gradients")
@@ -116,7 +122,7 @@ class Diagnosis(NetworkInfo):
         """For rules of thumb about how training starts. A network that has learned may break them all."""
         self.skip_without_gradients()
         if self.has_learned:
-            raise SkipCheck("the model already fits its data")
+            raise SkipCheck("the model has begun to learn")
 
 
 class SkipCheck(Exception):

@@ -125,11 +125,14 @@ def _after_some_steps(net: NetworkInfo) -> Replay:
 
 
 def unscaled_inputs(net: Diagnosis) -> Iterator[Finding]:
-    net.skip_if_trained()
+    net.skip_without_gradients()
     for node, data, sums in _inputs(net):
+        # A model may learn in spite of its inputs, but hidden sums that are as large still give them away.
+        if net.has_learned and not (node in net.hidden and _rms(sums) > LARGE):
+            continue
         size = np.max(_rms(data, 0) if np.ndim(data) == 2 else _rms(data))
         # Weights may make up for the units, as they do after `fit`.
-        if size > LARGE and not 0 < _rms(sums) < 5:
+        if LARGE < size < np.inf and not 0 < _rms(sums) < 5:
             effect = (
                 "The first layer's sums and gradients grow with them, so units saturate and steps overshoot."
             )
@@ -187,7 +190,7 @@ def loss_above_chance(net: Diagnosis) -> Iterator[Finding]:
         yield from _error_above_chance(net, *net.prediction)
 
 
-def _cross_entropy_above_chance(net: NetworkInfo, scores: Classification) -> Iterator[Finding]:
+def _cross_entropy_above_chance(net: Diagnosis, scores: Classification) -> Iterator[Finding]:
     rows, classes = scores.logits.shape
     far_above = scores.loss > max(2.5 * scores.chance, scores.chance + 3)
     # Similarities over a temperature, as in a contrastive loss, start high by design.
@@ -202,11 +205,13 @@ def _cross_entropy_above_chance(net: NetworkInfo, scores: Classification) -> Ite
             f"The logits in {net.name_with_module(scores.node)} reach "
             f"±{number(magnitude(scores.logits))}, so the model is sure and wrong, and training must "
             "first undo that.",
-            "Start the last layer from small weights and zero biases, and scale the inputs to about ±1.",
+            _unless_it_rose(
+                net, "Start the last layer from small weights, and scale the inputs to about ±1."
+            ),
         )
 
 
-def _error_above_chance(net: NetworkInfo, node: Value, targets: np.ndarray) -> Iterator[Finding]:
+def _error_above_chance(net: Diagnosis, node: Value, targets: np.ndarray) -> Iterator[Finding]:
     guess = net.value(node)
     error, spread = _rms(guess - targets), _rms(targets - targets.mean(0))
     if len(targets) >= MIN_ROWS and spread and error > 10 * max(spread, 1):
@@ -217,5 +222,11 @@ def _error_above_chance(net: NetworkInfo, node: Value, targets: np.ndarray) -> I
             f"The loss is far above chance: predictions are off by {number(error)}, where always "
             f"guessing the mean is off by {number(spread)}",
             f"They run {_span(guess)}, but the targets {_span(targets)}, so the first steps are huge.",
-            "Scale the inputs and targets to about ±1, and start the last layer from small weights.",
+            _unless_it_rose(net, "Scale the inputs and targets to about ±1, and start from small weights."),
         )
+
+
+def _unless_it_rose(net: Diagnosis, remedy: str) -> str:
+    if net.was_updated and net.optimizer is None:  # With an optimiser, its rate has been tried.
+        return f"If the loss has risen, start afresh at a tenth of the learning rate. If not: {remedy}"
+    return remedy

@@ -9,7 +9,7 @@ from ...autograd.internals.traversal import parents
 from ...nn import Dropout
 from ...nn.logits import RECENT, classifications, probabilities_behind, unmoved
 from ..common.network_info import NetworkInfo, is_linear
-from ..common.nodes import is_computed, is_loss, op_of
+from ..common.nodes import is_computed, is_loss, only_slot_needing_grad, op_of
 from ..common.text import number
 from .findings import Diagnosis, Finding, SkipCheck
 
@@ -23,6 +23,8 @@ def wrong_sign(net: Diagnosis) -> Iterator[Finding]:
     # An attack on a model moves its input, and a generator's loss gives all samples one label.
     attacks = net.optimizer and net.weight_layers and not any(id(p) in net.module_paths for p in net.trained)
     if (attacks and net.module_paths) or not any(map(_reads_targets, net.after_the_network)):
+        return
+    if any(map(_weighs_by_rewards, net.after_the_network)):
         return
     signs = [_sign_of_misfit(net, node) for node in net.after_the_network if node in net.gradients]
     flipped = classifications(net.nodes, {x: -g for x, g in net.gradients.items()})
@@ -63,6 +65,17 @@ def _reads_targets(node: Value) -> bool:
         return not all(isinstance(part, slice) for part in node.options["index"])
     constants = [x for x, needed in zip(node.saved[1:], node.needs_input_grad) if not needed]
     return any(np.size(x) > 1 and np.ptp(np.asarray(x, float)) > 0 for x in constants)
+
+
+def _weighs_by_rewards(node: Value) -> bool:
+    """Whether it multiplies by penalties, or multiplies the log-probabilities of choices by data."""
+    argnum = only_slot_needing_grad(node) if node.op is ops.multiply else None
+    if argnum is None or np.size(rewards := node.saved[2 - argnum]) < 2:
+        return False
+    x = node.inputs[argnum]
+    source = x.inputs[0] if x.op is ops.log else x
+    is_choice = source.op in (array_ops.index, array_ops.sum) and np.max(node.saved[1 + argnum]) <= 0
+    return bool(np.max(rewards) <= 0 or (is_choice and source.inputs[0].shape[-1] > 1))
 
 
 def _sign_of_misfit(net: NetworkInfo, node: Value) -> int:
@@ -137,4 +150,13 @@ def _range_of(node: Value) -> tuple[float, float] | None:
         return RANGES[ops.relu]
     if node.op in RANGES:
         return RANGES[node.op]
-    return None if probabilities_behind(node) is None else (0, 1)
+    if probabilities_behind(node) is not None:
+        return 0, 1
+    argnum = only_slot_needing_grad(node) if node.op in (ops.multiply, ops.add, ops.subtract) else None
+    if argnum is None or np.size(constant := node.saved[2 - argnum]) != 1:
+        return None
+    if limits := _range_of(unmoved(node.inputs[argnum])):  # They are scaled or shifted.
+        operands = (np.array(limits), np.ravel(constant))
+        ends = op_of(node).forward(operands[argnum], operands[1 - argnum])
+        return ends.min(), ends.max()
+    return None

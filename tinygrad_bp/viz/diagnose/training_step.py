@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from itertools import chain, islice
 
 import numpy as np
 
-from ...autograd import Value
+from ...autograd import Value, ops
 from ...autograd.base.types import Operand
 from ...autograd.internals.storage import array_of, assign, assign_grad, grad_of, record_of
 from ...autograd.internals.traversal import ancestors, parents
@@ -15,10 +16,13 @@ from ...optim.optimizer import GradientOptimizer
 from ..common.network_info import NetworkInfo
 from ..common.text import count, magnitude, number
 from .findings import Diagnosis, Finding, SkipCheck
+from .initialization import loss_above_chance
+from .layers import layers_that_cannot_learn
 from .replay import Replay
 
 LONG_STEP, SHORT_STEP = 0.05, 1e-5  # a step's norm over that of the weights
 TRIAL_STEPS = 30
+SPIKE = 3  # a loss over that of fresh weights
 HEAVY_DECAY = 1
 MANY_DISCARDED, MANY_ADDED = 4, 48  # backward passes with no step; gradients may be added up on purpose
 
@@ -57,7 +61,9 @@ def unused_parameters(net: Diagnosis) -> Iterator[Finding]:
         raise SkipCheck("pass model=")
     by_reason = defaultdict(list)
     for parameter in net.model.parameters():
-        if parameter.requires_grad and parameter not in net.gradients:
+        record = record_of(parameter)
+        has_other_loss = record.was_updated or record.discarded  # as when heads take turns
+        if parameter.requires_grad and parameter not in net.gradients and not has_other_loss:
             by_reason[net.why_no_gradient(parameter)].append(parameter)
     for (cause, remedy), unused in by_reason.items():
         verb, subject = ("gets", "It") if len(unused) == 1 else ("get", "Each")
@@ -103,7 +109,7 @@ def parameters_left_out(net: Diagnosis) -> Iterator[Finding]:
 
 
 def no_step(net: Diagnosis) -> Iterator[Finding]:
-    if not net.records or any(record.was_updated for record in net.records.values()):
+    if not net.records or net.was_updated:
         return
     record = net.records[min(net.records, key=lambda x: x.serial)]
     has_waited = record.discarded >= MANY_DISCARDED or (record.added >= MANY_ADDED and net.optimizer)
@@ -208,6 +214,42 @@ def _optimizer_to_judge(net: Diagnosis) -> GradientOptimizer:
     return optimizer
 
 
+def ruined_weights(net: Diagnosis) -> Iterator[Finding]:
+    """A bad start leaves the same marks, so the rate is blamed only if it ruins fresh weights too."""
+    optimizer = _optimizer_to_judge(net)
+    if not net.was_updated or net.has_learned:
+        return
+    fresh = Replay(net, {p: _fresh_weights(net, p) for p in net.trained})
+    loss, limit = net.value(net.root).item(), SPIKE * np.maximum(fresh.loss, 1)  # A few rows may fit by luck.
+    symptoms = chain(layers_that_cannot_learn(net), loss_above_chance(net))
+    if not np.isfinite(limit) or (loss < limit and not any(symptoms)):
+        return
+    for rate in optimizer.lr * 0.1 ** np.arange(7):
+        if all(step.loss < limit for step in islice(_steps(net, optimizer, fresh, rate), TRIAL_STEPS)):
+            if rate < optimizer.lr:
+                yield Finding.at(
+                    net,
+                    net.root,
+                    "diverged",
+                    f"The learning rate is too high: steps with lr={optimizer.lr:g} have ruined the weights",
+                    f"The loss is {number(loss)}. From fresh weights it is {number(fresh.loss)}, and such "
+                    "steps drive it up. That blows up the weights, or leaves units dead or saturated.",
+                    f"Build the model and the optimiser afresh, with lr={rate:.2g} or less.",
+                )
+            return
+
+
+def _fresh_weights(net: NetworkInfo, p: Value) -> Operand:
+    """Zeros for a bias, and otherwise numbers within ±1/sqrt(fan-in), as nn.Linear draws them."""
+    fan_in = 1
+    if layer := next((x for x in net.weight_layers.values() if x.weights is p), None):
+        fan_in = p.size // (layer.node.shape[layer.unit_axes[1]] if layer.unit_axes else 1)
+    elif any(user.op is ops.add or argnum == 2 for user, argnum in net.uses.get(p, ())):
+        return np.zeros(p.shape, p.dtype)[()]
+    numbers = np.random.default_rng(p.size).uniform(-1, 1, p.shape) / math.sqrt(fan_in or 1)
+    return np.asarray(numbers, p.dtype)[()]
+
+
 def rate_too_high(net: Diagnosis) -> Iterator[Finding]:
     """A long step may be just right, so it is reported only if taking it on copies does harm."""
     optimizer = _optimizer_to_judge(net)
@@ -259,15 +301,20 @@ def rate_too_low(net: Diagnosis) -> Iterator[Finding]:
             )
 
 
-def _steps(net: NetworkInfo, optimizer: GradientOptimizer) -> Iterator[Replay]:
-    """The graph after each step that a copy of the optimiser takes, on its copies of the parameters."""
+def _steps(
+    net: NetworkInfo, optimizer: GradientOptimizer, fresh: Replay | None = None, rate: float | None = None
+) -> Iterator[Replay]:
+    """The graph after each step that a copy of the optimiser takes, from here or from a `fresh` start."""
     clone = deepcopy(optimizer)
     copies = {p: copy for p, copy in zip(optimizer.params, clone.params) if p in net.gradients}
-    gradients = net.gradients
+    gradients = fresh.gradients() if fresh else net.gradients
     clone.zero_grad()
-    clone.lr = optimizer.lr  # A schedule is judged where it stands.
+    clone.lr = rate or optimizer.lr  # A schedule is judged where it stands.
     for p, copy in copies.items():
-        assign(copy, net.value(p))  # The real step may have been taken since.
+        assign(copy, (fresh or net).value(p))  # The real step may have been taken since.
+    if fresh:
+        for state in clone.remembered_values().values():
+            assign(state, np.zeros(state.shape, state.dtype)[()])
     while True:
         for p, copy in copies.items():
             assign_grad(copy, gradients[p])
