@@ -9,7 +9,7 @@ from ...autograd.base.types import Operand
 from ...autograd.internals.storage import record_of
 from ..common import text
 from ..common.graph_info import GraphInfo
-from ..common.nodes import has_inputs, location, op_of
+from ..common.nodes import expression, has_inputs, location, op_of
 from .findings import Finding
 from .origins import SKIP_MINUS_INF, Origin, is_elementwise, origins
 
@@ -26,7 +26,7 @@ def non_finite_findings(info: GraphInfo) -> list[Finding]:
         if origin.phase == "forward" and _is_spoilt_weight(info, node):
             spoilt.append(origin)
         else:
-            first.setdefault((node.op, node.origin[:2], origin.phase, origin.argnum), origin)
+            first.setdefault((node.op, expression(node), origin.phase, origin.argnum), origin)
     # One step after any NaN, all the weights hold it too. They are the finding only if nothing else is.
     return [_finding(info, origin) for origin in first.values() or spoilt[:1]]
 
