@@ -123,21 +123,26 @@ class SoftClip(nn.Module):
 
 
 class Ramps(nn.Module):
-    """Adds learned curves of some columns to the inputs. Each is straight from one knot to the next.
+    """Adds learned curves of some columns to the inputs. Each is a sum of smooth, overlapping ramps.
 
     A dense layer is slow to learn a threshold or a kink in one column, which is what trees are good at.
-    `knots` has a rising row for each of `columns`.
+    `knots` has a rising row for each of `columns`. A ramp is twice as wide as the gap between its two knots.
     """
+
+    is_smooth = False  # for those that version 0.2 saved, which are straight from knot to knot
 
     def __init__(self, columns: list[int], knots: np.ndarray, curves: int, rng: np.random.Generator) -> None:
         self.picked, low, high = columns, knots[:, :-1, None], knots[:, 1:, None]
-        self.centres, self.slopes = _buffer((low + high) / 2), _buffer(2 / np.maximum(high - low, 1e-6))
+        self.centres, self.slopes = _buffer((low + high) / 2), _buffer(1 / np.maximum(high - low, 1e-6))
+        self.is_smooth = True
         self.heights = Value(rng.uniform(-1, 1, (len(columns), curves, low.shape[1])))
 
     def forward(self, x: Operand) -> Operand:
         columns, curves, count = self.heights.shape
         numbers = x.reshape(-1, x.shape[-1])[:, self.picked].T[:, None, :]  # Rows last, for vector code.
         ramps = np.minimum(np.maximum((numbers - self.centres) * self.slopes, -1), 1)
+        if self.is_smooth:  # Level at both ends, so the gradient by the inputs does not jump.
+            ramps = ramps * (1.5 - 0.5 * ramps * ramps)
         added = (self.heights * count**-0.5 @ ramps).reshape(columns * curves, -1).T
         return np.concatenate([x, added.reshape(*x.shape[:-1], columns * curves)], axis=-1)
 
