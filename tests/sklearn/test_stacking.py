@@ -14,7 +14,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.neural_network import MLPRegressor
 from sklearn.preprocessing import StandardScaler
 
-from tinygrad_bp import nn
+from tinygrad_bp import Value, nn
 from tinygrad_bp.sklearn import BPClassifier, BPRegressor
 from tinygrad_bp.sklearn.kinds import Job, default_kinds
 from tinygrad_bp.train.data import Table
@@ -70,7 +70,7 @@ def test_a_truth_table_is_learned_though_its_rows_cannot_be_told_from_each_other
 def test_the_linear_kind_for_classes_is_logistic_regression():
     X, y = datasets.make_classification(300, 5, n_informative=3, n_classes=3, random_state=0)
     table = Table(StandardScaler().fit_transform(X), y, np.tile([0.5, 1.5], 150))
-    linear = default_kinds(Job(table, 3, nn.cross_entropy, 5, None))[0]
+    linear = default_kinds(Job(table, 3, nn.cross_entropy, 5, None, np.arange(300), 0))[0]
     logits = linear.train(table, np.arange(60), np.random.default_rng(0)).predicted
     peer = LogisticRegression().fit(*table.take(slice(60, None)))
     np.testing.assert_allclose(nn.Softmax()(logits).data, peer.predict_proba(table.x[:60]), atol=0.03)
@@ -131,3 +131,15 @@ def test_a_row_that_breaks_one_correlation_among_many_columns_is_an_extrapolatio
     assert model.extrapolates(X[500:]).mean() < 0.03
     X[:, :2] = 0.5, -0.5
     assert model.extrapolates(X).all()
+
+
+def test_the_gradient_by_an_input_is_continuous_and_near_the_truth_beside_a_threshold():
+    rng = np.random.default_rng(0)
+    X = rng.random((500, 2))
+    y = 2 * X[:, 0] + 3 * (X[:, 1] > 0.5) + 0.2 * rng.normal(size=500)
+    model = BPRegressor(n_networks=2, random_state=0).fit(X, y)
+    line = Value(np.c_[np.linspace(0.05, 0.95, 10_000), np.full(10_000, 0.8)])
+    model.model_(line).sum().backward()
+    slopes = line.grad[:, 0]
+    assert "ramps" in model.weights_ and abs(np.diff(slopes)).max() < 0.1
+    assert (abs(slopes - 2) < 1).mean() > 0.75

@@ -1,8 +1,8 @@
 """`BPRegressor` and `BPClassifier`: a good model from a table as it comes, in scikit-learn's form.
 
-`estimators.py` reads the table (`tables.py`), picks some kinds of model (`kinds.py`), and trains and blends
-them (`stacking.py`). The estimators are imported on first use, so that a saved `model_`, which is made of
-`modules.py`, loads without scikit-learn.
+`estimators.py` reads the table (`tables.py`, `samples.py`), picks some kinds of model (`kinds.py`),
+and trains and blends them (`stacking.py`). The estimators are imported on first use, so that a saved
+`model_`, which is made of `modules.py`, loads without scikit-learn.
 """
 
 import importlib

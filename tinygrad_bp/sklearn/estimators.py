@@ -21,6 +21,7 @@ from ..train.data import Table
 from .kinds import LM_LIMIT, Job, ModelKind, default_kinds, lm_cost, mlp_kind
 from .modules import TableModel
 from .predicting import in_blocks, predictor_for
+from .samples import Samples, group_numbers
 from .stacking import default_networks, fit_stack, one_thread
 from .tables import Layout, TableLike, as_table, check_targets, target_name
 from .trust import Errors, Region
@@ -43,21 +44,26 @@ class _Estimator(BaseEstimator):
         X: TableLike,
         y: np.ndarray,
         weights: np.ndarray | None,
+        groups: TableLike | None,
         outputs: int,
         loss: Callable[..., Operand],
         last: nn.Module,
-    ) -> Table:
-        """Learn the rows of positive weight, and return the out-of-fold predictions beside their targets."""
+    ) -> tuple[Table, np.ndarray]:
+        """Learn the rows of positive weight. Return the held-out predictions and targets, and groups."""
         X = from_arrow(X)
         table = as_table(X, self)
         check_consistent_length(table, y)
+        groups = None if groups is None else group_numbers(groups, len(y))
         if weights is not None:
             kept = np.flatnonzero(weights)
+            groups = None if groups is None else groups[kept]
             table = table.iloc[kept] if hasattr(table, "iloc") else table[kept]
             y, weights = y[kept], weights[kept] / weights[kept].mean()
         layout = Layout.of(table)
         x = layout.numbers(table)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        samples = Samples(Table(x, y, weights), list(map(layout.columns.index, layout.categories)), groups)
+        x, y_merged, weights = samples.merged(Table(x, y, weights))
         networks = default_networks(len(x)) if self.n_networks is None else self.n_networks
         epochs = None if self.max_iter is None else checked_count("max_iter", self.max_iter)
 
@@ -67,10 +73,9 @@ class _Estimator(BaseEstimator):
             with no_grad():
                 features = x if is_plain else encode(x).data
             features, scale = _scaled(features, weights, len(encode.numeric))
-            job = Job(
-                Table(features, y, weights), outputs, loss, checked_count("n_networks", networks), epochs
-            )
-            result = fit_stack(job, self._kinds(job), seed, self.n_jobs)
+            merged, networks = Table(features, y_merged, weights), checked_count("n_networks", networks)
+            job = Job(merged, outputs, loss, networks, epochs, samples.groups[samples.first], seed)
+            result = fit_stack(job, self._kinds(job), self.n_jobs)
             region = Region(x, features, encode.numeric, np.random.default_rng(seed))
 
         validate_data(self, X, skip_check_array=True)  # Only now, so that a failed fit changes nothing.
@@ -86,7 +91,9 @@ class _Estimator(BaseEstimator):
         self.weights_, self.histories_ = result.weights, result.histories
         self.n_iter_ = max(history.epochs for history in result.histories)
         self._layout, self._features, self._region = layout, nn.Sequential(encode, scale), region
-        return result.held_out
+        predicted = result.out_of_fold[samples.merged_into]
+        held_out = ~np.isnan(predicted[:, 0])
+        return Table(predicted, y, samples.weights).take(held_out), samples.groups[held_out]
 
     def _wants_plain_mlp(self) -> bool:
         solver = getattr(self, "solver", "auto")
@@ -223,6 +230,7 @@ class BPRegressor(RegressorMixin, _Estimator):
 
     Attributes:
         model_: A Module from raw inputs to raw outputs, which has the `columns` and `categories`.
+        cv_error_: The out-of-fold RMSE, one for each output if `y` is 2-D; or the classifier's log loss.
         weights_: The weight of each kind of model in it, by name.
         histories_: The `History` of each network in it, in standardised units.
     """
@@ -242,8 +250,17 @@ class BPRegressor(RegressorMixin, _Estimator):
         self.n_networks, self.max_iter = n_networks, max_iter
         self.n_jobs, self.random_state = n_jobs, random_state
 
-    def fit(self, X: TableLike, y: TableLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train on the rows of `X`. `y` has one number or one row of numbers for each."""
+    def fit(
+        self,
+        X: TableLike,
+        y: TableLike,
+        sample_weight: ArrayLike | None = None,
+        groups: TableLike | None = None,
+    ) -> Self:
+        """Train on the rows of `X`. `y` has one number or one row of numbers for each.
+
+        `groups` has each row's subject, batch or period. The errors and intervals are then for new groups.
+        """
         if self.solver not in ("auto", "lm", "adam"):
             raise ValueError(f'solver must be "auto", "lm" or "adam", not {self.solver!r}.')
         _check_given(self, y)
@@ -259,10 +276,14 @@ class BPRegressor(RegressorMixin, _Estimator):
         # A constant target needs no network: a scale this small leaves nothing of its output.
         spread = np.where(spread > 0, spread, np.maximum(abs(mean), 1e-200) * 2.0**-80)
         to_raw = nn.Rescale(-mean / spread, spread)
-        held_out = self._fit(X, targets, weights, targets.shape[1], nn.mse_loss, to_raw)
+        held_out, groups = self._fit(X, targets, weights, groups, targets.shape[1], nn.mse_loss, to_raw)
         pairs = zip(to_raw(held_out.x).data.T, to_raw(held_out.y).data.T)
-        self._errors = [Errors(Table(*pair, held_out.weights), len(self.weights_) + 1) for pair in pairs]
+        self._errors = [
+            Errors(Table(*pair, held_out.weights), groups, len(self.weights_) + 1) for pair in pairs
+        ]
         self._gives_vector = y.ndim == 1
+        rmse = spread * np.sqrt(np.average((held_out.x - held_out.y) ** 2, axis=0, weights=held_out.weights))
+        self.cv_error_ = rmse.item() if self._gives_vector else rmse
         return self
 
     def predict(self, X: TableLike) -> np.ndarray:
@@ -315,8 +336,17 @@ class BPClassifier(ClassifierMixin, _Estimator):
         self.class_weight, self.n_networks, self.max_iter = class_weight, n_networks, max_iter
         self.n_jobs, self.random_state = n_jobs, random_state
 
-    def fit(self, X: TableLike, y: TableLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train on the rows of `X`. `y` has a label for each: numbers or strings."""
+    def fit(
+        self,
+        X: TableLike,
+        y: TableLike,
+        sample_weight: ArrayLike | None = None,
+        groups: TableLike | None = None,
+    ) -> Self:
+        """Train on the rows of `X`. `y` has a label for each: numbers or strings.
+
+        `groups` has each row's subject, batch or period. The probabilities are then those for new groups.
+        """
         _check_given(self, y)
         name = target_name(y)
         y = np.asarray(y)  # or scikit-learn would turn nullable integers and booleans into floats
@@ -344,7 +374,8 @@ class BPClassifier(ClassifierMixin, _Estimator):
                     f"class_weight must be finite, 0 or more and not all 0, not {self.class_weight}."
                 )
             weights = _row_weights(by_class[labels] * (1 if weights is None else weights), y)
-        self._fit(X, labels, weights, len(classes), nn.cross_entropy, nn.Softmax())
+        held_out, _ = self._fit(X, labels, weights, groups, len(classes), nn.cross_entropy, nn.Softmax())
+        self.cv_error_ = nn.cross_entropy(held_out.x, held_out.y, sample_weight=held_out.weights).item()
         self.classes_ = classes
         return self
 

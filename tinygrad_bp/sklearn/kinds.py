@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -44,10 +44,20 @@ class Job:
     loss: Callable[..., Operand]
     networks: int
     max_iter: int | None
+    groups: np.ndarray  # of each row
+    seed: int
 
-    @property
-    def folds(self) -> int:
-        return min(max(FOLDS, math.ceil(self.table.rows / MOST_HELD_OUT)), self.table.rows)
+    @cached_property
+    def folds(self) -> list[np.ndarray]:
+        """The rows of each fold. No group is split, and the classes are about in proportion."""
+        first = np.unique(self.groups, return_index=True)[1]
+        order = np.random.default_rng(self.seed).permutation(len(first))
+        if self.loss is nn.cross_entropy:
+            order = order[np.argsort(self.table.y[first[order]], kind="stable")]
+        count = min(max(FOLDS, math.ceil(self.table.rows / MOST_HELD_OUT)), len(order))
+        turns = np.argsort(order)[self.groups]
+        rows = np.argsort(turns, kind="stable")
+        return [rows[turns[rows] % count == i] for i in range(count)]
 
     @property
     def weight_decay(self) -> float:
@@ -176,9 +186,9 @@ class AdamKind(ModelKind):
             network.astype(np.float64)
             return history
 
-        fold = table.rows / job.folds
-        training = padded(_training_rows(table, held_out), table.rows - math.floor(fold))
-        validation = padded(held_out, math.ceil(fold))
+        sizes = [len(fold) for fold in job.folds]
+        training = padded(_training_rows(table, held_out), table.rows - min(sizes))
+        validation = padded(held_out, max(sizes))
         history = run(training, epochs, 1, validation=tuple(validation), compile=compile and self.once)
         predicted = network(table.x[held_out]).data
         if self.refits:  # On a tiny table the best epoch is luck, so it gets enough steps to start afresh.

@@ -22,6 +22,7 @@ from ..train.data import Table
 from ..train.history import History
 from .kinds import FOLDS, FoldResult, Job, ModelKind
 from .modules import Blend
+from .samples import independent_rows
 
 TRUTH_TABLE = 64  # rows
 LEAST_WEIGHT = 0.01
@@ -32,7 +33,7 @@ class Stack(NamedTuple):
     model: nn.Module  # from standardised features to standardised targets, or to logits
     weights: dict[str, float]  # of the kinds in it
     histories: list[History]
-    held_out: Table  # with the model's out-of-fold predictions as `x`
+    out_of_fold: np.ndarray  # the prediction for each row, or NaN if no network held it out
 
 
 @cache
@@ -50,13 +51,13 @@ def default_networks(rows: int) -> int:
     return int(np.clip(60_000 // rows, 1, FOLDS))
 
 
-def fit_stack(job: Job, kinds: list[ModelKind], seed: int, n_jobs: int | None) -> Stack:
+def fit_stack(job: Job, kinds: list[ModelKind], n_jobs: int | None) -> Stack:
     """Train a network of each kind on each fold, and blend them."""
-    folds = _folds(job, seed)
+    folds = [job.folds[i % len(job.folds)] for i in range(job.networks)]
     with no_grad():
         tables = [job.table._replace(x=_preprocessed(kind.preprocessing, job.table.x)) for kind in kinds]
     tasks = [
-        partial(_train, kind, table, fold, [seed, i])
+        partial(_train, kind, table, fold, [job.seed, i])
         for kind, table in zip(kinds, tables)
         for i, fold in enumerate(folds)
     ]
@@ -69,18 +70,20 @@ def fit_stack(job: Job, kinds: list[ModelKind], seed: int, n_jobs: int | None) -
     weights, offset, held_out = _blend_weights(job, kinds, folds, by_kind)
     if len(kinds) > 1 and weights.max() <= LEAST_WEIGHT and job.table.rows <= TRUTH_TABLE:
         # No row could be predicted from the others, as in XOR. So the one kind that stays learns them all.
-        by_kind[-1] = [_train(kinds[-1], tables[-1], np.arange(job.table.rows), [seed])]
+        by_kind[-1] = [_train(kinds[-1], tables[-1], np.arange(job.table.rows), [job.seed])]
 
     kept = np.flatnonzero(weights.any(axis=1))
     models = {
         kinds[i].name: _averaged(kinds[i].preprocessing, [fold.network for fold in by_kind[i]]) for i in kept
     }
     alone = len(kept) == 1 and (weights[kept] == 1).all() and not offset.any()
+    out_of_fold = np.full((job.table.rows, job.outputs), np.nan)
+    out_of_fold[np.concatenate(folds)] = (held_out.x * weights).sum(axis=1) + offset
     return Stack(
         models[kinds[kept[0]].name] if alone else Blend(models, weights[kept], offset),
         {kinds[i].name: float(weights[i].mean()) for i in kept},
         [fold.history for i in kept for fold in by_kind[i]],
-        held_out._replace(x=(held_out.x * weights).sum(axis=1) + offset),
+        out_of_fold,
     )
 
 
@@ -97,11 +100,12 @@ def _blend_weights(
     optimistic, fair = np.transpose(
         [_held_out_losses([fold.history for fold in results]) for results in by_kind]
     )
+    groups = job.groups[np.concatenate(folds)]
     if job.loss is nn.cross_entropy:
-        return *_classification_weights(held_out, kinds, job, fair - optimistic), held_out
+        return *_classification_weights(held_out, groups, kinds, job, fair - optimistic), held_out
     errors = (predicted - held_out.y[:, None]) * np.sqrt(fair / optimistic)[:, None]
     held_out = held_out._replace(x=held_out.y[:, None] + errors)
-    return _regression_weights(held_out, kinds), np.zeros(job.outputs), held_out
+    return _regression_weights(held_out, groups, kinds), np.zeros(job.outputs), held_out
 
 
 def _preprocessed(layers: list[nn.Module], x: np.ndarray) -> np.ndarray:
@@ -145,15 +149,6 @@ def _on_all_cores(tasks: Sequence[Callable[[], FoldResult]]) -> list[FoldResult]
     return [results[i] for i in range(len(tasks))]
 
 
-def _folds(job: Job, seed: int) -> list[np.ndarray]:
-    """The rows that each network holds out. Every fold has the classes in proportion."""
-    table = job.table
-    order = np.random.default_rng(seed).permutation(table.rows)
-    if job.loss is nn.cross_entropy:
-        order = order[np.argsort(table.y[order], kind="stable")]
-    return [order[i % job.folds :: job.folds] for i in range(job.networks)]
-
-
 def _held_out_losses(histories: list[History]) -> tuple[float, float]:
     """The held-out loss at each fold's own best epoch, and at the best one for all folds."""
     epochs = min(len(history.val_loss) for history in histories)
@@ -161,14 +156,15 @@ def _held_out_losses(histories: list[History]) -> tuple[float, float]:
     return (losses.min(1).mean(), losses.mean(0).min()) if losses.size and losses.all() else (1, 1)
 
 
-def _regression_weights(held_out: Table, candidates: list[ModelKind]) -> np.ndarray:
+def _regression_weights(held_out: Table, groups: np.ndarray, candidates: list[ModelKind]) -> np.ndarray:
     """For each output, the weights with the least squared error: none below 0, and together at most 1."""
     rows, kinds, outputs = held_out.x.shape
     weights = np.ones((kinds, outputs))
     if kinds == 1:
         return weights
     roots = np.sqrt(np.ones(rows) if held_out.weights is None else held_out.weights)[:, None]
-    penalties = np.array([*(1 + (kind.rows_to_trust / rows) ** 2 for kind in candidates), 1])
+    samples = independent_rows(held_out.x.mean(axis=1) - held_out.y, groups)
+    penalties = np.array([*(1 + (kind.rows_to_trust / samples) ** 2 for kind in candidates), 1])
     for output in range(outputs):
         # The mean, which is 0 here, is one more kind, and takes the weight that is left.
         errors = (
@@ -182,12 +178,13 @@ def _regression_weights(held_out: Table, candidates: list[ModelKind]) -> np.ndar
 
 @set_mode(grad_enabled=True)
 def _classification_weights(
-    held_out: Table, candidates: list[ModelKind], job: Job, optimism: np.ndarray
+    held_out: Table, groups: np.ndarray, candidates: list[ModelKind], job: Job, optimism: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The logits' weights with the least log loss. With none, the answer is the classes' frequencies."""
     rows, kinds, classes = held_out.x.shape
     counts = np.bincount(job.table.y, job.table.weights, classes) + 0.5
     prior = np.log(counts / counts.sum())
+    samples = independent_rows((held_out.y[:, None] == np.arange(classes)) - np.exp(prior), groups)
     prior -= prior.mean()
     # A network that the user named is only scaled, so its answers stay its own.
     base = prior if kinds > 1 else np.zeros(classes)
@@ -198,12 +195,12 @@ def _classification_weights(
         logits = base + evidence @ weights
         loss = nn.cross_entropy(logits, held_out.y, sample_weight=held_out.weights) + weights @ optimism
         # A heavy-tailed prior: it flattens a signal that luck could give, and spares a strong one.
-        total = loss + 2 * np.log1p(((logits - prior) ** 2).sum() / classes) / rows
+        total = loss + 2 * np.log1p(((logits - prior) ** 2).sum() / classes * (samples / rows)) / samples
         total.backward()
         return total.item(), weights.grad
 
     best = minimize(objective, np.full(kinds, 1 / kinds), jac=True, bounds=[(0, None)] * kinds)
-    gain = rows * (objective(np.zeros(kinds))[0] - best.fun)
+    gain = samples * (objective(np.zeros(kinds))[0] - best.fun)
     weights = _pruned(best.x[:, None] if gain > LEAST_GAIN else np.zeros((kinds, 1)), candidates)
     return weights, base * (1 - weights.sum())
 

@@ -7,8 +7,9 @@ from scipy.stats import t as student
 from sklearn.metrics import pairwise_distances_chunked
 
 from ..train.data import Table
+from .samples import independent_rows
 
-ROWS_PER_GROUP, MOST_GROUPS = 60, 10
+ROWS_PER_BIN, MOST_BINS = 60, 10
 MOST_KEPT, PROBES = 20_000, 1000  # rows
 MARGIN = 0.02  # of a column's range
 FAR = 1.5  # times the distance within which 99% of the training rows have a neighbour
@@ -17,14 +18,15 @@ FAR = 1.5  # times the distance within which 99% of the training rows have a nei
 class Errors:
     """One output's out-of-fold errors, as multiples of the usual error at predictions of that size."""
 
-    def __init__(self, held_out: Table, fitted: int) -> None:
+    def __init__(self, held_out: Table, groups: np.ndarray, fitted: int) -> None:
         """`fitted` numbers, the kinds' weights and the mean, were fitted here, which shrinks the errors."""
-        self.allowance = np.sqrt((held_out.rows + fitted) / max(held_out.rows - fitted, 1))
+        self.count = independent_rows(held_out.y - held_out.x, groups)
+        self.allowance = np.sqrt((self.count + fitted) / max(self.count - fitted, 1))
         sizes, predicted = abs(held_out.y - held_out.x), held_out.x
-        count = int(np.clip(held_out.rows // ROWS_PER_GROUP, 1, MOST_GROUPS))
-        groups = np.array_split(np.argsort(predicted), count)
-        self.centres = np.array([predicted[group].mean() for group in groups])
-        self.usual = np.array([sizes[group].mean() for group in groups]) + 0.05 * sizes.mean() + 1e-300
+        count = int(np.clip(self.count // ROWS_PER_BIN, 1, MOST_BINS))
+        bins = np.array_split(np.argsort(predicted), count)
+        self.centres = np.array([predicted[rows].mean() for rows in bins])
+        self.usual = np.array([sizes[rows].mean() for rows in bins]) + 0.05 * sizes.mean() + 1e-300
         self.multiples, self.weights = sizes / self._usual_at(predicted), held_out.weights
 
     def _usual_at(self, predicted: np.ndarray) -> np.ndarray:
@@ -33,7 +35,7 @@ class Errors:
     def half_width(self, predicted: np.ndarray, level: float) -> np.ndarray:
         if not (isinstance(level, Real) and 0 < float(level) < 1):
             raise ValueError(f"level must be a probability between 0 and 1, such as 0.95, not {level!r}.")
-        count = len(self.multiples)
+        count = getattr(self, "count", len(self.multiples))  # Version 0.2 counted every row.
         quantile = float(level) * (count + 1) / count  # A new row is one more among them.
         multiple = np.quantile(self.multiples, min(quantile, 1), weights=self.weights, method="inverted_cdf")
         if quantile > 1:  # Too few rows to show so rare an error: take the errors to be normal.
