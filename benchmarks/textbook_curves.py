@@ -69,9 +69,7 @@ FIRST_DOZEN = {
 SECOND_DOZEN = {
     "Gompertz": Curve(lambda x, a, b, c: a * exp(-b * exp(-c * x)), [50, 4, 0.3], linspace(0, 20, 30)),
     "half-life": Curve(lambda x, a, b, c: a + b * 2 ** (-x / c), [81, 103, 142], "MASS wtloss Days Weight"),
-    "uptake": Curve(
-        lambda x, a, b, c: a * (1 - exp(-b * (x - c))), [35, 0.01, 45], "datasets CO2 conc uptake Plant"
-    ),
+    "uptake": Curve(lambda x, a, b, c: a * (1 - exp(-b * (x - c))), [35, 0.01, 45], linspace(95, 1000, 14)),
     "vapour pressure": Curve(
         lambda x, a, b: exp(a - b / (x + 273)), [18, 7200], "datasets pressure temperature pressure"
     ),

@@ -135,6 +135,12 @@ def test_bad_items_are_marked_and_spoil_no_others_with_one_warning(residuals):
     np.testing.assert_allclose(result.x[6:], [one.x for one in alone(decay, [1, 1, 1], Y[6:])], atol=1e-5)
 
 
+def test_an_item_on_which_a_black_box_raises_spoils_no_other():
+    with pytest.warns(RuntimeWarning, match="1 of 3 fits"):
+        result = bp.least_squares(lambda p, y: p - math.log(y), 1, each=[2.0, -1, 3])
+    np.testing.assert_allclose(result.x, [math.log(2), np.nan, math.log(3)])
+
+
 def test_running_out_of_steps_is_not_silent():
     with pytest.warns(RuntimeWarning, match="12 of 12.*max_steps"):
         result = bp.least_squares(decay, [1, 1, 1], each=Y, max_steps=2)

@@ -26,6 +26,10 @@ class Items:
             try:  # Three shared parameters look like one start for each of three items.
                 self._read_start(start, bounds, None)
             except (TypeError, ValueError, IndexError):
+                error.add_note(
+                    "With each, the function gets the parameters and then one item. The start is shared, or "
+                    f"has a row for each of the {self.count} items, as from np.column_stack."
+                )
                 raise error from None
         if sigma is not None:
             self.sigma = _sigma_rows(sigma_array(sigma), self.count, self.shape)
@@ -83,6 +87,8 @@ class Items:
 
 
 def _checked_data(each: Tree) -> list[np.ndarray]:
+    if isinstance(each, Mapping):
+        raise TypeError("each must be an array or a tuple of arrays, not a dict. Pass tuple(data.values()).")
     parts = each if isinstance(each, tuple) else (each,)
     data = [part if is_masked(part) else as_numbers(array_of(part), "each") for part in parts]
     lengths = {table.shape[:1] for table in data}

@@ -14,7 +14,7 @@ from .parameters import Bounds
 Blocks = Iterable[np.ndarray]
 
 WELL_CONDITIONED = 1e-10  # the least eigenvalue of the normalised JᵀJ that keeps enough digits
-TOWARDS_BOUND = 0.3  # the part of the way to a bound that one step may go
+TOWARDS_BOUND = 0.4  # the part of the way to a bound that one step may go
 NEAR_BOUND = 0.01  # of a parameter's reach: from here, a step may land on the bound
 
 

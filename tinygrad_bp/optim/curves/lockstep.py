@@ -22,6 +22,8 @@ from .one_fit import USUAL_PASSES
 from .parameters import Bounds
 from .runners import MappedRunner
 
+FEWEST = 5  # Fewer slow fits than this are quicker one at a time.
+
 
 class Jacobians:
     """Runs a traced function on many items. Like `TracedDerivatives`, it masks NaN only once it has to."""
@@ -163,7 +165,8 @@ class Descent:
             has_ended = self.is_stuck | (steps[self.fits] >= self.max_steps)
             going = np.flatnonzero(~(has_ended | step_is_negligible(self.local, self.last_predicted)))
             x[:, self.fits] = self.local.x
-            if not len(going):
+            are_slow = (steps[self.fits[going]] >= rules.steps_before_newton(self.local)).all()
+            if len(going) < FEWEST and are_slow:
                 return x, steps
             if len(going) < len(self.fits):
                 for name, item in vars(self).items():

@@ -57,9 +57,12 @@ class _Fits:
     def run_alone(self, i: int, progress: Progress | None = None) -> Solution | None:
         if not self.items.can_start(np.array([i]))[0]:
             return None
+        function = self.items.function(i)
         try:
-            solution, verdict = fit(self.items.function(i), self.settings, progress)
-        except StartError:
+            solution, verdict = fit(function, self.settings, progress)
+        except (ValueError, ArithmeticError) as error:
+            if function.has_succeeded and not isinstance(error, StartError):
+                raise  # The fault is the function's, not this item's.
             return None
         self.solutions._put(i, solution)
         self.remedies[verdict.reason] = verdict.remedy

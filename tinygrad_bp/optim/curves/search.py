@@ -53,7 +53,7 @@ def _descend(
 ) -> tuple[LocalModel, int, bool]:
     """Step until there is nothing to gain. Returns the last point, the steps taken, and whether it ended."""
     sizes, damping, is_easy, predicted = local.sizes, None, True, np.float64(0)
-    steps, newton_from = 0, 6 + 2 * len(sizes)
+    steps, newton_from = 0, rules.steps_before_newton(local)
     while not (step_is_negligible(local, predicted) or is_multiple_root(local, start)):
         if steps == max_steps:
             return local, steps, False
@@ -64,6 +64,7 @@ def _descend(
             lower = _newton_step(objective, local, start)
             if not (lower and lower.predicted_gain < predicted / 4):
                 newton_from = 2 * steps  # It is costly, and did not help much.
+            predicted = np.float64(0)  # Its pace says nothing of the next step's.
         if not lower and is_easy:
             lower = _gauss_newton_step(objective, local, sizes)
         if not lower:

@@ -111,7 +111,7 @@ class Solution:
             lines.append(f"Derivatives by {self.derivatives}.")
         if np.isinf(self.covariance).any():
             lines.append("± inf marks a parameter that the data do not determine.")
-        if np.isnan(self.covariance.diagonal()).any():
+        if np.isnan(self.covariance.diagonal()).any() and np.isfinite(self.cost):
             lines.append(
                 "± nan: the loss takes most points for outliers. Raise f_scale to the size of the noise."
                 if self.degrees_of_freedom

@@ -11,7 +11,7 @@ from ...autograd.base.types import Operand
 from ..damping import EPS, DampingOptions
 from .local import Linearisation, dot, every, nonzero
 
-DAMPING = DampingOptions(initial=1e-3, fastest_fall=0.03, rounding=0.0, correct_below=0.5)
+DAMPING = DampingOptions(initial=0.01, fastest_fall=0.03, rounding=0.0, correct_below=0.5)
 LONGEST_DAMPED = 3  # step, as a multiple of each parameter's size: a longer one tends to land on a plateau
 LARGEST_UNIT = 10  # as a multiple of the smallest, with each in its parameter's reaches
 FAR_OFF = 1e3  # times the size of the data, or that much smaller
@@ -20,6 +20,11 @@ FAR_OFF = 1e3  # times the size of the data, or that much smaller
 class HasCost(Protocol):
     def evaluate(self, x: np.ndarray) -> tuple[Operand, np.ndarray]:
         """The cost, and the residuals whose squares it sums."""
+
+
+def steps_before_newton(local: Linearisation) -> int:
+    """A fit that takes more is creeping, and may repay the cost of second derivatives."""
+    return 6 + 2 * len(local.x)
 
 
 def sizes_at(local: Linearisation, last: np.ndarray) -> np.ndarray:

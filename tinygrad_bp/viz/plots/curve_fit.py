@@ -7,7 +7,7 @@ import numpy as np
 
 from ...autograd.base.types import ArrayLike, Tree
 from ...exports.notation import as_names
-from ...optim.curves import Solution
+from ...optim.curves import Solution, Solutions
 from .helpers import add_legend, as_float_array, axes_for, split_axes
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ def plot_fit(
     `y` may have a column for each of several curves, and `sigma` gives it error bars. The curve is drawn at
     400 even points, or `at` those given. It draws on `ax`, or on a new figure, and returns the upper axes.
     """
+    if isinstance(result, Solutions):
+        raise TypeError("plot_fit draws one fit. Pass result[i], with item i's data.")
     if not (isinstance(result, Solution) and callable(model)):
         raise TypeError("plot_fit needs the result of least_squares, then a function model(parameters, x).")
     names = list(labels or as_names(getattr(y, "columns", None)))
