@@ -266,7 +266,8 @@ class GraphInfo:
                 return cause, f"Remove the {node.detached_by} if the gradient should pass."
         return (
             f"is unused: {self.name(self.root)} was not computed from it",
-            "Compute with the Value itself: its .data, its .item() and comparisons carry no gradient.",
+            "Check that each result is passed on to the next line, and as the Value itself: "
+            "its .data, its .item() and comparisons carry no gradient.",
         )
 
 
