@@ -6,6 +6,7 @@ copies the graph into the new one. `run` does this once; an `Interpreter` is pre
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from ..autograd import Op, Value
@@ -46,8 +47,9 @@ class Interpreter:
         self._calls = []  # for each step: its function, its operands' slots, and the slots to free after it
         read_later = {slots[node] for node in graph.all_outputs}
         for node in reversed(graph.steps):
-            sources = [slots[x] for x in node.inputs]
-            self._calls.append((function_for(node), sources, set(sources) - read_later))
+            sources = tuple(map(slots.__getitem__, node.inputs))
+            last_uses = tuple(filterfalse(read_later.__contains__, sources))
+            self._calls.append((function_for(node), sources, last_uses))
             read_later.update(sources)
         self._calls.reverse()
 
