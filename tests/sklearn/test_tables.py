@@ -201,7 +201,7 @@ def small(kind=BPRegressor):
     [
         [f"{1000 + 37.5 * i:,.1f}" for i in range(60)],
         [f"{8 + i / 10} in" for i in range(60)],
-        ["?", *map(str, range(4, 23))] * 3,
+        ["?", *map(str, range(19))] * 3,
         ["0,5", "1,5", "2,5", "4"] * 15,
         ["?", "n/a", "-", "none", *map(str, range(56))],
         [str(np.datetime64("2020-01-01") + np.timedelta64(i, "D")) for i in range(60)],

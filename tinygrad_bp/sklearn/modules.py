@@ -63,11 +63,13 @@ class CodeToIndex(nn.Module):
 
     def forward(self, x: Operand) -> Operand:
         x = _with_columns(x, self.in_features)
+        parts, order = [x], list(range(self.in_features))
         for i, codes in zip(self.coded, self.codes):
-            counted_from_one = np.arange(1, codes.size + 1, dtype=x.dtype)
-            index = np.where(x[..., i : i + 1] == codes, counted_from_one, 0).sum(axis=-1, keepdims=True) - 1
-            x = np.where(x != x, x, np.where(np.arange(self.in_features) == i, index, x))
-        return x
+            column, counted_from_one = x[..., i : i + 1], np.arange(1, codes.size + 1, dtype=x.dtype)
+            index = np.where(column == codes, counted_from_one, 0).sum(axis=-1, keepdims=True) - 1
+            order[i] = self.in_features + len(parts) - 1
+            parts.append(np.where(column != column, column, index))
+        return np.concatenate(parts, axis=-1)[..., order]
 
 
 class Encode(nn.Module):

@@ -16,7 +16,7 @@ from .modules import Encode
 
 MOST_INDICATORS = 20_000_000  # in the table, one for each row and label
 QUANTITY = re.compile(
-    r"""(?!\d$|\d+th$)  # A lone digit is as likely a code, and "12th" is a rank.
+    r"""(?!\d+th$)  # "12th" is a rank.
     [<>~$€£]?\ ?[-+−]?\.?\d([\d.,:/']|\ \d)*([eE][-+]?\d+)?\ ?(?P<unit>[^\d\s+-]\D*\d?)?  # "$1,200", "8.3 in"
     | \d{4}-\d\d-\d\d([\ T]\d\d:.*)?""",
     re.VERBOSE,
@@ -171,10 +171,10 @@ def _labels_in(column: TableLike, name: str) -> list[Label] | None:
 
 
 def _are_quantities(distinct: set[Label]) -> bool:
-    """Whether most, and more than a pair, are numbers in one unit or dates."""
-    matches = [QUANTITY.fullmatch(str(label).strip()) for label in distinct]
-    units = Counter(match["unit"] for match in matches if match)
-    return max(units.values(), default=0) > max(len(distinct) / 2, 2)
+    """Whether most are dates or numbers in one unit. Lone digits may be codes, so it takes three others."""
+    matches = [match for label in distinct if (match := QUANTITY.fullmatch(str(label).strip()))]
+    units = Counter(match["unit"] for match in matches)
+    return sum(len(match[0]) > 1 for match in matches) >= 3 and max(units.values()) > len(distinct) / 2
 
 
 def _without_ids(labels: list[Label]) -> list[Label]:

@@ -20,10 +20,10 @@ class Errors:
 
     def __init__(self, held_out: Table, groups: np.ndarray, fitted: int) -> None:
         """`fitted` numbers, the kinds' weights and the mean, were fitted here, which shrinks the errors."""
-        self.count = independent_rows(held_out.y - held_out.x, groups)
-        self.allowance = np.sqrt((self.count + fitted) / max(self.count - fitted, 1))
+        samples = independent_rows(held_out.y - held_out.x, groups)
+        self.allowance = np.sqrt((samples + fitted) / max(samples - fitted, 1))
         sizes, predicted = abs(held_out.y - held_out.x), held_out.x
-        count = int(np.clip(self.count // ROWS_PER_BIN, 1, MOST_BINS))
+        count = int(np.clip(samples // ROWS_PER_BIN, 1, MOST_BINS))
         bins = np.array_split(np.argsort(predicted), count)
         self.centres = np.array([predicted[rows].mean() for rows in bins])
         self.usual = np.array([sizes[rows].mean() for rows in bins]) + 0.05 * sizes.mean() + 1e-300
@@ -35,7 +35,7 @@ class Errors:
     def half_width(self, predicted: np.ndarray, level: float) -> np.ndarray:
         if not (isinstance(level, Real) and 0 < float(level) < 1):
             raise ValueError(f"level must be a probability between 0 and 1, such as 0.95, not {level!r}.")
-        count = getattr(self, "count", len(self.multiples))  # Version 0.2 counted every row.
+        count = len(self.multiples)
         quantile = float(level) * (count + 1) / count  # A new row is one more among them.
         multiple = np.quantile(self.multiples, min(quantile, 1), weights=self.weights, method="inverted_cdf")
         if quantile > 1:  # Too few rows to show so rare an error: take the errors to be normal.
