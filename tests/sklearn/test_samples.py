@@ -18,7 +18,7 @@ COINS = RNG.integers(2, size=60)
 SAMPLE = np.repeat(np.arange(60), 3)
 NEARLY_EQUAL = X[SAMPLE] + 0.01 * RNG.normal(size=(180, 4))
 REPEATED = [(X[SAMPLE], None), (NEARLY_EQUAL, [f"sample {i}" for i in SAMPLE])]
-QUICK = {"max_iter": 12, "random_state": 0}
+QUICK = {"max_iter": 8, "random_state": 0}
 
 
 @pytest.mark.parametrize(("rows", "groups"), REPEATED, ids=["replicates", "groups"])

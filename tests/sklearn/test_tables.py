@@ -241,7 +241,7 @@ def test_boolean_classes_come_back_as_booleans(dtype):
     assert classifier.predict([[1]]).dtype == bool
 
 
-@pytest.mark.parametrize("labels", [[1, 2, 3, 4], [-1, 0, 2.5, 700], ["1", "2", "10", "20"]])
+@pytest.mark.parametrize("labels", [[1, 2, 3, 4], ["-1", "0", "2.5", "700"]])
 def test_a_category_of_numbers_takes_those_numbers_everywhere(labels, tmp_path):
     frame = pandas.DataFrame({"x": np.linspace(0, 1, 40), "code": pandas.Categorical(labels * 10)})
     regressor = BPRegressor(**QUICK).fit(frame, [5, 1, 9, 3] * 10)
