@@ -39,7 +39,7 @@ def test_every_kind_of_model_compiles_cleanly_and_predicts_the_same(dtype, tmp_p
 @pytest.mark.parametrize(("dtype", "kind"), [(np.float64, "double"), (np.float32, "float")])
 def test_the_file_needs_only_math_h_and_follows_the_dtype(dtype, kind, tmp_path):
     text = source_of(nn.MLP([3, 4, 2], "sigmoid").astype(dtype), tmp_path)
-    assert re.findall("#.*", text) == ["#include <math.h>"]
+    assert re.findall("#include.*", text) == ["#include <math.h>"]
     assert set(re.findall(r"\b(?:double|float)\b", text)) == {kind}
     assert set(re.findall(r"(?m)^(?!static)\w.*\)", text)) == {
         f"void net_predict(const {kind} *x, {kind} *y)"

@@ -137,7 +137,7 @@ def test_the_gradient_by_an_input_is_continuous_and_near_the_truth_beside_a_thre
     rng = np.random.default_rng(0)
     X = rng.random((500, 2))
     y = 2 * X[:, 0] + 3 * (X[:, 1] > 0.5) + 0.2 * rng.normal(size=500)
-    model = BPRegressor(n_networks=1, random_state=0).fit(X, y)
+    model = BPRegressor(n_networks=2, random_state=0).fit(X, y)
     line = Value(np.c_[np.linspace(0.05, 0.95, 10_000), np.full(10_000, 0.8)])
     model.model_(line).sum().backward()
     slopes = line.grad[:, 0]
