@@ -119,5 +119,5 @@ def test_a_users_schedule_compiles_and_is_rewound_to_the_best_epoch(kind):
 
 
 def test_a_schedule_with_an_if_stays_eager_and_may_start_at_zero():
-    history = fitted(*started(optim.SGD, lambda step: 0 if step < 9 else 0.1), 5)
-    assert (history.compiled, history.epochs) == (False, 5) and "`if`" in history.compile_reason
+    history = fitted(*started(optim.SGD, lambda step: 0 if step < 9 else 0.1), 400)
+    assert (history.compiled, history.epochs) == (False, 400) and "`if`" in history.compile_reason
