@@ -177,7 +177,7 @@ def test_working_memory_does_not_grow_with_the_items(monkeypatch):
     [
         ({"each": (Y, Y[1:])}, r"shapes are \[\(12, 20\), \(11, 20\)\]"),
         ({"each": Y[:0]}, "a row for each fit"),
-        ({"each": 3}, "a row for each fit"),
+        ({"each": 3}, "holds no items"),
         ({"each": Y[:, 1:]}, r"\(20,\) \(19,\)"),
         ({"each": Y, "sigma": SIGMA[1:]}, r"sigma has shape \(11, 20\)"),
         ({"each": Y, "sigma": 0}, "positive"),
@@ -187,3 +187,36 @@ def test_working_memory_does_not_grow_with_the_items(monkeypatch):
 def test_bad_calls_name_their_cause(options, message):
     with pytest.raises(ValueError, match=message):
         bp.least_squares(decay, [1, 1, 1], **options)
+
+
+def test_a_list_of_masked_arrays_keeps_its_masks():
+    items = [np.ma.array([1.0, 2, 3, -999], mask=[0, 0, 0, 1])] * 2
+    np.testing.assert_allclose(bp.least_squares(lambda p, y: p - y, 0.0, each=items).x, [2, 2])
+
+
+def test_a_start_that_reads_both_ways_is_refused_and_the_remedy_works():
+    powers = np.arange(12.0)[:, None] ** [0, 1]
+
+    def line(p, y):
+        return (p * powers).sum(1) - y
+
+    lines = np.stack([powers @ [1, 2]] * 2)
+    with pytest.raises(ValueError, match=r"np.tile\(vector, \(2, 1\)\)"):
+        bp.least_squares(line, [0.0, 0.0], each=lines)
+    np.testing.assert_allclose(bp.least_squares(line, np.zeros((2, 2)), each=lines).x, [[1, 2]] * 2)
+
+
+def test_a_sigma_that_reads_both_ways_is_refused_and_the_remedies_work():
+    def errors(sigma):
+        return bp.least_squares(lambda p, y: p - y, 0.0, sigma, each=np.eye(2)).standard_errors
+
+    sigma = np.array([3.0, 4.0])
+    with pytest.raises(ValueError, match="2 items of 2 points"):
+        errors(sigma)
+    np.testing.assert_allclose(errors(sigma[None]), [2.4, 2.4])
+    np.testing.assert_allclose(errors(sigma[:, None]), sigma / 2**0.5)
+
+
+def test_items_with_different_numbers_of_residuals_are_named():
+    with pytest.raises(ValueError, match="Item 1 has residuals of shape"):
+        bp.least_squares(lambda p, y: (p - y)[y > 0], 0.0, each=[[1, 2, 0], [1, 2, 3]])

@@ -27,12 +27,35 @@ class Items:
                 self._read_start(start, bounds, None)
             except (TypeError, ValueError, IndexError):
                 error.add_note(
-                    "With each, the function gets the parameters and then one item. The start is shared, or "
-                    f"has a row for each of the {self.count} items, as from np.column_stack."
+                    "With each, the function gets the parameters and then one item, as a plain array; from a "
+                    "tuple, one item of each of its arrays. The start is shared, or has a row for each of "
+                    f"the {self.count} items, as from np.column_stack. A dict may mix the two."
                 )
                 raise error from None
+        else:
+            self._refuse_ambiguous(start, bounds)
         if sigma is not None:
             self.sigma = _sigma_rows(sigma_array(sigma), self.count, self.shape)
+
+    def _refuse_ambiguous(self, start: Tree, bounds: Tree) -> None:
+        """A vector as long as the data may hold one number for each item, or parameters that all share."""
+        parts = start.values() if isinstance(start, Mapping) else [start]
+        if self.count == 1 or (self.count,) not in map(np.shape, parts):
+            return
+        try:
+            shared = Parameters(start, bounds)
+            function = ResidualFunction(
+                lambda p: self.f(p, *(table[0].copy() for table in self.data)), shared
+            )
+            function.evaluate(shared.start)
+        except (TypeError, ValueError, IndexError, ArithmeticError):
+            return
+        if function.shape == self.shape:
+            raise ValueError(
+                f"The start has a vector of {self.count} numbers, and there are {self.count} items. If they "
+                f"all start from that vector, pass np.tile(vector, ({self.count}, 1)). If it has one number "
+                "for each, pass it as a column."
+            )
 
     def _read_start(self, start: Tree, bounds: Tree, rows: int | None) -> None:
         """A part of the start whose first axis has `rows` elements holds a value for each item."""
@@ -90,9 +113,11 @@ def _checked_data(each: Tree) -> list[np.ndarray]:
     if isinstance(each, Mapping):
         raise TypeError("each must be an array or a tuple of arrays, not a dict. Pass tuple(data.values()).")
     parts = each if isinstance(each, tuple) else (each,)
-    data = [part if is_masked(part) else as_numbers(array_of(part), "each") for part in parts]
+    data = list(map(_as_table, parts))
     lengths = {table.shape[:1] for table in data}
-    if len(lengths) != 1 or lengths & {(), (0,)}:
+    if lengths == {(0,)}:
+        raise ValueError("each holds no items, so there is nothing to fit.")
+    if len(lengths) != 1 or () in lengths:
         raise ValueError(
             "each must be an array with a row for each fit, or a tuple of such arrays, but the shapes are "
             f"{[table.shape for table in data]}. Use what all fits share directly in the function."
@@ -100,8 +125,25 @@ def _checked_data(each: Tree) -> list[np.ndarray]:
     return data
 
 
+def _as_table(items: Tree) -> np.ndarray:
+    if isinstance(items, list | tuple):
+        if len(set(map(np.shape, items))) > 1:
+            raise ValueError(
+                "The items in each have different lengths. Pad the short ones with NaN, and pass "
+                "np.ma.masked_invalid of the whole table."
+            )
+        if any(map(is_masked, items)):
+            items = np.ma.stack(items)
+    return items if is_masked(items) else as_numbers(array_of(items), "each")
+
+
 def _sigma_rows(sigma: np.ndarray, count: int, residuals: Shape) -> np.ndarray:
     """A sigma that suits one item's residuals is shared. Otherwise its first axis is for the items."""
+    if sigma.shape == (count,) == residuals and len(np.unique(sigma)) > 1:
+        raise ValueError(
+            f"sigma has {count} numbers, and there are {count} items of {count} points. Pass sigma[None] for "
+            "one number for each point, or sigma[:, None] for one for each item."
+        )
     try:
         rows = sigma.reshape(1, *aligned_shape(sigma.shape, residuals))
     except ValueError:

@@ -64,6 +64,11 @@ class _Fits:
             if function.has_succeeded and not isinstance(error, StartError):
                 raise  # The fault is the function's, not this item's.
             return None
+        if np.shape(solution.residuals) != self.items.shape:
+            raise ValueError(
+                f"Item {i} has residuals of shape {np.shape(solution.residuals)}, but an earlier one has "
+                f"{self.items.shape}. To leave points out, mask them in the data with np.ma.masked_where."
+            )
         self.solutions._put(i, solution)
         self.remedies[verdict.reason] = verdict.remedy
         return solution
