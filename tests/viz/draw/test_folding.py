@@ -135,3 +135,14 @@ def test_the_layers_inside_a_nested_module_are_shown_if_they_fit():
     model = nn.Sequential(Recurrent(), nn.LayerNorm(5), nn.Linear(5, 5))
     shown = titles(model(np.zeros((20, 3), int)).mean())
     assert {"0.cell: Linear", "19 more time steps", "1: LayerNorm"} <= set(shown)
+
+
+@pytest.mark.parametrize("x", [models.numbers(5, 2, 8), np.zeros((5, 2, 8))])
+def test_a_folded_layer_shows_the_data_that_it_wrapped_once_each(x):
+    def cards(output):
+        return titles(output[0].sum(), depth=0).count("data")
+
+    gru, attention = nn.GRU(8, 3), nn.MultiheadAttention(8, 2)
+    assert cards(gru(x)) == cards(attention(x, x, x)) == 1
+    assert cards(attention(x, x + 1, x + 1)) == 2
+    assert cards(gru(Value(x))) == 0

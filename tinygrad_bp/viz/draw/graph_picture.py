@@ -239,8 +239,9 @@ class GraphPicture:
             elif self._rows.bare and np.size(x) == 1:
                 continue  # The card's formula has the number.
             else:
-                tail, name = f"{head}c{n}", self.info.operand(node, argnum)
-                rows = self._head_and_value(name if np.ndim(x) or name == "target" else "", [], x, tail)
+                tail, name = f"{head}c{n}", outline.constant_name((node, argnum))
+                value = self.info.value(x) if isinstance(x, Value) else x
+                rows = self._head_and_value(name if np.ndim(x) or name == "target" else "", [], value, tail)
                 frames = outline.module_calls(box)
                 if name == "data":  # It is no part of its layer, but is best kept near it.
                     frames = frames[:-1]

@@ -1,6 +1,7 @@
 """`Outline`: the boxes and edges that `draw` shows, after folding, and summarising a large graph."""
 
 from collections import deque
+from itertools import takewhile
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from ...autograd import Value
 from ...autograd.base.mode import Scope
 from ...autograd.internals.traversal import parents
 from ..common.graph_info import GraphInfo
-from ..common.nodes import Edge, is_loss, module_calls
+from ..common.nodes import Edge, is_in_built_in, is_loss, module_calls
 from .folding import Fold
 
 FAN_IN = 6  # how many inputs of one node a summary shows
@@ -25,6 +26,7 @@ class Outline:
         self.info, self.inside = info, inside
         self.folded = {fold.members[-1]: fold for fold in folds}
         self._box = {node: box for box, fold in self.folded.items() for node in fold.members}
+        self._data = {x for fold in folds for x in self._wrapped_data(fold)}
         nodes, self.given = info.nodes, set()  # `given` are shown without what they were made from
         if inside:
             self.given = {x for node in inside.members for x in parents(node)}.difference(inside.members)
@@ -57,15 +59,32 @@ class Outline:
         return chain[: self.folded[box].level] if box in self.folded else chain
 
     def source(self, edge: Edge) -> Value | None:
-        """The box that an edge comes from, or None for a plain constant."""
+        """The box that an edge comes from, or None for a plain constant or a folded layer's data."""
         x = edge[0].inputs[edge[1]]
-        return self.box(x) if isinstance(x, Value) else None
+        return self.box(x) if isinstance(x, Value) and x not in self._data else None
+
+    def constant_name(self, edge: Edge) -> str:
+        """What to call the input of an edge that comes from no box."""
+        return "data" if isinstance(edge[0].inputs[edge[1]], Value) else self.info.operand(*edge)
 
     def sources(self, box: Value) -> list[Value | None]:
         return [self.source(edge) for edge in self.shown_in_edges[box]]
 
     def exceeds(self, max_nodes: int) -> bool:
         return self.total > max_nodes or sum(map(len, self.in_edges.values())) > EDGES_PER_BOX * max_nodes
+
+    def _wrapped_data(self, fold: Fold) -> list[Value]:
+        """The distinct arrays that a built-in layer made into constants before it computed anything."""
+        info = self.info
+        inputs = {x for node in fold.members for x in parents(node)}.difference(fold.members, fold.weights)
+        data: list[Value] = []
+        for x in takewhile(lambda node: not node.inputs, fold.members):
+            if is_in_built_in(x) and not x.requires_grad and x not in fold.weights:
+                is_empty_state = (inputs or data) and not np.any(info.value(x))
+                is_repeated = any(np.array_equal(info.value(x), info.value(y), equal_nan=True) for y in data)
+                if not (is_empty_state or is_repeated):
+                    data.append(x)
+        return data
 
     def _in_edges(self, box: Value) -> list[Edge]:
         """The ways by which something enters a box from outside. A fold has one edge to each neighbour."""
@@ -81,6 +100,8 @@ class Outline:
             x, source = edge[0].inputs[edge[1]], self.source(edge)
             if source in self.folded and self.info.is_module_state(x):
                 continue  # Shared weights are not what that fold computes.
+            if source is None and isinstance(x, Value):
+                source = x  # Each of a layer's data has a card.
             is_merged = source in self.folded or (fold and (source is not None or not fold.formula))
             distinct.setdefault(source if is_merged else edge, edge)
         return list(distinct.values())
@@ -89,6 +110,8 @@ class Outline:
         node, argnum = edge
         if (source := self.source(edge)) is not None:
             return source is not box and source not in self.folded[box].weights
+        if isinstance(node.inputs[argnum], Value):
+            return True
         if self.folded[box].formula:
             return np.size(node.inputs[argnum]) > 1
         # Of the constants, only the data are worth a card: they come before anything computed.

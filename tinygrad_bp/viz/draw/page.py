@@ -150,7 +150,7 @@ class _Walkthrough:
             ("Used in", f"{self.info.name(node)} = {self.info.formula(node)}", 0),
             ("Source", _quoted(*node.source), 0),
         ]
-        return {"name": self.info.operand(node, argnum), "facts": facts, "edges": [], "computed": 0}
+        return {"name": self.outline.constant_name(arrow.edge), "facts": facts, "edges": [], "computed": 0}
 
     def layers(self) -> dict[str, list[str]]:
         """For the search: the ids of the cards in each module, and in each time step."""
