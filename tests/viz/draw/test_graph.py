@@ -10,7 +10,7 @@ import tinygrad_bp as bp
 from tests.viz.rendered import AWKWARD, boxes, groups, needs_graphviz, texts
 from tinygrad_bp import Value, nn
 from tinygrad_bp.autograd import array_ops
-from tinygrad_bp.viz.draw.graph_picture import SHADES
+from tinygrad_bp.viz.draw.shades import SHADES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tinygrad_bp as bp
+from tests.viz.draw import models
 from tests.viz.rendered import AWKWARD, needs_graphviz
 from tinygrad_bp import Value, nn
 
@@ -426,3 +427,14 @@ def test_jupyter_gets_a_page_that_works_beside_another(tab, tmp_path):
     )
     assert "step 1 of 2" in first.locator("#step").inner_text()
     assert "Graph of y" in second.locator("#step").inner_text()
+
+
+def test_all_views_share_one_scale_that_round_off_does_not_stretch(visit):
+    x = models.numbers(5, 2, 8)
+    page = visit((nn.MultiheadAttention(8, 2, rng=0)(x, x, x)[0] ** 2).mean())
+    legend = page.locator(".graph > text")
+    outside = re.search(r"from((?:\|[^|]+){5})", "|".join(legend.all_text_contents()))[1]
+    card(page, "MultiheadAttention").dblclick()
+    assert page.is_visible("#close")
+    assert outside in "|".join(legend.all_text_contents())
+    assert float(outside.split("|")[1]) > 1e-8

@@ -57,6 +57,7 @@ def draw(
     from .graph_picture import GraphPicture
     from .page import page
     from .render import checked_path
+    from .shades import ShadeScale
 
     if rankdir not in ("LR", "TB", "RL", "BT"):
         raise ValueError(f'rankdir must be "LR" (left to right), "TB", "RL" or "BT", not {rankdir!r}.')
@@ -86,7 +87,9 @@ def draw(
         node_limit = len(outline.boxes) * 3 // 4
         outline.summarise(must_keep, node_limit, at_a_glance=not is_page)
     wrap = rankdir == "LR" and not is_page and not outline.summarised
-    picture = GraphPicture(outline, non_finite, gradients, chain_rule, rankdir, wrap)
+    shaded = info.nodes if is_page else outline.boxes  # The page's folds open.
+    shades = ShadeScale(info, info.gradients if gradients and info.has_seed else {}, shaded)
+    picture = GraphPicture(outline, non_finite, gradients, chain_rule, rankdir, wrap, shades)
     drawing = picture.drawing
     if is_page:
         drawing.page = functools.cache(lambda: page(picture, folder, findings, max_nodes or PAGE_NODES))

@@ -1,6 +1,5 @@
 """An Outline as DOT: a card for each box, a frame for each module call, the chain rule on edges."""
 
-import math
 import os
 import re
 import textwrap
@@ -19,10 +18,9 @@ from ..diagnose.findings import Finding
 from .outline import Outline
 from .render import BLUE, FONT, GREY, INK, RED, Drawing, cell, numbers, span, table
 from .row_layout import RowLayout
+from .shades import SHADES, ShadeScale
 
-# One hue from light to dark, so that the order survives colour blindness and grey printing.
-SHADES = ("#e8f1fa", "#c3dbf1", "#8dbce4", "#3f7fbf", "#174a85")
-NO_SHADE, ALARM, LINE = "#eef0f2", "#fde3d3", "#8793a1"
+LINE = "#8793a1"
 LOOKS = {
     "variable": {"style": "filled", "color": INK, "fillcolor": "white", "penwidth": "1.2"},
     "parameter": {"style": "filled", "color": "#b7861b", "fillcolor": "#fff7df", "penwidth": "2.2"},
@@ -62,10 +60,11 @@ class GraphPicture:
         chain_rule: bool,
         rankdir: str,
         wrap: bool,
+        shades: ShadeScale,
     ) -> None:
         self.outline, self.info = outline, outline.info
         self.wants_gradients, self.chain_rule = gradients, chain_rule
-        self.rankdir, self.faults = rankdir, non_finite
+        self.rankdir, self.faults, self.shades = rankdir, non_finite, shades
         self._sideways = rankdir in ("LR", "RL")
         self.gradients = self.info.gradients if gradients and self.info.has_seed else {}
         self.non_finite = {outline.box(finding.node): finding for finding in reversed(non_finite)}
@@ -76,8 +75,6 @@ class GraphPicture:
         self._roles: set[str] = set()  # what the legend must explain
         self._frames: dict[int, dict[int, Scope]] = defaultdict(dict)
         self._cards: dict[int, list[tuple[str, str, dict[str, str]]]] = defaultdict(list)
-
-        self._lowest, self._decades_per_shade = self._shade_scale()
 
         self.drawing = Drawing(
             graph_attr={
@@ -120,8 +117,10 @@ class GraphPicture:
         return self.info.chain_steps(node) if self.gradients else {}
 
     def of(self, outline: Outline) -> "GraphPicture":
-        """A picture of another outline, with the same settings."""
-        return GraphPicture(outline, self.faults, self.wants_gradients, self.chain_rule, self.rankdir, False)
+        """A picture of another outline, with the same settings and shades."""
+        return GraphPicture(
+            outline, self.faults, self.wants_gradients, self.chain_rule, self.rankdir, False, self.shades
+        )
 
     def heading(self, box: Value) -> tuple[str, str]:
         """A box's name, and what it computes."""
@@ -180,7 +179,7 @@ class GraphPicture:
         lines = self._fold_lines(box) if self.role(box) == "module" else textwrap.wrap(formula, width)
         rows = self._head_and_value(name, lines, self.info.value(box), key)
         if box in self.gradients:
-            fill, ink = self._shade(self.gradients[box])
+            fill, ink = self.shades.colours(self.gradients[box])
             words = numbers(self.gradients[box], "grad", ink)
             rows.append(cell(words, bgcolor=fill, cellpadding=2, **_marked(f"{key}-grad", "gradient")))
             if (other := self.info.other_grad(box)) is not None:
@@ -211,22 +210,6 @@ class GraphPicture:
         alarming = self.non_finite and not np.isfinite(value).all()
         words = numbers(value, "", RED if alarming else INK, bold=bool(alarming))
         return [*rows, cell(words, **_marked(f"{key}-value", "value"))]
-
-    def _shade_scale(self) -> tuple[int, int]:
-        """The power of ten at which the lightest shade starts, and how many powers each shade covers."""
-        sizes = [text.magnitude(self.gradients[box]) for box in self.outline.boxes if box in self.gradients]
-        decades = [math.floor(math.log10(size)) for size in sizes if 0 < size < math.inf] or [0]
-        needed = max(decades) - min(decades) + 1
-        step = math.ceil(needed / len(SHADES))
-        spare = len(SHADES) * step - needed
-        return min(decades) - spare // 2, step
-
-    def _shade(self, gradient: Operand) -> tuple[str, str]:
-        size = text.magnitude(gradient)
-        if not 0 < size < math.inf:
-            return (ALARM, RED) if size else (NO_SHADE, GREY)
-        level = (math.floor(math.log10(size)) - self._lowest) // self._decades_per_shade
-        return SHADES[level], "white" if level > 2 else INK
 
     def _edges_into(self, box: Value) -> list[tuple[str, str, dict[str, str]]]:
         outline, head = self.outline, self.ids[box]
@@ -326,7 +309,7 @@ class GraphPicture:
         if self.gradients:
             keys.append(note("     gradient size, from"))
             for level, fill in enumerate(SHADES):
-                bound = text.number(float(f"1e{self._lowest + level * self._decades_per_shade}"))
+                bound = text.number(self.shades.start(level))
                 keys.append(note(bound, "white" if level > 2 else INK, bgcolor=fill, width=34))
         elif self.wants_gradients and not self.info.has_seed:
             lines.append(
