@@ -438,3 +438,10 @@ def test_all_views_share_one_scale_that_round_off_does_not_stretch(visit):
     assert page.is_visible("#close")
     assert outside in "|".join(legend.all_text_contents())
     assert float(outside.split("|")[1]) > 1e-8
+
+
+def test_search_finds_a_time_step_in_a_closed_layer(visit):
+    page = visit(nn.GRU(1, 2, rng=0)(np.ones((4, 1)))[0].sum())
+    page.fill("#search", "time step 3")
+    assert page.inner_text("#matches") == "1 of 1, time step 3 of 4 is in this box"
+    assert page.inner_text("#details h2") == "GRU"

@@ -8,6 +8,7 @@ from ...autograd import Value
 from ...autograd.internals.traversal import parents
 from ..common import text
 from ..common.nodes import Edge, is_trainable_leaf
+from .folding import Fold
 from .graph_picture import GraphPicture
 from .parts import Part
 
@@ -30,22 +31,26 @@ class Narration:
 
     def surroundings(self, box: Value) -> list[str]:
         """The modules and time steps that a box lies in or is, outermost first."""
-        return [name for _, name in self._path(box)]
+        return [name for _, name in self._path(box, self.outline.folded.get(box))]
+
+    def hidden_surroundings(self, node: Value) -> list[str]:
+        """The modules and time steps that a node lies in, within its fold."""
+        outside = self.surroundings(self.outline.box(node))
+        return [name for _, name in self._path(node, None)[len(outside) :]]
 
     def place(self, box: Value) -> str:
         """A box's innermost module, whose name tells the outer ones, and its time steps."""
-        path = self._path(box)
+        fold = self.outline.folded.get(box)
+        path = self._path(box, fold)
         modules = [name for part, name in path if part.call]
         names = [*modules[-1:], *(name for part, name in path if not part.call)]
-        fold = self.outline.folded.get(box)
         if fold and fold.parts[0].kind in ("iteration", "time step"):  # the rest of a loop
             names.append(fold.title)
         return ", ".join(names)
 
-    def _path(self, box: Value) -> list[tuple[Part, str]]:
+    def _path(self, box: Value, fold: Fold | None) -> list[tuple[Part, str]]:
         if not box.inputs:
             return []
-        fold = self.outline.folded.get(box)
         first = fold.parts[0].nodes[0] if fold else box
         path, outer, loop = [], self.whole, self.whole
         for part in self.whole.path_to(box):

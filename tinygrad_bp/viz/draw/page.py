@@ -161,14 +161,20 @@ class _Walkthrough:
         return cards
 
     def undrawn(self) -> list[tuple[str, str | None]]:
-        """The names of the nodes that have no card, each with the id of the fold that it is in, if drawn."""
+        """The nodes, modules and time steps that have no card, each with the id of its fold, if drawn."""
         fold = self.outline.inside
         nodes = fold.members if fold else self.info.nodes
         nodes = [node for node in nodes if node not in self.picture.ids or node in self.outline.folded]
         nodes.sort(key=lambda node: not (node.name or node.op is None))  # These are looked for most.
-        return [
-            (self.info.name(node), self.picture.ids.get(self.outline.box(node))) for node in nodes[:MAX_NAMES]
+        folds = {node: self.picture.ids.get(self.outline.box(node)) for node in nodes[:MAX_NAMES]}
+        names = [(self.info.name(node), key) for node, key in folds.items()]
+        places = [
+            (name, key)
+            for node, key in folds.items()
+            if key
+            for name in self.narration.hidden_surroundings(node)
         ]
+        return [*names, *dict.fromkeys(places)]
 
     def finding(self, finding: Finding) -> dict[str, object]:
         return {
