@@ -96,3 +96,10 @@ class Attend(nn.Module):
 
 def transformer():
     return nn.Sequential(nn.Embedding(6, 8), Attend(), Attend(), nn.Linear(8, 6))([0, 1, 2, 3, 4]).mean()
+
+
+def rnn_of_small_matrices():
+    ih, hh, h = nn.Linear(3, 4), nn.Linear(4, 4), np.zeros((4, 4))
+    for x in numbers(5, 4, 3):
+        h = np.tanh(ih(x) + hh(h))
+    return nn.cross_entropy(nn.Linear(4, 2)(h), [0, 1, 0, 1])

@@ -63,6 +63,7 @@ def test_a_deep_model_fits_a_slide(make):
         (models.built_in_lstm, {"lstm: LSTM", "16 time steps"}),
         (models.lstm_cell_in_a_loop, {"c_1", "h_1", "15 more time steps", "the same 416 parameters"}),
         (models.lstm_of_plain_values, {"W", "c_1", "h_1", "15 more time steps"}),
+        (models.rnn_of_small_matrices, {"4 more time steps"}),
         (models.vae, {"mu: Linear", "logvar: Linear", "z", "mu + exp(0.5 * logvar) * array", "kl"}),
         (models.resnet, {"1.conv1: Conv2d", "1.bn2: BatchNorm2d", "relu_1"}),
         (models.transformer, {"1.attention: MultiheadAttention"}),

@@ -8,11 +8,13 @@ from collections import Counter
 from itertools import accumulate
 
 from ...autograd import Value
+from ..common import text
 from .outline import Outline
 
 SLIDE_WIDTH, SLIDE_HEIGHT = 1400, 750  # On a full HD screen, the small text of this much is 15 pixels high.
 UNFOLDED = 1.25  # how much larger a picture may be if that lets it show every op
 CARD_HEIGHT, BARE_WIDTH = 110, 210
+MATRIX_COLUMN, MATRIX_ROW = 80, 22  # of a matrix that is shown in full; a row counts its gradient's too
 MAX_BETWEEN_ROWS = 4  # edges from one row to the next
 MAX_CROSSINGS = 20_000  # Graphviz takes seconds over these, and many minutes over ten times as many.
 
@@ -25,10 +27,11 @@ class RowLayout:
         self.edges = [(tail, box) for box in outline.boxes for tail in outline.sources(box)]
         self.column = self._columns()
         self.widths = [0] * (max(self.column.values()) + 1)
-        self.cards = Counter(self.column.values())
+        self.heights: Counter[int] = Counter()
         for box, column in self.column.items():
             self.widths[column] = max(self.widths[column], self._width(box))
-            self.cards[column - 1] += sum(tail is None for tail in outline.sources(box))
+            self.heights[column] += CARD_HEIGHT + MATRIX_ROW * _grid(box)[0]
+            self.heights[column - 1] += CARD_HEIGHT * sum(tail is None for tail in outline.sources(box))
         # Frames cannot bend, so rows go without. That will not do for the frames of several open layers.
         frames = {id(call): call for box in outline.boxes for call in outline.module_calls(box)}
         can_wrap = len(frames) < 2 or not any(map(outline.info.is_layer, frames.values()))
@@ -38,6 +41,8 @@ class RowLayout:
         self.bare = wrap and bool(outline.folded)  # an overview, with no labels
         if self.bare:
             self.widths = [min(width, BARE_WIDTH) for width in self.widths]
+            for box, column in self.column.items():
+                self.widths[column] = max(self.widths[column], MATRIX_COLUMN * _grid(box)[1])
         self.starts = [0, *self._breaks()] if wrap else [0]  # the first column of each row
         self.row = {box: sum(start <= c for start in self.starts) - 1 for box, c in self.column.items()}
         for tail, head in reversed(self.edges):
@@ -66,7 +71,7 @@ class RowLayout:
         """How many times too large for a slide the drawing is."""
         rows = list(map(range, self.starts, [*self.starts[1:], len(self.widths)]))
         width = max(sum(self.widths[column] for column in row) for row in rows)
-        height = sum(CARD_HEIGHT * max(self.cards[column] for column in row) for row in rows)
+        height = sum(max(self.heights[column] for column in row) for row in rows)
         return max(width / SLIDE_WIDTH, height / SLIDE_HEIGHT) / self.scale
 
     @property
@@ -90,7 +95,7 @@ class RowLayout:
     def _width(self, box: Value) -> int:
         """Of a card and the edges into it, whose labels are long between arrays."""
         if box in self.outline.folded or not box.inputs:
-            return BARE_WIDTH
+            return max(BARE_WIDTH, MATRIX_COLUMN * _grid(box)[1])
         return 290 if any(getattr(x, "ndim", 0) for x in box.inputs) else 150
 
     def _breaks(self) -> list[int]:
@@ -101,7 +106,7 @@ class RowLayout:
                 change[self.column[tail] + 1] += 1
                 change[self.column[head] + 1] -= 1
         crossing, before = list(accumulate(change)), [0, *accumulate(self.widths)]
-        height = CARD_HEIGHT * max(self.cards.values())
+        height = max(self.heights.values())
         count = round(math.sqrt(before[-1] / height * SLIDE_HEIGHT / SLIDE_WIDTH))
         count = max(2, count, min(count + 1, math.ceil(before[-1] / self.scale / SLIDE_WIDTH)))
         length = before[-1] / count
@@ -113,3 +118,8 @@ class RowLayout:
                 return []
             breaks.append(min(near, key=lambda c: crossing[c] + 5 * offsets[c]))
         return breaks
+
+
+def _grid(box: Value) -> tuple[int, ...]:
+    """The rows and columns of the matrix that a card shows in full, if it does."""
+    return box.shape if box.inputs and text.is_small_matrix(box.saved[0]) else (0, 0)
