@@ -445,3 +445,11 @@ def test_search_finds_a_time_step_in_a_closed_layer(visit):
     page.fill("#search", "time step 3")
     assert page.inner_text("#matches") == "1 of 1, time step 3 of 4 is in this box"
     assert page.inner_text("#details h2") == "GRU"
+
+
+def test_enter_goes_through_the_matches_from_the_first(visit):
+    page = visit(layered_2_2_1())
+    page.fill("#search", "weight")
+    for expected in ["1 of 2", "2 of 2", "1 of 2"]:
+        page.keyboard.press("Enter")
+        assert page.inner_text("#matches") == expected

@@ -132,7 +132,7 @@ function stepBy(by) {
 
 let matches = [];
 let missing = [];
-let shownMatch = 0;
+let nextMatch = 0; // Typing previews the first match, and the first Enter stays on it.
 function showMatch(n) {
   const found = matches.length ? [`${n + 1} of ${matches.length}`] : [];
   if (missing.length) found.push(`${missing.length === 1 ? missing[0].name : `${missing.length} matches`} left out`);
@@ -158,7 +158,7 @@ function search() {
   if (hits.length && isExact(hits[0]) && !hits[0].id) hits = [hits[0]]; // v1 is not v10.
   [matches, missing] = [hits.filter(({ id }) => id), hits.filter(({ id }) => !id)];
   mark("match", matches.flatMap(({ id, ids }) => ids ?? [id]));
-  showMatch((shownMatch = 0));
+  showMatch((nextMatch = 0));
 }
 
 function endSearch() {
@@ -169,7 +169,7 @@ function endSearch() {
 }
 $("search").oninput = search;
 $("search").onkeydown = (event) => {
-  if (event.key === "Enter" && matches.length) showMatch((shownMatch = (shownMatch + 1) % matches.length));
+  if (event.key === "Enter" && matches.length) showMatch(nextMatch++ % matches.length);
   if (event.key === "Escape") event.preventDefault(), endSearch();
 };
 
