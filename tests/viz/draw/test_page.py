@@ -432,7 +432,7 @@ def test_jupyter_gets_a_page_that_works_beside_another(tab, tmp_path):
 def test_all_views_share_one_scale_that_round_off_does_not_stretch(visit):
     x = models.numbers(5, 2, 8)
     page = visit((nn.MultiheadAttention(8, 2, rng=0)(x, x, x)[0] ** 2).mean())
-    legend = page.locator(".graph > text")
+    legend = page.locator("svg text")
     outside = re.search(r"from((?:\|[^|]+){5})", "|".join(legend.all_text_contents()))[1]
     card(page, "MultiheadAttention").dblclick()
     assert page.is_visible("#close")
