@@ -176,8 +176,8 @@ def test_working_memory_does_not_grow_with_the_items(monkeypatch):
     ("options", "message"),
     [
         ({"each": (Y, Y[1:])}, r"shapes are \[\(12, 20\), \(11, 20\)\]"),
-        ({"each": Y[:0]}, "a row for each fit"),
-        ({"each": 3}, "holds no items"),
+        ({"each": Y[:0]}, "holds no items"),
+        ({"each": 3}, "a row for each fit"),
         ({"each": Y[:, 1:]}, r"\(20,\) \(19,\)"),
         ({"each": Y, "sigma": SIGMA[1:]}, r"sigma has shape \(11, 20\)"),
         ({"each": Y, "sigma": 0}, "positive"),
