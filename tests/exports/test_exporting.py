@@ -10,6 +10,7 @@ import tinygrad_bp as bp
 from tests.exports.models import MODELS, Net, X
 from tests.exports.readers import EXPORTS, READERS, from_equations, from_onnx, from_python
 from tinygrad_bp import Value, nn
+from tinygrad_bp.nn.compiled import uncompiled
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
@@ -294,7 +295,7 @@ def test_awkward_parameter_names_stay_text(read, tmp_path):
 )
 def test_the_first_layer_that_gets_the_input_tells_its_width(make, tmp_path):
     model = make().eval()
-    np.testing.assert_allclose(from_python(model, tmp_path)(X), model(X).data, rtol=1e-12)
+    np.testing.assert_allclose(from_python(model, tmp_path)(X), uncompiled(model)(X).data, rtol=1e-12)
 
 
 def test_the_first_layer_need_not_be_the_first_attribute_and_is_left_as_it_was(tmp_path):

@@ -9,8 +9,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ..autograd.base.mode import set_mode
-from .function import Compiled
-from .machine import can_compile
 
 COLD_CALLS = 3
 MOST_HOT_JOBS = 4  # for each owner, so that inputs whose shapes keep changing do not keep compiling
@@ -23,11 +21,13 @@ class Job:
 
     def __init__(self) -> None:
         self.calls, self.is_hot = 0, False
-        self._compiled: dict[Hashable, Compiled] = {}
+        self._compiled: dict[Hashable, Function] = {}
 
     def run(self, name: Hashable, function: Function, *arrays: Any) -> Any:
         """`function(*arrays)`, compiled. All functions with this `name` must compute the same."""
         if name not in self._compiled:
+            from .function import Compiled
+
             self._compiled[name] = Compiled(function)
         with set_mode(jit_disabled=False):  # That setting is for the user's own `jit`.
             return self._compiled[name](*arrays)
@@ -48,5 +48,7 @@ def count_call(owner: object, key: Hashable) -> Job:
     job = jobs.get(key) or jobs.setdefault(key, Job())
     job.calls += 1
     if job.calls == COLD_CALLS + 1:
+        from .machine import can_compile  # Only now, so that importing a layer does not load the compiler.
+
         job.is_hot = sum(other.is_hot for other in list(jobs.values())) < MOST_HOT_JOBS and can_compile()
     return job

@@ -153,9 +153,8 @@ class GradientOptimizer(Optimizer):
             params = _clip_grad_norm(params, h.pop("max_grad_norm"))
         has_state = self.begin_step(h, params)
 
-        job = (
-            self._hot_job(h) if len(self.state_names) > 1 else None
-        )  # NumPy is as quick for simpler updates.
+        # NumPy is as quick as compiled code for an update with less state.
+        job = self._hot_job(h) if len(self.state_names) > 1 else None
         dtype, h_in_dtype = FLOAT64, h
         for i, (p, data, grad) in enumerate(params):
             if data.dtype is not dtype:  # A float64 rate would promote a float32 parameter.
