@@ -1,6 +1,7 @@
 """Settings and fixtures for all the tests."""
 
 import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -15,12 +16,18 @@ from tinygrad_bp.compiler import machine
 from tinygrad_bp.compiler.planning.buffers import round_up
 
 os.environ["MPLBACKEND"] = "Agg"  # No windows, here or in the scripts that tests start.
+# Each of pytest-xdist's workers has one core, on which BLAS's idle threads would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 if find_spec("hypothesis"):
     from hypothesis import settings
 
     settings.register_profile("repeatable", derandomize=True, database=None, deadline=None)
     settings.load_profile("repeatable")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through every test and every imported library.
 
 
 @pytest.fixture(autouse=True)
