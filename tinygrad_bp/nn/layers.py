@@ -26,6 +26,7 @@ from ..autograd.internals.inputs import as_operand
 from ..autograd.internals.storage import array_of
 from ..autograd.numpy_api.dispatch import axes
 from ..autograd.value import apply, leaf
+from ..graph.guards.objects import is_ours
 from .init import Initialiser, WeightAndBias, fan_in, glorot, he, nguyen_widrow
 from .module import Member, Module
 from .randomness import Stream, generator
@@ -287,7 +288,7 @@ def _holds_batches(items: tuple[Any, ...]) -> bool:
 
 def _takes_one_array(layer: Layer) -> bool:
     """Whether it is a built-in layer, which would stack a tuple's arrays if their shapes agreed."""
-    is_built_in = type(layer).__module__.startswith("tinygrad_bp.")
+    is_built_in = is_ours(type(layer).__module__)
     return is_built_in and not (isinstance(layer, Sequential | Ensemble) or hasattr(layer, "__wrapped__"))
 
 
