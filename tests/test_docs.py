@@ -17,7 +17,14 @@ import tinygrad_bp as bp
 from tinygrad_bp.autograd import backward, value
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("docs/*.ipynb")])
+PAGES = sorted(
+    [
+        *ROOT.glob("*.md"),
+        *ROOT.glob("docs/*.md"),
+        *ROOT.glob("docs/reference/*.md"),
+        *ROOT.glob("docs/*.ipynb"),
+    ]
+)
 PACKAGE = Path(bp.__file__).parent
 WITH_DOCTESTS = sorted(
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
@@ -53,12 +60,16 @@ def code_and_prose(page):
     return code, FENCE.sub("", text)
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", code_and_prose(page)[1], re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_and_prose(page)[0]], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if code_and_prose(page)[0]], ids=name_of)
 def test_the_code_on_a_page_runs_in_order(page):
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(code_and_prose(page)[0], 1):
@@ -72,7 +83,7 @@ def test_the_code_on_a_page_runs_in_order(page):
             raise
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_relative_links_and_pictures_exist(page):
     prose = re.sub(r"`[^`\n]*`", "", code_and_prose(page)[1])
     for link in re.findall(r'(?:\]\(|(?:src|href)=")(?![a-z]+:)([^)" ]+)', prose):
