@@ -1,4 +1,4 @@
-"""Fit a 1-5-1 network to 21 points of a wavy curve: by the classic rule, then by Levenberg-Marquardt."""
+"""Fit a 1-5-1 network to 21 points of a wavy curve, in three ways from the same starting weights."""
 
 import argparse
 import sys
@@ -15,6 +15,8 @@ Y = np.array([-0.9602, -0.5770, -0.0729, 0.3771, 0.6405, 0.6600, 0.4609, 0.1336,
               -0.3930, -0.1647, 0.0988, 0.3072, 0.3960, 0.3449, 0.1816, -0.0312, -0.2189, -0.3201])
 # fmt: on
 GOAL = 1e-4  # for the sum of squared errors (SSE) over all the points
+EPOCHS = 2000  # the textbook's limit
+MOMENTUM_EPOCHS, MOMENTUM_SECONDS = 1_000_000, 1.5
 
 
 def network(rng):
@@ -33,8 +35,15 @@ def classic_rule(seed, epochs, rate):
     return model, bp.fit(model, X, Y, rule, nn.sse_loss, epochs, GOAL, batch_size=1, shuffle=False)
 
 
+def with_momentum(seed, epochs, seconds=None):
+    """Step down the gradient of all the points together, keeping 98% of the step before."""
+    model = network(np.random.default_rng(seed))
+    rule = optim.SGD(model.parameters(), lr=0.005, momentum=0.98)
+    return model, bp.fit(model, X, Y, rule, nn.sse_loss, epochs, GOAL, time_limit=seconds)
+
+
 def levenberg_marquardt(seed, epochs, starts=10):
-    """From the same start, solve for all the weights at once. A rare start stalls in a local minimum."""
+    """Solve for all the weights at once. A rare start stalls in a local minimum."""
     rng = np.random.default_rng(seed)
     runs = []
     for _ in range(starts):
@@ -48,20 +57,32 @@ def levenberg_marquardt(seed, epochs, starts=10):
     return min(runs, key=lambda run: run[1].final_loss)
 
 
-def report(runs, epochs):
+def report(runs, limits):
     """One column for each run. A threshold is subtracted where a bias is added."""
     columns = []
-    for model, history in runs.values():
+    for method, (model, history) in runs.items():
         column = {}
         for name, layer in (("hidden", model[0]), ("output", model[2])):
             for kind, numbers in (("weight", layer.weight.data.ravel()), ("threshold", -layer.bias.data)):
                 column |= {f"{name} {kind} {i}": f"{number:.4f}" for i, number in enumerate(numbers, 1)}
-        column |= {"epoch limit": epochs, "epochs used": history.epochs}
+        column |= {"epoch limit": limits[method], "epochs used": history.epochs}
         column |= {"goal (SSE)": f"{GOAL:g}", "error (SSE)": f"{history.final_loss:.6g}"}
         columns.append(column)
     print(" " * 18 + "".join(f"{name:>22}" for name in runs))
     for label in columns[0]:
         print(f"{label:18}" + "".join(f"{column[label]:>22}" for column in columns))
+
+
+def verdict(name, history):
+    outcome = "met" if history.stop_reason == "goal" else "missed"
+    lines = [f"{name}: goal {outcome}, with SSE {history.final_loss:.6g} at epoch {history.epochs}."]
+    if outcome == "missed" and name == "classic rule":
+        lines.append("It stalls where the error is nearly flat: a small gradient gives a small step.")
+    if history.stop_reason == "time":
+        lines.append(f"It had {MOMENTUM_SECONDS} s. To let it go on, pass --epochs {MOMENTUM_EPOCHS}.")
+        if not history.compiled:
+            lines.append('After pip install ".[fast]" it is compiled, and hundreds of times as fast.')
+    return "\n  ".join(lines)
 
 
 def plot(runs, out):
@@ -71,7 +92,9 @@ def plot(runs, out):
     curves, errors = figure.subplots(1, 2)
     fine = np.linspace(-1, 1, 201)
     for name, (model, history) in runs.items():
-        curves.plot(fine, model(fine).data, label=name)
+        curves.plot(
+            fine, model(fine).data, label=name, linestyle="--" if name == "Levenberg-Marquardt" else "-"
+        )
         errors.loglog(range(1, history.epochs + 1), history.loss)
     curves.plot(X, Y, "k.", label="targets")
     curves.set(title="The fitted curve", xlabel="x", ylabel="y", xticks=X[::5])
@@ -79,7 +102,7 @@ def plot(runs, out):
     errors.axhline(GOAL, color="black", linestyle=":", label="goal")
     errors.set(title="The error", xlabel="epoch", ylabel="SSE")
     errors.minorticks_off()
-    errors.legend(loc="center right")
+    errors.legend(loc="upper right")
     figure.savefig(out / "sine_fit.png")
 
 
@@ -109,15 +132,26 @@ def options():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--optimizer", choices=["classic", "lm", "both"], default="both", help="what to run")
+    parser.add_argument(
+        "--optimizer",
+        choices=["classic", "momentum", "lm", "both", "all"],
+        default="all",
+        help="what to run; both is classic and lm",
+    )
     parser.add_argument("--seed", type=int, default=0, help="picks the starting weights")
-    parser.add_argument("--epochs", type=int, default=2000, help="the epoch limit")
+    parser.add_argument(
+        "--epochs",
+        type=int,
+        default=argparse.SUPPRESS,
+        help=f"the epoch limit (default: {EPOCHS}; momentum: {MOMENTUM_EPOCHS} or {MOMENTUM_SECONDS} s)",
+    )
     parser.add_argument("--rate", type=float, default=0.01, help="the classic rule's learning rate")
     parser.add_argument("--out", type=Path, default="out", help="the folder for the pictures")
-    args = parser.parse_args()
-    for name, least in (("seed", 0), ("epochs", 1)):
-        if getattr(args, name) < least:
-            parser.error(f"--{name} must be {least} or more")
+    args = parser.parse_args(namespace=argparse.Namespace(epochs=None))
+    if args.seed < 0:
+        parser.error("--seed must be 0 or more")
+    if args.epochs is not None and args.epochs < 1:
+        parser.error("--epochs must be 1 or more")
     if not 0 < args.rate < np.inf:
         parser.error("--rate must be a finite number above 0")
     return args
@@ -125,20 +159,23 @@ def options():
 
 def main():
     args, runs = options(), {}
-    if args.optimizer != "lm":
+    epochs, momentum_epochs = args.epochs or EPOCHS, args.epochs or MOMENTUM_EPOCHS
+    if args.optimizer in ("classic", "both", "all"):
         try:
-            runs["classic rule"] = classic_rule(args.seed, args.epochs, args.rate)
+            runs["classic rule"] = classic_rule(args.seed, epochs, args.rate)
         except bp.DivergenceError as error:
             sys.exit(f"The classic rule diverged in epoch {error.history.epochs + 1}. Try a lower --rate.")
-    if args.optimizer != "classic":
-        runs["Levenberg-Marquardt"] = levenberg_marquardt(args.seed, args.epochs)
-    report(runs, args.epochs)
+    if args.optimizer in ("momentum", "all"):
+        seconds = None if args.epochs else MOMENTUM_SECONDS
+        runs["SGD with momentum"] = with_momentum(args.seed, momentum_epochs, seconds)
+    if args.optimizer in ("lm", "both", "all"):
+        runs["Levenberg-Marquardt"] = levenberg_marquardt(args.seed, epochs)
+    report(runs, dict.fromkeys(runs, epochs) | {"SGD with momentum": momentum_epochs})
 
     last_model, _ = list(runs.values())[-1]
     save_pictures(args.out, lambda: plot(runs, args.out), lambda: draw(last_model, args.out))
     for name, (_, history) in runs.items():
-        verdict = "met" if history.stop_reason == "goal" else "missed"
-        print(f"{name}: goal {verdict}, with SSE {history.final_loss:.3g} at epoch {history.epochs}.")
+        print(verdict(name, history))
 
 
 if __name__ == "__main__":

@@ -59,12 +59,27 @@ def test_sine_fit_prints_weights_that_give_the_printed_errors_and_ends_with_the_
     errors = ((outputs - sine_fit.Y[:, None]) ** 2).sum(0)
     assert errors == pytest.approx(numbers_after(r"error \(SSE\)", printed)[0], rel=1e-3, abs=1e-5)
     assert numbers_after("epochs used", printed)[0, 0] == 2000
-    assert "classic rule: goal missed" in printed
+    assert re.search("classic rule: goal missed.*\n  It stalls", printed)
     assert printed.splitlines()[-1].startswith("Levenberg-Marquardt: goal met")
     assert printed.count('pip install ".[plot]"') == 1
 
 
+def test_gradient_descent_with_momentum_meets_the_goal():
+    pytest.importorskip("llvmlite")
+    model, history = sine_fit.with_momentum(0, sine_fit.MOMENTUM_EPOCHS)
+    assert np.sum((model(sine_fit.X).data.ravel() - sine_fit.Y) ** 2) <= 1e-4
+    assert "goal met" in sine_fit.verdict("SGD with momentum", history)
+
+
+def test_momentum_that_runs_out_of_time_says_how_far_it_got_and_how_to_go_on(run, monkeypatch):
+    monkeypatch.setattr(sine_fit, "MOMENTUM_SECONDS", 0)
+    printed = run(sine_fit, "--optimizer", "momentum")
+    assert re.search(r"momentum: goal missed, with SSE \S+ at epoch 1\.\n.*pass --epochs 1000000", printed)
+    assert "at epoch 3." in run(sine_fit, "--optimizer", "momentum", "--epochs", 3)
+
+
 def test_sine_fit_runs_one_optimiser_on_request(run):
+    assert "momentum" not in run(sine_fit, "--optimizer", "both", "--epochs", 5)
     assert "Levenberg" not in run(sine_fit, "--optimizer", "classic", "--epochs", 5)
     assert "classic" not in run(sine_fit, "--optimizer", "lm")
 
