@@ -76,6 +76,20 @@ def test_the_linear_kind_for_classes_is_logistic_regression():
     np.testing.assert_allclose(nn.Softmax()(logits).data, peer.predict_proba(table.x[:60]), atol=0.03)
 
 
+@pytest.mark.parametrize(("outputs", "loss"), [(1, nn.mse_loss), (3, nn.cross_entropy)])
+@pytest.mark.parametrize("levels", [2, 50], ids=["no ramps", "ramps"])
+def test_the_networks_of_the_folds_are_merged_into_one_that_gives_their_mean(outputs, loss, levels):
+    rng = np.random.default_rng(0)
+    table = Table(rng.integers(levels, size=(200, 3)) / levels, rng.integers(3, size=200), None)
+    for kind in default_kinds(Job(table, outputs, loss, 5, None, np.arange(200), 0)):
+        networks = [kind.build(rng=rng) for _ in range(3)]
+        for p in nn.Ensemble(*networks).parameters():
+            p.data = rng.normal(size=p.shape)
+        for x in (table.x, table.x[0], table.x.reshape(4, 50, 3)):
+            expected = np.mean([network(x).data for network in networks], axis=0)
+            np.testing.assert_allclose(kind.average(networks)(x).data, expected, atol=1e-12, strict=True)
+
+
 def test_a_threshold_is_found_despite_skew_and_a_wild_cell_and_a_useless_kind_is_left_out():
     X = np.random.default_rng(0).lognormal(0, 2, (1000, 2))
     y = (X[:, 0] > 1) * 1.0

@@ -2,7 +2,7 @@
 
 `estimators.py` reads the table (`tables.py`, `samples.py`), picks some kinds of model (`kinds.py`),
 and trains and blends them (`stacking.py`). The estimators are imported on first use, so that a saved
-`model_`, which is made of `modules.py`, loads without scikit-learn.
+`model_`, which is made of `modules.py` and `averaging.py`, loads without scikit-learn.
 """
 
 import importlib

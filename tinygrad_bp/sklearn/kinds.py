@@ -22,6 +22,7 @@ from ..train.fit import fit
 from ..train.history import History
 from ..train.loops.compiled import CompileOnce
 from ..train.loops.second_order import step_cost
+from .averaging import StackedRamps, wide_mlp
 from .modules import Clip, Dense, Ramps, SoftClip
 
 FOLDS = 5
@@ -86,6 +87,7 @@ class ModelKind:
     build: Callable[..., nn.Module]
     preprocessing: list[nn.Module] = field(default_factory=list)
     rows_to_trust: int = 0  # With fewer held-out rows, its winning is likelier luck than merit.
+    average: Callable[[list[Any]], nn.Module] = lambda networks: nn.Ensemble(*networks)
 
     def train(self, table: Table, held_out: np.ndarray, rng: Generator) -> FoldResult:
         """Train one network on the rows that are not held out."""
@@ -223,7 +225,7 @@ def default_kinds(job: Job) -> list[ModelKind]:
         if job.table.x.size * job.outputs <= LBFGS_BUDGET:
             kinds = [LogisticKind("linear", job, kinds[0].build, preprocessing)]
         kinds.append(AdamKind("relu", job, mlp_kind(job, (UNITS,), "relu", "adam").build, preprocessing))
-    return [*kinds, *_tanh_kinds(job), _ramps_kind(job)]
+    return [*(replace(kind, average=wide_mlp) for kind in kinds + _tanh_kinds(job)), _ramps_kind(job)]
 
 
 def mlp_kind(job: Job, hidden: tuple[int, ...], activation: str | None, solver: str) -> ModelKind:
@@ -268,7 +270,7 @@ def _ramps_kind(job: Job) -> ModelKind:
     curves = int(np.clip(256 // max(len(picked), 1), 1, 4))
     knots = np.array([_knots(x[:, i], ramps + 1) for i in picked])
     build = partial(_ramps_network, x.shape[1], job.outputs, picked, knots, curves)
-    return AdamWKind("ramps", job, build, preprocessing, rows_to_trust=20)
+    return AdamWKind("ramps", job, build, preprocessing, rows_to_trust=20, average=StackedRamps)
 
 
 def _ramps_network(

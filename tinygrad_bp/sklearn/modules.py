@@ -140,13 +140,17 @@ class Ramps(nn.Module):
         self.heights = Value(rng.uniform(-1, 1, (len(columns), curves, low.shape[1])))
 
     def forward(self, x: Operand) -> Operand:
-        columns, curves, count = self.heights.shape
-        numbers = x.reshape(-1, x.shape[-1])[:, self.picked].T[:, None, :]  # Rows last, for vector code.
-        ramps = np.minimum(np.maximum((numbers - self.centres) * self.slopes, -1), 1)
+        count = len(self.picked) * self.heights.shape[1]
+        added = self.curves(x.reshape(-1, x.shape[-1])).reshape(count, -1).T
+        return np.concatenate([x, added.reshape(*x.shape[:-1], count)], axis=-1)
+
+    def curves(self, rows: Operand) -> Operand:
+        """With the axes (column, curve, row). Rows come last, for vector code."""
+        ramps = (rows[:, self.picked].T[:, None, :] - self.centres) * self.slopes
+        ramps = np.minimum(np.maximum(ramps, -1), 1)
         if self.is_smooth:  # Level at both ends, so the gradient by the inputs does not jump.
             ramps = ramps * (1.5 - 0.5 * ramps * ramps)
-        added = (self.heights * count**-0.5 @ ramps).reshape(columns * curves, -1).T
-        return np.concatenate([x, added.reshape(*x.shape[:-1], columns * curves)], axis=-1)
+        return self.heights * self.heights.shape[2] ** -0.5 @ ramps
 
     def __repr__(self) -> str:
         return "Ramps({} columns, {} curves, {} ramps)".format(*self.heights.shape)
@@ -163,9 +167,13 @@ class Dense(nn.Module):
         self.gate = Value(np.full(inputs, 1 / 6)) if gated else None
 
     def forward(self, x: Operand) -> Operand:
+        weight, bias = self.scaled()
+        return x @ weight.T + bias
+
+    def scaled(self) -> tuple[Value, Value]:
+        """The weight and the bias of the `nn.Linear` that does the same."""
         scale = self.weight.shape[1] ** -0.5
-        weight = self.weight * (scale if self.gate is None else self.gate * (6 * scale))
-        return x @ weight.T + self.bias * 0.1
+        return self.weight * (scale if self.gate is None else self.gate * (6 * scale)), self.bias * 0.1
 
     def __repr__(self) -> str:
         return "Dense({1}, {0})".format(*self.weight.shape)

@@ -11,11 +11,11 @@ from ..autograd import TraceError, no_grad
 from ..autograd.internals.storage import array_of
 from ..compiler.function import Compiled
 from ..compiler.machine import can_compile
-from ..train.batches import ROWS_AT_ONCE
 
-BLOCK_SIZES = (1, 32, 1024)  # Compiled code takes a fixed number of rows.
+ROWS_AT_ONCE = 512  # The arrays of more would not stay in the cache.
+BLOCK_SIZES = (1, 32, ROWS_AT_ONCE)  # Compiled code takes a fixed number of rows.
 MOST_SMALL_BLOCKS = 8  # More take longer than one block of the next size.
-CALLS_TO_REPAY = 64  # on up to 1,024 rows each: in Python they take about as long as compiling
+CALLS_TO_REPAY = 64  # on up to ROWS_AT_ONCE rows each: in Python they take about as long as compiling
 
 
 class Predictor:
@@ -27,8 +27,8 @@ class Predictor:
         self.calls: Counter[int] = Counter()  # by block size
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        size = next((n for n in BLOCK_SIZES if len(x) <= MOST_SMALL_BLOCKS * n), BLOCK_SIZES[-1])
-        self.calls[size] += math.ceil(len(x) / BLOCK_SIZES[-1])
+        size = next((n for n in BLOCK_SIZES if len(x) <= MOST_SMALL_BLOCKS * n), ROWS_AT_ONCE)
+        self.calls[size] += math.ceil(len(x) / ROWS_AT_ONCE)
         if self.calls[size] >= CALLS_TO_REPAY and (compiled := self.compiled) and can_compile():
             try:
                 return _in_equal_blocks(compiled, x, size)

@@ -73,9 +73,7 @@ def fit_stack(job: Job, kinds: list[ModelKind], n_jobs: int | None) -> Stack:
         by_kind[-1] = [_train(kinds[-1], tables[-1], np.arange(job.table.rows), [job.seed])]
 
     kept = np.flatnonzero(weights.any(axis=1))
-    models = {
-        kinds[i].name: _averaged(kinds[i].preprocessing, [fold.network for fold in by_kind[i]]) for i in kept
-    }
+    models = {kinds[i].name: _averaged(kinds[i], [fold.network for fold in by_kind[i]]) for i in kept}
     alone = len(kept) == 1 and (weights[kept] == 1).all() and not offset.any()
     out_of_fold = np.full((job.table.rows, job.outputs), np.nan)
     out_of_fold[np.concatenate(folds)] = (held_out.x * weights).sum(axis=1) + offset
@@ -112,9 +110,9 @@ def _preprocessed(layers: list[nn.Module], x: np.ndarray) -> np.ndarray:
     return nn.Sequential(*layers)(x).data if layers else x
 
 
-def _averaged(preprocessing: list[nn.Module], networks: list[nn.Module]) -> nn.Module:
-    average = networks[0] if len(networks) == 1 else nn.Ensemble(*networks)
-    return nn.Sequential(*preprocessing, average) if preprocessing else average
+def _averaged(kind: ModelKind, networks: list[nn.Module]) -> nn.Module:
+    average = networks[0] if len(networks) == 1 else kind.average(networks)
+    return nn.Sequential(*kind.preprocessing, average) if kind.preprocessing else average
 
 
 def _train(kind: ModelKind, table: Table, held_out: np.ndarray, seed: list[int]) -> FoldResult:
