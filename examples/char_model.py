@@ -10,7 +10,7 @@ import numpy as np
 import tinygrad_bp as bp
 from tinygrad_bp import nn, optim
 
-MANUAL = Path(__file__).resolve().parents[1] / "docs" / "training.md"
+MANUAL = Path(__file__).resolve().parents[1] / "docs" / "reference" / "debugging.md"
 CONTEXT, WIDTH, HEADS, BATCH = 24, 48, 4, 16  # A model reads 24 characters, and holds each as 48 numbers.
 
 

@@ -157,7 +157,7 @@ def test_activations_take_lists_arrays_and_values(f):
 
 
 def test_the_manual_lists_exactly_the_supported_functions():
-    page = (Path(__file__).parents[2] / "docs" / "engine.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "engine.md").read_text("utf-8")
     section = page[page.index("## What is supported") : page.index("### What raises")]
     names = re.findall(r"`(\S+)`", "".join(re.findall(r"^\|.*", section, re.MULTILINE)))
     assert {attrgetter(name)(np) for name in set(names) - NOT_IN_THIS_NUMPY} == set(HANDLERS)
