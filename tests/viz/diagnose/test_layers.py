@@ -31,6 +31,15 @@ def test_large_weights_saturate_a_layer(activation):
     assert f"1: {activation.__name__}" in finding.summary
 
 
+def test_the_remedy_works_for_a_decoder_whose_code_is_wider_than_its_initialisation_expects():
+    def report(**options):
+        return bp.diagnose(nn.mse_loss(nn.MLP([1, 16, 4], rng=0, **options)(4 * X[:, :1]), X[::-1]))
+
+    (finding,) = report()
+    assert finding.kind == "saturated" and "nn.init.glorot" in finding.remedy
+    assert not report(init=nn.init.glorot)
+
+
 def test_a_scalar_network_is_judged_layer_by_layer():
     hidden = [np.tanh(Value(w) * 500 + 1) for w in (0.3, -0.7, 0.2, 0.9, -0.4)]
     assert [finding.kind for finding in bp.diagnose((sum(hidden) - 5) ** 2)] == ["saturated"]

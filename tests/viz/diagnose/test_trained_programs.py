@@ -310,6 +310,18 @@ def test_a_bad_start_is_not_blamed_on_the_rate():
     assert kinds(loss_of(), model, optimizer) == ["high loss"]
 
 
+def test_the_remedy_for_the_high_loss_of_tied_embeddings_works():
+    model = Net(lambda x, embed, norm: norm(embed(x)) @ embed.weight.T, nn.Embedding(7, 16), nn.LayerNorm(16))
+
+    def report():
+        return bp.diagnose(nn.cross_entropy(model(TEXT[:, :-1]).reshape(-1, 7), TEXT[:, 1:].ravel()))
+
+    (finding,) = report()
+    assert finding.kind == "high loss" and "tied to the embedding layers.0.weight" in finding.remedy
+    model.layers[0].weight.data *= 0.02
+    assert not report()
+
+
 def test_raw_inputs_are_found_though_the_model_fits_them():
     model = nn.MLP([4, 8, 1], "relu")
     assert kinds(nn.mse_loss(model(200 * X), model(200 * X).data + 0.1)) == ["scale"]

@@ -120,6 +120,17 @@ class NetworkInfo(GraphInfo):
         return 0 if has_column_bias or is_matrix_times_vector else 1
 
     @cached_property
+    def embeddings(self) -> list[Value]:
+        """The nodes that pick rows of a trainable table by an array of ids."""
+        picks = [x for x in self.arrays if x.op is array_ops.index and is_trainable_leaf(x.inputs[0])]
+        return [x for x in picks if [np.shape(ids) for ids in x.options["index"]] == [x.shape[:-1]]]
+
+    @cached_property
+    def embedding_tables(self) -> dict[Value, None]:
+        """The tables that those pick from, in the order of their first use."""
+        return dict.fromkeys(node.inputs[0] for node in self.embeddings)
+
+    @cached_property
     def hidden(self) -> set[Value]:
         """The nodes whose results go on to a layer of weights."""
         found: set[Value] = set()

@@ -15,7 +15,7 @@ from ...nn import GRU, LSTM, RNN, Dropout, MultiheadAttention
 from ...nn.logits import unmoved
 from ...nn.normalisation import BatchNorm
 from ..common.network_info import NetworkInfo, WeightLayer, is_linear
-from ..common.nodes import is_computed, is_trainable_leaf, module_calls, op_of
+from ..common.nodes import is_computed, module_calls, op_of
 from .findings import Diagnosis, Finding
 from .replay import Replay
 
@@ -50,13 +50,7 @@ def _weights(net: NetworkInfo) -> Iterator[Value]:
     for node, layer in net.weight_layers.items():
         if layer.argnum == 1 or node.op is not array_ops.matmul:
             yield layer.weights
-    yield from (node.inputs[0] for node in _embeddings(net))
-
-
-def _embeddings(net: NetworkInfo) -> list[Value]:
-    """The nodes that pick rows of a trainable table by an array of ids."""
-    picks = [x for x in net.arrays if x.op is array_ops.index and is_trainable_leaf(x.inputs[0])]
-    return [x for x in picks if [np.shape(ids) for ids in x.options["index"]] == [x.shape[:-1]]]
+    yield from net.embedding_tables
 
 
 def no_nonlinearity(net: Diagnosis) -> Iterator[Finding]:
@@ -96,7 +90,7 @@ def _is_plain_hidden_layer(net: NetworkInfo, layer: WeightLayer, following: Weig
     first, second = (module_calls(x.node.scope)[:-1] for x in (layer, following))
     in_one_block = list(map(id, first)) == list(map(id, second))
     is_wide = layer.sums.size >= max(np.size(layer.input), following.sums.size) and layer.sums.ndim <= 2
-    is_factor = not has_bias or any(layer.input is node for node in _embeddings(net))
+    is_factor = not has_bias or any(layer.input is node for node in net.embeddings)
     return in_one_block and is_wide and not is_factor and len(net.uses[layer.sums]) == 1
 
 
@@ -201,8 +195,7 @@ def mask_of_zeros(net: Diagnosis) -> Iterator[Finding]:
 
 def _attention(net: NetworkInfo) -> Iterator[tuple[Value, Value, int]]:
     """Each product of queries and keys, its softmax, and the axis of that which the next product sums."""
-    tables = {node.inputs[0] for node in _embeddings(net)}
-    layers = {node for node, layer in net.weight_layers.items() if layer.weights not in tables}
+    layers = {node for node, layer in net.weight_layers.items() if layer.weights not in net.embedding_tables}
     for weights in net.arrays:
         uses = net.uses.get(weights, ())
         # Weights that have a second use may be normalised again, as in slot attention.
@@ -268,7 +261,7 @@ class Sequences(NamedTuple):
 def _sequences(net: NetworkInfo) -> Iterator[Sequences]:
     if net.prediction is None:
         return
-    inputs = [(node, node.options["index"][0]) for node in _embeddings(net)]
+    inputs = [(node, node.options["index"][0]) for node in net.embeddings]
     for node, layer in net.weight_layers.items():
         data = unmoved(layer.input) if isinstance(layer.input, Value) else layer.input
         if not is_computed(data) and np.ndim(data) == 3:

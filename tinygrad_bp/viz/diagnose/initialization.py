@@ -193,9 +193,16 @@ def loss_above_chance(net: Diagnosis) -> Iterator[Finding]:
 def _cross_entropy_above_chance(net: Diagnosis, scores: Classification) -> Iterator[Finding]:
     rows, classes = scores.logits.shape
     far_above = scores.loss > max(2.5 * scores.chance, scores.chance + 3)
-    # Similarities over a temperature, as in a contrastive loss, start high by design.
-    from_weights = not net.products or net.source_layer(unmoved(scores.node))
-    if rows >= MIN_ROWS and far_above and not scores.is_mostly_right and from_weights:
+    last = net.source_layer(unmoved(scores.node))
+    if net.products and last is None:
+        return  # Similarities over a temperature, as in a contrastive loss, start high by design.
+    if rows >= MIN_ROWS and far_above and not scores.is_mostly_right:
+        remedy = "Start the last layer from small weights, and scale the inputs to about ±1."
+        if last and last.weights in net.embedding_tables:
+            remedy = (
+                f"The last layer is tied to the embedding {net.name(last.weights)}. Start that from small "
+                "numbers, with a standard deviation such as 0.02."
+            )
         yield Finding.at(
             net,
             scores.node,
@@ -205,9 +212,7 @@ def _cross_entropy_above_chance(net: Diagnosis, scores: Classification) -> Itera
             f"The logits in {net.name_with_module(scores.node)} reach "
             f"±{number(magnitude(scores.logits))}, so the model is sure and wrong, and training must "
             "first undo that.",
-            _unless_it_rose(
-                net, "Start the last layer from small weights, and scale the inputs to about ±1."
-            ),
+            _unless_it_rose(net, remedy),
         )
 
 

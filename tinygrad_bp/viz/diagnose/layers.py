@@ -82,7 +82,7 @@ def _saturated(net: NetworkInfo, nodes: list[Value], is_output: bool) -> Finding
         f"{net.name_with_module(node)} is saturated: {flat.mean():.0%} of its outputs are on the flat ends",
         f"Its inputs reach ±{text.number(text.magnitude(x))}, where the slope is under {FLAT:.0%} of its "
         "steepest, so the weights before it hardly learn.",
-        "Scale the data to about ±1, and start from smaller weights, as nn.MLP does.",
+        "Scale the inputs of its layer to about ±1, or start from smaller weights, as with nn.init.glorot.",
     )
 
 
