@@ -37,6 +37,15 @@ def test_series_are_paired_by_label_and_name_the_axes():
     assert (bottom.get_xlabel(), top.get_ylabel()) == ("time", "$ paid")
 
 
+@pytest.mark.parametrize(
+    ("labels", "names"), [("volts", ["volts"]), (np.array(["up", "down"]), ["up", "down"])]
+)
+def test_labels_may_be_one_name_or_an_array_of_them(labels, names):
+    ones = np.ones(len(names))
+    top, _ = plotted(y=np.outer(Y, ones), model=lambda p, x: line(p, x)[:, None] * ones, labels=labels)
+    assert top.get_legend_handles_labels()[1][: len(names)] == names
+
+
 def test_a_model_of_the_datas_points_alone_is_drawn_at_those():
     with pytest.raises(ValueError, match="pass at=x"):
         plotted(model=lambda p, x: line(p, X))
@@ -49,7 +58,7 @@ def test_a_model_of_the_datas_points_alone_is_drawn_at_those():
         ({"y": Y[1:]}, r"y has shape \(11,\)"),
         ({"y": np.c_[Y, Y]}, "1 column.*y has 2"),
         ({"sigma": Y[1:]}, r"sigma has shape \(11,\)"),
-        ({"labels": "ab"}, "2 labels"),
+        ({"labels": ["a", "b"]}, "2 labels"),
     ],
 )
 def test_mismatched_lengths_are_named(options, message):

@@ -36,7 +36,7 @@ def plot_fit(
         raise TypeError("plot_fit draws one fit. Pass result[i], with item i's data.")
     if not (isinstance(result, Solution) and callable(model)):
         raise TypeError("plot_fit needs the result of least_squares, then a function model(parameters, x).")
-    names = list(labels or as_names(getattr(y, "columns", None)))
+    names = as_names(labels) or as_names(getattr(y, "columns", None))
     points = as_float_array(x, "x").reshape(-1)
     data = _table(_aligned(y, x, "y"), len(points), "y")
     bars = None if sigma is None else _bars(_aligned(sigma, x, "sigma"), data)
