@@ -318,6 +318,15 @@ def test_samples_added_up_on_purpose_can_be_diagnosed_before_each_backward_pass(
         loss.backward()
 
 
+def test_a_parameter_may_itself_be_diagnosed():
+    model = nn.Linear(4, 1, bias=False)
+    assert not bp.diagnose(model.weight, model, optim.SGD(model.parameters()))
+
+
+def test_a_sum_of_one_number_may_be_weighted():
+    assert not bp.diagnose((Value(-0.5).sum() * ROWS).sum())
+
+
 def test_the_gradient_of_data_may_pile_up():
     x, w, b = Value(X), Value(np.ones(4)), Value(0.0)
     for _ in range(3):

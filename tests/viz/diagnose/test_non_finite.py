@@ -33,6 +33,13 @@ def log_of_zero_probability():
     return -y.mean()
 
 
+@planted("sqrt", "backward", "inf", index=(1, 0), says="1 of 2 affected")
+def sqrt_at_zero_behind_an_index_and_a_reshape():
+    picked = Value([0.0, 1.0, 4.0])[[2, 0]].reshape(2, 1)
+    y = np.sqrt(picked)  # here
+    return y.sum()
+
+
 @planted("sqrt", "backward", "inf", says="slope")
 def sqrt_at_zero():
     y = np.sqrt(Value(0.0))  # here

@@ -74,8 +74,8 @@ def _weighs_by_rewards(node: Value) -> bool:
         return False
     x = node.inputs[argnum]
     source = x.inputs[0] if x.op is ops.log else x
-    is_choice = source.op in (array_ops.index, array_ops.sum) and np.max(node.saved[1 + argnum]) <= 0
-    return bool(np.max(rewards) <= 0 or (is_choice and source.inputs[0].shape[-1] > 1))
+    is_choice = source.op in (array_ops.index, array_ops.sum) and np.atleast_1d(source.saved[1]).shape[-1] > 1
+    return bool(np.max(rewards) <= 0 or (is_choice and np.max(node.saved[1 + argnum]) <= 0))
 
 
 def _sign_of_misfit(net: NetworkInfo, node: Value) -> int:

@@ -89,10 +89,11 @@ def wrong_optimizer(net: Diagnosis) -> Iterator[Finding]:
 def parameters_left_out(net: Diagnosis) -> Iterator[Finding]:
     if net.optimizer is None or net.model is None:
         raise SkipCheck("pass model= and optimizer=")
-    if not net.trained:
+    first_uses = [net.uses[p][0][0] for p in net.trained if p in net.uses]
+    if not first_uses:
         return
     # To leave out the layers before all the trained ones is a way to freeze them.
-    backbone = ancestors(min((net.uses[p][0][0] for p in net.trained), key=lambda x: x.serial))
+    backbone = ancestors(min(first_uses, key=lambda x: x.serial))
     meant = set(backbone).difference(parents(backbone[-1])).union(net.trained)
     records = {p: record_of(p) for p in net.model.parameters() if p in net.gradients}
     idle = [p for p, r in records.items() if not r.was_updated and r.added + r.discarded >= MANY_DISCARDED]
@@ -206,7 +207,7 @@ def _optimizer_to_judge(net: Diagnosis) -> GradientOptimizer:
     if optimizer is None:
         raise SkipCheck("pass optimizer=")
     if not isinstance(optimizer, GradientOptimizer):
-        raise SkipCheck(f"{type(optimizer).__name__} has none")
+        raise SkipCheck(f"{type(optimizer).__name__} has no learning rate or weight decay")
     if net.root.size != 1 or not net.gradients:
         raise SkipCheck("pass a loss with gradients")
     if not net.trained:
