@@ -20,7 +20,7 @@ from ...nn import GRU, LSTM, RNN, Module
 from ...nn.fusing import unfused
 from ...nn.module import is_parameter
 from . import text
-from .nodes import Edge, is_built_in, is_in_built_in, is_loss, location, module_calls
+from .nodes import Edge, is_built_in, is_in_built_in, is_loss, location, module_calls, module_of
 from .variable_names import variable_names
 
 DEFAULT_NAMES = {
@@ -117,7 +117,7 @@ class GraphInfo:
         named = {node: name for node, name in reversed(attributes) if name.isidentifier()}
         for node in self.nodes:
             steps = steps_ending_in(node)
-            if steps and node.scope and type(node.scope[0]) in (RNN, GRU, LSTM):
+            if steps and type(module_of(node)) in (RNN, GRU, LSTM):
                 named[node] = "hc"[steps[0].result]  # the layer's state
         return named | variable_names(self.nodes)
 
@@ -147,10 +147,10 @@ class GraphInfo:
 
     def role(self, node: Value) -> str:
         """Outside a Module, nothing tells a weight from an input: a leaf is just variable or fixed."""
-        if not node.requires_grad and not node.inputs:
-            return "fixed"
         if node.inputs:
             return "op"
+        if not node.requires_grad:
+            return "fixed"
         return "parameter" if id(node) in self.module_paths else "variable"
 
     def is_module_state(self, node: Value) -> bool:
@@ -166,6 +166,9 @@ class GraphInfo:
         if id(call) not in self._callers:
             return True
         return is_built_in(call[0]) and any(isinstance(x, Value) for x in vars(call[0]).values())
+
+    def is_built_in_layer(self, call: Scope | None) -> bool:
+        return call is not None and is_built_in(call[0]) and self.is_layer(call)
 
     def anchor(self, node: Value) -> Value:
         """The node whose modules this one is drawn in: what a module holds goes with its first use."""

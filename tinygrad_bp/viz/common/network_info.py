@@ -18,7 +18,7 @@ from ...nn import Dropout
 from ...nn.logits import Classification, classifications, unmoved
 from ...nn.normalisation import BatchNorm
 from .graph_info import GraphInfo
-from .nodes import is_computed, is_loss, is_trainable_leaf, op_of
+from .nodes import is_computed, is_loss, is_trainable_leaf, module_of, op_of, other_operand
 
 CHECKED_ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu)
 SUMS = (ops.add, ops.subtract, ops.negative, ops.identity, ops.astype, array_ops.sum, array_ops.mean)
@@ -85,7 +85,7 @@ class NetworkInfo(GraphInfo):
         found = {}
         for node in self.products:
             sums, bias = self._with_bias(node)
-            argnum = self._slot_of_weights(node, bias)
+            argnum = self._argnum_of_weights(node, bias)
             if argnum is not None and node in self.gradients:
                 found[node] = WeightLayer(node, argnum, sums)
         return found
@@ -99,7 +99,7 @@ class NetworkInfo(GraphInfo):
                     return users[0], x
         return product, None
 
-    def _slot_of_weights(self, node: Value, bias: Value | None) -> int | None:
+    def _argnum_of_weights(self, node: Value, bias: Value | None) -> int | None:
         if len(node.inputs) < 2:
             return None
         factors = [
@@ -163,15 +163,15 @@ class NetworkInfo(GraphInfo):
         return classifications(self.nodes, self.gradients)
 
     @cached_property
-    def after_the_network(self) -> list[Value]:
-        """The steps since the last product, newest first."""
+    def loss_nodes(self) -> list[Value]:
+        """The nodes after the last product, which make up the loss, newest first."""
         start = self.products[-1].serial if self.products else -1
         return [node for node in reversed(self.nodes) if node.inputs and node.serial > start]
 
     @cached_property
     def comparison(self) -> Value | None:
         """The loss, or the difference between predictions and targets, if there is one for several rows."""
-        return next(filter(_compares_rows, self.after_the_network), None)
+        return next(filter(_compares_rows, self.loss_nodes), None)
 
     @cached_property
     def prediction(self) -> Prediction | None:
@@ -181,7 +181,7 @@ class NetworkInfo(GraphInfo):
         if (node := self.comparison) is None:
             return None
         argnum = node.needs_input_grad.index(True)
-        return Prediction(node.inputs[argnum], node.saved[2 - argnum]) if argnum < 2 else None
+        return Prediction(node.inputs[argnum], other_operand(node, argnum)) if argnum < 2 else None
 
     @cached_property
     def _relative_loss(self) -> float:
@@ -197,7 +197,7 @@ class NetworkInfo(GraphInfo):
         if (node := self.comparison) is not None:
             return _relative_to_shuffled(partial(_score, node), node.saved[1])
         signs = (ops.subtract, ops.log, ops.softplus)
-        looks_like_loss = any(is_loss(node) or node.op in signs for node in self.after_the_network)
+        looks_like_loss = any(is_loss(node) or node.op in signs for node in self.loss_nodes)
         is_near_zero = self.root.size == 1 and 0 <= self.value(self.root).item() < 0.05
         return 0 if looks_like_loss and is_near_zero else 1
 
@@ -252,13 +252,13 @@ def is_linear(node: Value) -> bool:
     computed = list(map(is_computed, node.inputs))
     if not any(computed) or node.op in SUMS or op_of(node).kind == "move":
         return True
-    if node.scope and isinstance(node.scope[0], BatchNorm):  # It scales and shifts all samples alike.
+    if isinstance(module_of(node), BatchNorm):  # It scales and shifts all samples alike.
         return True
     if sum(computed) > 1:
         return False
     if node.op is ops.multiply:  # A mask may come from a comparison, as in h * (h > 0).
-        is_mask = node.size > 1 and np.shape(node.saved[2 - computed.index(True)]) == node.shape
-        return not is_mask or isinstance(node.scope and node.scope[0], Dropout)
+        is_mask = node.size > 1 and np.shape(other_operand(node, computed.index(True))) == node.shape
+        return not is_mask or isinstance(module_of(node), Dropout)
     return op_of(node).kind == "product" or (node.op is ops.divide and computed[0])
 
 

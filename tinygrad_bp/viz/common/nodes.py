@@ -8,16 +8,28 @@ from typing import TypeGuard
 from ...autograd import Op, Value
 from ...autograd.base.mode import Scope
 from ...autograd.base.types import Operand
+from ...graph.guards.objects import is_ours
 from ...nn import Module
 from ...nn.logits import unmoved
 
-Edge = tuple[Value, int]  # a node and a argnum, which is the position of one of its inputs
+Edge = tuple[Value, int]  # a node, and the position (argnum) of one of its inputs
 
 
 def op_of(node: Value) -> Op:
     """The op of a node that is known to have one."""
     assert node.op is not None
     return node.op
+
+
+def module_of(node: Value) -> Module | None:
+    """The innermost Module that made a node, if one did."""
+    return node.scope[0] if node.scope else None
+
+
+def other_operand(node: Value, argnum: int) -> Operand:
+    """Of an op's first two inputs, the numbers of the one that is not `argnum`."""
+    first, second = node.saved[1:3]
+    return first if argnum else second
 
 
 def is_loss(node: Value) -> bool:
@@ -38,7 +50,7 @@ def has_inputs(x: Operand) -> TypeGuard[Value]:
     return isinstance(x, Value) and bool(x.inputs)
 
 
-def only_slot_needing_grad(node: Value) -> int | None:
+def only_argnum_needing_grad(node: Value) -> int | None:
     """The argnum of the input that needs a gradient, if exactly one does."""
     return node.needs_input_grad.index(True) if sum(node.needs_input_grad) == 1 else None
 
@@ -62,7 +74,7 @@ def _span(code: CodeType, offset: int) -> object:
 
 def is_built_in(module: Module) -> bool:
     """Whether a module's `forward` is one of ours."""
-    return getattr(module.forward, "__module__", "").startswith("tinygrad_bp.")
+    return is_ours(getattr(module.forward, "__module__", None))
 
 
 def is_in_built_in(node: Value) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...autograd import Value, array_ops
 from ...autograd.base.types import Operand
-from .nodes import op_of
+from .nodes import op_of, other_operand
 
 LISTED = 4  # An array with a longer side is given by its range, a longer list of inputs is cut short.
 LONGEST_NAME = 36
@@ -134,7 +134,7 @@ def contribution(node: Value, argnum: int, result: str, operands: Sequence[str])
     is_product = node.op in (array_ops.matmul, array_ops.linear)
     broadcast = node.shape if is_product or op_of(node).kind == "elementwise" else own
     if is_product and argnum < 2:
-        other = np.shape(node.saved[2 - argnum])
+        other = np.shape(other_operand(node, argnum))
         own = own[:-2]  # Only stacks of matrices broadcast.
         broadcast = np.broadcast_shapes(own, other[:-2])
         if len(other) == 1:  # A vector has no transpose.

@@ -15,7 +15,7 @@ from ...nn import GRU, LSTM, RNN, Dropout, MultiheadAttention
 from ...nn.logits import unmoved
 from ...nn.normalisation import BatchNorm
 from ..common.network_info import NetworkInfo, WeightLayer, is_linear
-from ..common.nodes import is_computed, module_calls, op_of
+from ..common.nodes import is_computed, module_calls, module_of, op_of
 from .findings import Diagnosis, Finding
 from .replay import Replay
 
@@ -42,7 +42,6 @@ def weights_made_in_forward(net: Diagnosis) -> Iterator[Finding]:
                 "Make the layer once, in __init__, and keep it in an attribute. "
                 "If the numbers are a constant, pass requires_grad=False.",
             )
-            return
 
 
 def _weights(net: NetworkInfo) -> Iterator[Value]:
@@ -63,7 +62,6 @@ def no_nonlinearity(net: Diagnosis) -> Iterator[Finding]:
             "Two linear layers in a row compute no more than one does.",
             "Put an activation such as nn.ReLU() or np.tanh between them, and pass its result on.",
         )
-        return
 
 
 def _redundant_layers(net: NetworkInfo) -> Iterator[Value]:
@@ -117,7 +115,6 @@ def reshape_for_transpose(net: Diagnosis) -> Iterator[Finding]:
                     "is made of pieces of several old ones.",
                     "Move axes with .T, .transpose or .swapaxes. A reshape only joins or splits them.",
                 )
-                return
 
 
 def _axis_moved_by_reshape(old_shape: Shape, new_shape: Shape) -> int | None:
@@ -137,7 +134,7 @@ def sequence_along_batch(net: Diagnosis) -> Iterator[Finding]:
     if net.prediction is None:
         return
     for node in net.arrays:
-        module = node.scope[0] if node.scope else None
+        module = module_of(node)
         if isinstance(module, RNN | GRU | LSTM) and node.op is array_ops.stack and node.ndim == 3:
             length, batch, _ = node.shape
         elif isinstance(module, MultiheadAttention) and node.op is array_ops.softmax and node.ndim == 4:
@@ -157,7 +154,7 @@ def sequence_along_batch(net: Diagnosis) -> Iterator[Finding]:
                 "So each prediction depends on other samples, and not on the rest of its own sequence.",
                 f"Build it with batch_first={not module.batch_first}.",
             )
-        return
+        return  # Later layers get their axes from the first.
 
 
 def attention_axis(net: Diagnosis) -> Iterator[Finding]:
@@ -173,7 +170,6 @@ def attention_axis(net: Diagnosis) -> Iterator[Finding]:
                 "So each query's result is no average of the values, and depends on the other queries.",
                 f"Take the softmax over the keys, with axis={keys - weights.ndim}.",
             )
-            return
 
 
 def mask_of_zeros(net: Diagnosis) -> Iterator[Finding]:
@@ -190,7 +186,6 @@ def mask_of_zeros(net: Diagnosis) -> Iterator[Finding]:
                 "The softmax still gives weight to a score of 0, so the masked positions are seen.",
                 f"Use {MASK_SCORES}.",
             )
-            return
 
 
 def _attention(net: NetworkInfo) -> Iterator[tuple[Value, Value, int]]:
@@ -202,7 +197,7 @@ def _attention(net: NetworkInfo) -> Iterator[tuple[Value, Value, int]]:
         if weights.op not in (array_ops.softmax, ops.divide) or len(uses) != 1 or not weights.size:
             continue
         user, argnum = uses[0]
-        if user.scope and isinstance(user.scope[0], Dropout) and net.uses.get(user):
+        if isinstance(module_of(user), Dropout) and net.uses.get(user):
             user, argnum = net.uses[user][0]
         if op_of(user).kind == "product" and len(user.inputs) == 2:
             scores = next((x for x in ancestors(weights)[::-1] if x.op and x.op.kind == "product"), None)
@@ -237,7 +232,6 @@ def sees_its_targets(net: Diagnosis) -> Iterator[Finding]:
             continue
         summary = "The model sees the token that it must predict"
         yield Finding.at(net, sequence.source, "leak", summary, cause, remedy)
-        return
 
 
 class Sequences(NamedTuple):
@@ -271,7 +265,7 @@ def _sequences(net: NetworkInfo) -> Iterator[Sequences]:
         if net.classifications and tokens.ndim < 3:
             targets = targets.argmax(1)
         # One row of ids is a sequence, unless batch normalisation takes it for a batch.
-        if tokens.ndim == 1 and not any(x.scope and isinstance(x.scope[0], BatchNorm) for x in net.arrays):
+        if tokens.ndim == 1 and not any(isinstance(module_of(x), BatchNorm) for x in net.arrays):
             tokens = tokens[None]
         if tokens.ndim in (2, 3) and tokens.size == targets.size:
             yield Sequences(source, tokens, targets.reshape(tokens.shape))

@@ -25,6 +25,7 @@ backward pass, not from `.grad`. Put the function in the module for its subject:
 """
 
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -42,9 +43,10 @@ class Check(NamedTuple):
     find: Callable[[Diagnosis], Iterable[Finding]]
     follows_from: tuple[str, ...] = ()  # It is left out after a finding of one of these kinds.
     needs_finite_numbers: bool = True  # if so, it is left out once a NaN or an infinity is found
+    max_findings: int | None = 1  # One mistake tends to show in many nodes. None reports them all.
 
 
-# Kinds of finding that spoil the gradients, and with them every symptom of training.
+# Kinds of finding that make the gradients wrong, and so explain any symptom of training.
 WRONG_LOSS = ("sign", "no minimum", "output activation", "step function", "old graph")
 WRONG_GRADIENTS = (*WRONG_LOSS, "weight decay", "symmetric", "scale", "diverged")
 CANNOT_LEARN = ("saturated", "dead", "vanishing", "exploding")
@@ -92,17 +94,21 @@ CHECKS = [
     ),
     Check(
         "weights ruined by a high learning rate",
-        training_step.ruined_weights,
+        training_step.diverged_weights,
         (*WRONG_GRADIENTS, "leftover"),
         needs_finite_numbers=False,
     ),
     Check(
-        "hidden units that are equal or at zero", initialization.equal_units, ("step function", "diverged")
+        "hidden units that are equal or at zero",
+        initialization.equal_units,
+        ("step function", "diverged"),
+        max_findings=None,
     ),
     Check(
         "saturated or dead layers, and vanishing or exploding gradients",
         layers.layers_that_cannot_learn,
         (*WRONG_GRADIENTS, "leftover"),
+        max_findings=None,
     ),
     Check(
         "a loss far above chance",
@@ -117,7 +123,12 @@ CHECKS = [
         (*WRONG_GRADIENTS, *CANNOT_LEARN, "axis", "low rate", "leftover"),
     ),
     Check("steps with no backward pass", training_step.no_backward, ("no step", "no gradient")),
-    Check("parameters that get no gradient", training_step.unused_parameters, needs_finite_numbers=False),
+    Check(
+        "parameters that get no gradient",
+        training_step.unused_parameters,
+        needs_finite_numbers=False,
+        max_findings=None,
+    ),
 ]
 
 
@@ -144,7 +155,7 @@ def diagnose(y: Value, model: Module | None = None, optimizer: Optimizer | None 
         raise TypeError("diagnose takes the model second. Pass the optimiser as optimizer=.")
     net = Diagnosis(y, model, optimizer)
     non_finite = non_finite_findings(net)
-    report = Report(non_finite or training_step.non_finite_grad(net))
+    report = Report(non_finite or islice(training_step.non_finite_grad(net), 1))
     report.checked.append("NaN and infinity, in both passes")
     for check in CHECKS:
         if non_finite and check.needs_finite_numbers:
@@ -152,8 +163,7 @@ def diagnose(y: Value, model: Module | None = None, optimizer: Optimizer | None 
         try:
             if cause := next((finding for finding in report if finding.kind in check.follows_from), None):
                 raise SkipCheck(f'it may only follow from the finding "{cause.kind}"')
-            for finding in check.find(net):
-                report.append(finding)
+            report.extend(islice(check.find(net), check.max_findings))
         except SkipCheck as reason:
             report.skipped[check.looks_for] = str(reason)
         else:

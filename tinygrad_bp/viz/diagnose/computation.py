@@ -10,7 +10,7 @@ from ...nn import Dropout, Module
 from ...nn.logits import REMEDY, adds_up_to_one, in_unit_range, probabilities_behind, trained_leaves, unmoved
 from ...nn.normalisation import BatchNorm
 from ..common.network_info import NetworkInfo
-from ..common.nodes import is_computed, module_calls, op_of
+from ..common.nodes import is_computed, module_calls, module_of, op_of, other_operand
 from .findings import Diagnosis, Finding, SkipCheck
 
 REDUCTIONS = ("sum", "mean", "norm")
@@ -30,7 +30,6 @@ def probabilities_as_logits(net: Diagnosis) -> Iterator[Finding]:
                 f"make no class more than {best:.0%} likely, so the loss stays high and learning is slow.",
                 REMEDY,
             )
-            return
 
 
 def column_meets_vector(net: Diagnosis) -> Iterator[Finding]:
@@ -50,7 +49,6 @@ def column_meets_vector(net: Diagnosis) -> Iterator[Finding]:
                 f"vector ({net.operand(node, vector)}). A model trained so learns only the mean.",
                 "Give both one shape, with .ravel() on the column or [:, None] on the vector.",
             )
-            return
 
 
 def _column_and_vector(node: Value) -> tuple[int, int] | None:
@@ -63,8 +61,8 @@ def _column_and_vector(node: Value) -> tuple[int, int] | None:
     return None
 
 
-def _pairs_on_purpose(node: Value, column_slot: int, vector_slot: int) -> bool:
-    column, vector = node.inputs[column_slot], node.inputs[vector_slot]
+def _pairs_on_purpose(node: Value, column_argnum: int, vector_argnum: int) -> bool:
+    column, vector = node.inputs[column_argnum], node.inputs[vector_argnum]
     if not isinstance(column, Value):
         return False
     if column.op is array_ops.index and any(part is None for part in column.options["index"]):
@@ -121,7 +119,6 @@ def _normalised_along_rows(net: NetworkInfo) -> Iterator[Finding]:
                 "the rest of its batch.",
                 f"Use axis={-1 if classes == node.ndim - 1 else classes}, with keepdims=True in a sum.",
             )
-            return
 
 
 def _softmax_of_one(net: NetworkInfo) -> Iterator[Finding]:
@@ -137,7 +134,6 @@ def _softmax_of_one(net: NetworkInfo) -> Iterator[Finding]:
                 "Give the last layer an output for each class. For yes or no, keep the one output and use "
                 "binary_cross_entropy_with_logits, or a sigmoid.",
             )
-            return
 
 
 def _is_certain_class(node: Value) -> bool:
@@ -178,7 +174,7 @@ def _is_averaging_weights(net: NetworkInfo, node: Value) -> bool:
             return True
         if user.op is ops.multiply:
             other = user.inputs[1 - argnum]
-            is_label = in_unit_range(user.saved[2 - argnum]) and not is_computed(other)
+            is_label = in_unit_range(other_operand(user, argnum)) and not is_computed(other)
             if np.size(other) > 1 and not is_label:
                 return True
     return False
@@ -205,7 +201,6 @@ def prediction_in_training_mode(net: Diagnosis) -> Iterator[Finding]:
                 "statistics, so predictions are noisy or depend on the other rows.",
                 "Call model.eval() before you predict or validate, and model.train() to go on training.",
             )
-            return
 
 
 def training_in_evaluation_mode(net: Diagnosis) -> Iterator[Finding]:
@@ -216,7 +211,7 @@ def training_in_evaluation_mode(net: Diagnosis) -> Iterator[Finding]:
     if net.root.grad is None or not (net.optimizer or any(map(net.was_stepped, net.trained))):
         raise SkipCheck("in evaluation mode, only backward() and optimizer= show that a loss is for training")
     # The mode may have been switched since, so go by the graph: a Dropout that is off records nothing.
-    called = {id(node.scope[0]) for node in net.nodes if node.scope and node.inputs}
+    called = {id(module_of(node)) for node in net.nodes if node.inputs}
     modules = [module for _, module in net.model.named_modules()]
     off: list[Module] = [m for m in modules if isinstance(m, Dropout) and m.p and id(m) not in called]
     off += [m for m in modules if isinstance(m, BatchNorm) and getattr(m, "running_mean", None) in net.uses]
@@ -240,7 +235,7 @@ def _is_frozen(net: Diagnosis, layer: Module, modules: list[Module]) -> bool:
 
 def heavy_dropout(net: Diagnosis) -> Iterator[Finding]:
     for node in net.arrays:
-        if node.scope and isinstance(module := node.scope[0], Dropout) and module.p >= HEAVY_DROPOUT:
+        if isinstance(module := module_of(node), Dropout) and module.p >= HEAVY_DROPOUT:
             yield Finding.at(
                 net,
                 node,
@@ -249,7 +244,6 @@ def heavy_dropout(net: Diagnosis) -> Iterator[Finding]:
                 "Its p is the fraction to drop, not to keep, so little of the signal gets through.",
                 "Use a p from 0.1 to 0.5.",
             )
-            return
 
 
 def step_function(net: Diagnosis) -> Iterator[Finding]:
@@ -264,7 +258,7 @@ def step_function(net: Diagnosis) -> Iterator[Finding]:
                     "Its slope is 0 everywhere, so the weights before it cannot learn.",
                     "Train on the numbers from before it, or on their sigmoid. Round only to predict.",
                 )
-            return
+            return  # Each try walks the graph, so only the first is made.
 
 
 def _depends_on_mode(module: Module) -> bool:

@@ -12,7 +12,7 @@ from ...autograd.base.types import Operand
 from ...autograd.internals.traversal import parents
 from ...nn.logits import Classification, trained_leaves, unmoved
 from ..common.network_info import NetworkInfo, WeightLayer
-from ..common.nodes import is_computed, is_trainable_leaf, only_slot_needing_grad
+from ..common.nodes import is_computed, is_trainable_leaf, only_argnum_needing_grad, other_operand
 from ..common.text import magnitude, number
 from .findings import Diagnosis, Finding
 from .replay import Replay
@@ -144,7 +144,6 @@ def unscaled_inputs(net: Diagnosis) -> Iterator[Finding]:
             f"The inputs of {net.name_with_module(node)} are far from unit scale: they run {_span(data)}"
         )
         yield Finding.at(net, node, "scale", summary, effect, SCALE_THEM if np.ndim(data) < 4 else SCALE_ALL)
-        return
 
 
 def unscaled_targets(net: Diagnosis) -> Iterator[Finding]:
@@ -167,16 +166,16 @@ def unscaled_targets(net: Diagnosis) -> Iterator[Finding]:
 def _inputs(net: NetworkInfo) -> Iterator[tuple[Value, Operand, Operand]]:
     """Each place where data meets weights: the node, the data and the result."""
     for node, layer in net.weight_layers.items():
-        data = node.saved[1:][1 - layer.argnum]
+        data = other_operand(node, layer.argnum)
         if not is_computed(layer.input) and node.size and np.size(data):
             yield node, data, np.atleast_1d(net.value(layer.sums))
     if len(net.neurons) < 2:  # Outside a network, a large factor is just part of a formula.
         return
     data_of = {}  # for each product of a scalar weight and data
     for node in net.nodes:
-        argnum = only_slot_needing_grad(node) if node.op is ops.multiply else None
+        argnum = only_argnum_needing_grad(node) if node.op is ops.multiply else None
         if argnum is not None and is_trainable_leaf(node.inputs[argnum]):
-            data_of[node] = node.saved[1:][1 - argnum]
+            data_of[node] = other_operand(node, argnum)
     if data_of:
         results = np.concatenate([node.saved[0] for node in data_of], axis=None)
         yield next(iter(data_of)), np.concatenate(list(data_of.values()), axis=None), results

@@ -12,7 +12,7 @@ from ...autograd.internals.traversal import parents
 from ...nn.logits import trained_leaves
 from ..common import text
 from ..common.network_info import NetworkInfo
-from ..common.nodes import expression, op_of
+from ..common.nodes import expression, module_of, op_of
 from .findings import Diagnosis, Finding
 
 FLAT = 0.01  # of an activation's steepest slope
@@ -34,7 +34,7 @@ def _flat_layers(net: NetworkInfo, layers: list[list[Value]]) -> Iterator[Findin
     for depth, layer in enumerate(layers):
         for node in layer:
             if len(layers) <= MAX_DEPTH and node.size > 1:
-                groups[node.op, depth, expression(node), id(node.scope and node.scope[0])].append(node)
+                groups[node.op, depth, expression(node), id(module_of(node))].append(node)
             else:  # One number says little, as does one link of a long chain: judge them together.
                 groups[node.op, depth if len(layer) > 3 else len(layers) - 1].append(node)
     for (op, layer_index, *_), nodes in groups.items():

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from ...autograd import Value
+from ...autograd import Value, ops
 from ...autograd.base.types import Operand
 from ...autograd.internals.storage import record_of
 from ..common import text
@@ -20,18 +20,18 @@ SCALE_DOWN = "Scale the data to about ±1, start from smaller weights, or lower 
 def non_finite_findings(info: GraphInfo) -> list[Finding]:
     """One finding for each line of code at which a NaN or an infinity began."""
     first: dict[object, Origin] = {}
-    spoilt = []
+    in_weights = []
     for origin in origins(info):
         node = origin.node
-        if origin.phase == "forward" and _is_spoilt_weight(info, node):
-            spoilt.append(origin)
+        if origin.phase == "forward" and _is_weight(info, node):
+            in_weights.append(origin)
         else:
             first.setdefault((node.op, expression(node), origin.phase, origin.argnum), origin)
     # One step after any NaN, all the weights hold it too. They are the finding only if nothing else is.
-    return [_finding(info, origin) for origin in first.values() or spoilt[:1]]
+    return [_finding(info, origin) for origin in first.values() or in_weights[:1]]
 
 
-def _is_spoilt_weight(info: GraphInfo, node: Value) -> bool:
+def _is_weight(info: GraphInfo, node: Value) -> bool:
     if info.role(node) != "variable":
         return info.role(node) == "parameter"
     record = record_of(node)  # Outside a Module, a weight is known by its having been trained.
@@ -61,7 +61,7 @@ def _finding(info: GraphInfo, origin: Origin) -> Finding:
         if argnum is not None:
             where = f"the {info.operand(node, argnum) if index else 'constant'} given to {where}"
         cause, remedy = _why_given(info, node)
-        if bad == -np.inf and nan_at is not None and getattr(nan_at.op, "name", "") == "*":
+        if bad == -np.inf and nan_at is not None and nan_at.op is ops.multiply:
             remedy = "A mask of -inf times 0 is NaN. Mask that factor too: np.where(mask, log_p, 0) * p."
     elif phase == "forward":
         where = f"{info.name(node)}: {call} = {text.number(bad)}"
@@ -75,12 +75,12 @@ def _finding(info: GraphInfo, origin: Origin) -> Finding:
             where += f": {call} gets the gradient {g} and sends back {text.number(bad)}"
         cause, remedy = _why_backward(info, origin)
 
-    summary = f"{'NaN' if bad != bad else 'Infinity'} began in the {phase} pass, in {where}"
+    kind, word = ("nan", "NaN") if np.isnan(bad) else ("inf", "Infinity")
+    summary = f"{word} began in the {phase} pass, in {where}"
     if mask.size > 1:
         summary += f", at element {list(index)} ({mask.sum():,} of {mask.size:,} affected)"
     if nan_at is not None:
         cause += f" It became NaN in {info.formula(nan_at)}, at {location(nan_at)}."
-    kind = "nan" if bad != bad else "inf"
     return Finding.at(info, node, kind, summary, cause, remedy, phase=phase, index=index, operands=operands)
 
 
@@ -88,7 +88,7 @@ def _why_given(info: GraphInfo, node: Value) -> tuple[str, str]:
     if node.detached_by:
         reason = node.detached_by
         return f"The steps before {reason} were not recorded.", f"Compute it without {reason}, and ask again."
-    if _is_spoilt_weight(info, node):
+    if _is_weight(info, node):
         return (
             "The parameter was already so before this pass: an earlier update or its start broke it.",
             "Start afresh, and diagnose the first loss that is not finite. If the loss grew before that, "

@@ -9,7 +9,7 @@ from ...autograd.internals.traversal import parents
 from ...nn import Dropout
 from ...nn.logits import RECENT, classifications, probabilities_behind, unmoved
 from ..common.network_info import NetworkInfo, is_linear
-from ..common.nodes import is_computed, is_loss, only_slot_needing_grad, op_of
+from ..common.nodes import is_computed, is_loss, module_of, only_argnum_needing_grad, op_of, other_operand
 from ..common.text import number
 from .findings import Diagnosis, Finding, SkipCheck
 
@@ -22,11 +22,11 @@ def wrong_sign(net: Diagnosis) -> Iterator[Finding]:
         return
     # An attack on a model moves its input, and a generator's loss gives all samples one label.
     attacks = net.optimizer and net.weight_layers and not any(id(p) in net.module_paths for p in net.trained)
-    if (attacks and net.module_paths) or not any(map(_reads_targets, net.after_the_network)):
+    if (attacks and net.module_paths) or not any(map(_reads_targets, net.loss_nodes)):
         return
-    if any(map(_weighs_by_rewards, net.after_the_network)):
+    if any(map(_weighs_by_rewards, net.loss_nodes)):
         return
-    signs = [_sign_of_misfit(net, node) for node in net.after_the_network if node in net.gradients]
+    signs = [_sign_of_misfit(net, node) for node in net.loss_nodes if node in net.gradients]
     flipped = classifications(net.nodes, {x: -g for x, g in net.gradients.items()})
     if net.has_learned or any(scores.is_mostly_right and scores.loss < scores.chance for scores in flipped):
         return  # It has been maximised, as it should be.
@@ -45,7 +45,7 @@ def wrong_sign(net: Diagnosis) -> Iterator[Finding]:
 def no_minimum(net: Diagnosis) -> Iterator[Finding]:
     if net.optimizer is None:  # Any weighted sum of the outputs will do to look at a gradient.
         raise SkipCheck("pass optimizer=")
-    steps = net.after_the_network
+    steps = net.loss_nodes
     if not (net.root.size == 1 and net.products and net.products[-1] in net.weight_layers):
         return
     # A critic's loss is linear too, but it has no targets.
@@ -69,8 +69,8 @@ def _reads_targets(node: Value) -> bool:
 
 def _weighs_by_rewards(node: Value) -> bool:
     """Whether it multiplies by penalties, or multiplies the log-probabilities of choices by data."""
-    argnum = only_slot_needing_grad(node) if node.op is ops.multiply else None
-    if argnum is None or np.size(rewards := node.saved[2 - argnum]) < 2:
+    argnum = only_argnum_needing_grad(node) if node.op is ops.multiply else None
+    if argnum is None or np.size(rewards := other_operand(node, argnum)) < 2:
         return False
     x = node.inputs[argnum]
     source = x.inputs[0] if x.op is ops.log else x
@@ -112,7 +112,7 @@ def _is_residual(node: Value) -> bool:
 
 
 def _comes_from_probabilities(net: NetworkInfo, log: Value) -> bool:
-    earlier = [x for x in net.after_the_network if x.serial < log.serial]
+    earlier = [x for x in net.loss_nodes if x.serial < log.serial]
     return any(probabilities_behind(x) is not None for x in earlier[:RECENT])
 
 
@@ -120,7 +120,7 @@ def output_out_of_reach(net: Diagnosis) -> Iterator[Finding]:
     if net.prediction is None or not net.weight_layers:
         return
     output, targets = unmoved(net.prediction.node), net.prediction.targets
-    if output.scope and isinstance(output.scope[0], Dropout):
+    if isinstance(module_of(output), Dropout):
         cause = "Dropout zeroes predictions at random, and no later layer can make up for that."
     elif (limits := _range_of(output)) is None:
         return
@@ -152,8 +152,8 @@ def _range_of(node: Value) -> tuple[float, float] | None:
         return RANGES[node.op]
     if probabilities_behind(node) is not None:
         return 0, 1
-    argnum = only_slot_needing_grad(node) if node.op in (ops.multiply, ops.add, ops.subtract) else None
-    if argnum is None or np.size(constant := node.saved[2 - argnum]) != 1:
+    argnum = only_argnum_needing_grad(node) if node.op in (ops.multiply, ops.add, ops.subtract) else None
+    if argnum is None or np.size(constant := other_operand(node, argnum)) != 1:
         return None
     if limits := _range_of(unmoved(node.inputs[argnum])):  # They are scaled or shifted.
         operands = (np.array(limits), np.ravel(constant))

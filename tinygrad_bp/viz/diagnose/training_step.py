@@ -46,14 +46,13 @@ def non_finite_grad(net: NetworkInfo) -> Iterator[Finding]:
                 "This graph's gradient is finite, but backward() adds it to what .grad already holds.",
                 "Call zero_grad() before each pass, and diagnose the first loss that goes wrong.",
             )
-            return
 
 
 def _listed(net: NetworkInfo, values: list[Value]) -> str:
     names = [net.name(x) for x in sorted(values, key=lambda x: x.serial)[:3]]
     if len(values) > 3:
         names.append(count(len(values) - 3, "other"))
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
 
 def unused_parameters(net: Diagnosis) -> Iterator[Finding]:
@@ -129,10 +128,8 @@ def no_step(net: Diagnosis) -> Iterator[Finding]:
 
 
 def no_backward(net: Diagnosis) -> Iterator[Finding]:
-    steps = min(
-        (0 if record.was_updated else record.empty_steps for record in net.records.values()), default=0
-    )
-    if steps > 1:
+    steps = min((record.empty_steps for record in net.records.values()), default=0)
+    if steps > 1 and not net.was_updated:
         yield Finding.at(
             net,
             net.root,
@@ -185,7 +182,6 @@ def graph_spans_steps(net: Diagnosis) -> Iterator[Finding]:
                     "pass goes through the old steps again.",
                     "Carry a state as state.detach(), and add up losses as total += loss.item().",
                 )
-                return
 
 
 def heavy_weight_decay(net: Diagnosis) -> Iterator[Finding]:
@@ -215,7 +211,7 @@ def _optimizer_to_judge(net: Diagnosis) -> GradientOptimizer:
     return optimizer
 
 
-def ruined_weights(net: Diagnosis) -> Iterator[Finding]:
+def diverged_weights(net: Diagnosis) -> Iterator[Finding]:
     """A bad start leaves the same marks, so the rate is blamed only if it ruins fresh weights too."""
     optimizer = _optimizer_to_judge(net)
     if not net.was_updated or net.has_learned:

@@ -14,7 +14,7 @@ from ...autograd import Value
 from ...autograd.internals.traversal import parents
 from ..common import text
 from ..common.graph_info import GraphInfo
-from ..common.nodes import is_trainable_leaf, module_calls, op_of
+from ..common.nodes import has_inputs, is_trainable_leaf, module_calls, op_of
 from .parts import Part, call_at, whole
 
 LONGEST_FORMULA = 80  # characters
@@ -77,20 +77,18 @@ class Folder:
         for part in parts:
             if is_one_box(part):
                 title = self.info.title(part.call[0]) if part.call else f"time step {part.time}"
-                fold = self._of(title, part.level, part.parts)
+                fold = self._fold_of(title, part.level, part.parts)
                 lengths = {len(inner.parts) for inner in part.parts if inner.kind == "recurrence"}
                 fold.note = text.count(lengths.pop(), "time step") if len(lengths) == 1 else time
                 yield fold
-            elif (
-                loops and part.kind in ("loop", "recurrence") and len(part.parts) > 2 and _is_of_arrays(part)
-            ):
+            elif loops and _is_foldable_loop(part):
                 yield from self._folds(part.parts[:1], is_one_box, loops, time)
                 yield self._later_iterations(part)
             elif any(node.scope for node in part.nodes) or (_is_of_arrays(part) and (loops or not part.time)):
                 now = f"time step {part.time}" if part.kind == "time step" else time
                 yield from self._folds(part.parts, is_one_box, loops, now)
 
-    def _of(self, title: str, level: int, parts: list[Part]) -> Fold:
+    def _fold_of(self, title: str, level: int, parts: list[Part]) -> Fold:
         """A fold of these parts, with the leaves that they make and the weights that they use first."""
         ops = [node for part in parts for node in part.nodes]
         state, own = set(), set()
@@ -113,7 +111,7 @@ class Folder:
             title = f"{len(later):,} more × {', '.join(dict.fromkeys(modules))}"
         else:
             title = text.count(len(later), "more step")
-        fold = self._of(title, loop.level, later)
+        fold = self._fold_of(title, loop.level, later)
         # The user's own list of weights goes with the layers that use it.
         inside = set(fold.members)
         leaves = {x for node in inside for x in parents(node) if x.op is None} - inside
@@ -130,12 +128,7 @@ class Folder:
         for node in ops:
             fold, operands = Fold(info.name(node), len(module_calls(node.scope)), []), info.operands(node)
             for argnum, x in enumerate(node.inputs[: text.LISTED - 1]):
-                if (
-                    isinstance(x, Value)
-                    and x in found
-                    and self._is_temporary(x, node)
-                    and _has_arrays(found[x])
-                ):
+                if has_inputs(x) and x in found and self._is_temporary(x, node) and _has_arrays(found[x]):
                     longer = [*operands[:argnum], _as_operand(found[x], node), *operands[argnum + 1 :]]
                     if len(text.formula(node, longer)) <= LONGEST_FORMULA:
                         operands = longer
@@ -146,22 +139,24 @@ class Folder:
 
     def _is_temporary(self, x: Value, user: Value) -> bool:
         is_named = x.name or x in self.info.variables
-        is_returned = (
-            x.origin[0] is not user.origin[0] and op_of(x).kind != "move"
-        )  # as a gate is by a helper
-        if is_named or is_returned:
+        is_from_other_function = x.origin[0] is not user.origin[0] and op_of(x).kind != "move"
+        if is_named or is_from_other_function:
             return False
         return len(self.info.uses[x]) == 1 and x.scope is user.scope
 
 
 def _is_box_on_a_slide(depth: int, part: Part) -> bool:
-    return part.call is not None and (part.level == depth or part.is_built_in_layer)
+    return part.call is not None and (part.level == depth or part.info.is_built_in_layer(part.call))
 
 
 def _is_box_on_the_page(depth: int, time_steps: bool, part: Part) -> bool:
     """A single op is one step already, and says more as itself."""
     is_foldable = _is_box_on_a_slide(depth, part) or (time_steps and part.kind == "time step")
     return is_foldable and len(part.nodes) > 1
+
+
+def _is_foldable_loop(part: Part) -> bool:
+    return part.kind in ("loop", "recurrence") and len(part.parts) > 2 and _is_of_arrays(part)
 
 
 def _has_arrays(formula: Fold) -> bool:

@@ -18,7 +18,7 @@ from ..diagnose.findings import Finding
 from .outline import Outline
 from .render import BLUE, FONT, GREY, INK, RED, Drawing, cell, numbers, span, table
 from .row_layout import RowLayout
-from .shades import SHADES, ShadeScale
+from .shades import INKS, SHADES, ShadeScale
 
 LINE = "#8793a1"
 LOOKS = {
@@ -36,9 +36,7 @@ LOOKS = {
 }
 
 LINE_LENGTH, NARROW_LINE_LENGTH = 46, 30
-MAX_CURVED_CROSSINGS = (
-    1500  # With more, Graphviz takes minutes to curve the edges, so they are drawn straight.
-)
+MAX_CURVED_CROSSINGS = 1500  # With more, curving the edges would take Graphviz minutes.
 
 
 class Arrow(NamedTuple):
@@ -64,10 +62,10 @@ class GraphPicture:
     ) -> None:
         self.outline, self.info = outline, outline.info
         self.wants_gradients, self.chain_rule = gradients, chain_rule
-        self.rankdir, self.faults, self.shades = rankdir, non_finite, shades
+        self.rankdir, self.non_finite, self.shades = rankdir, non_finite, shades
         self._sideways = rankdir in ("LR", "RL")
         self.gradients = self.info.gradients if gradients and self.info.has_seed else {}
-        self.non_finite = {outline.box(finding.node): finding for finding in reversed(non_finite)}
+        self.origins = {outline.box(finding.node): finding for finding in reversed(non_finite)}
         self.ids = {box: f"n{i}" for i, box in enumerate(outline.boxes)}
         self.arrows: dict[Value, list[Arrow]] = defaultdict(list)
         self._rows = RowLayout(outline, wrap=wrap)
@@ -116,10 +114,10 @@ class GraphPicture:
     def chain_steps(self, node: Value) -> dict[int, ChainStep]:
         return self.info.chain_steps(node) if self.gradients else {}
 
-    def of(self, outline: Outline) -> "GraphPicture":
+    def with_outline(self, outline: Outline) -> "GraphPicture":
         """A picture of another outline, with the same settings and shades."""
         return GraphPicture(
-            outline, self.faults, self.wants_gradients, self.chain_rule, self.rankdir, False, self.shades
+            outline, self.non_finite, self.wants_gradients, self.chain_rule, self.rankdir, False, self.shades
         )
 
     def heading(self, box: Value) -> tuple[str, str]:
@@ -174,7 +172,7 @@ class GraphPicture:
 
     def _add_card(self, box: Value) -> None:
         (name, formula), key = self.heading(box), self.ids[box]
-        finding, look = self.non_finite.get(box), {}
+        finding, look = self.origins.get(box), {}
         width = NARROW_LINE_LENGTH if self.outline.folded else LINE_LENGTH
         lines = self._fold_lines(box) if self.role(box) == "module" else textwrap.wrap(formula, width)
         rows = self._head_and_value(name, lines, self.info.value(box), key)
@@ -254,9 +252,8 @@ class GraphPicture:
     def _carried(self, box: Value, edge: Edge) -> list[Operand]:
         """The values along an arrow, or the gradients if the fault is theirs. It may stand for many edges."""
         outline, edges = self.outline, [edge]
-        if (source := outline.source(edge)) in outline.folded or (
-            source is not None and box in outline.folded
-        ):
+        source = outline.source(edge)
+        if source is not None and (source in outline.folded or box in outline.folded):
             edges = [other for other in outline.edges(box) if outline.source(other) is source]
         if not self.values_are_finite:
             return [node.saved[argnum + 1] for node, argnum in edges]
@@ -308,9 +305,9 @@ class GraphPicture:
         lines, root = [], text.shortened(self.info.name(self.info.root))
         if self.gradients:
             keys.append(note("     gradient size, from"))
-            for level, fill in enumerate(SHADES):
+            for level, (fill, ink) in enumerate(zip(SHADES, INKS)):
                 bound = text.number(self.shades.start(level))
-                keys.append(note(bound, "white" if level > 2 else INK, bgcolor=fill, width=34))
+                keys.append(note(bound, ink, bgcolor=fill, width=34))
         elif self.wants_gradients and not self.info.has_seed:
             lines.append(
                 note(f"{root} is not one number. To see gradients, draw a loss, or run backward(seed).")

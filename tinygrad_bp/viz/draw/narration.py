@@ -29,13 +29,13 @@ class Narration:
         self.picture, self.outline, self.info, self.whole = picture, picture.outline, picture.info, whole
         self._uses = cache(self._find_uses)
 
-    def surroundings(self, box: Value) -> list[str]:
+    def enclosing(self, box: Value) -> list[str]:
         """The modules and time steps that a box lies in or is, outermost first."""
         return [name for _, name in self._path(box, self.outline.folded.get(box))]
 
-    def hidden_surroundings(self, node: Value) -> list[str]:
+    def enclosing_within_fold(self, node: Value) -> list[str]:
         """The modules and time steps that a node lies in, within its fold."""
-        outside = self.surroundings(self.outline.box(node))
+        outside = self.enclosing(self.outline.box(node))
         return [name for _, name in self._path(node, None)[len(outside) :]]
 
     def place(self, box: Value) -> str:

@@ -13,7 +13,7 @@ from ...autograd.internals.traversal import parents
 from ...nn import GELU, BatchNorm1d, Ensemble, LayerNorm, Linear, Module, Rescale, SiLU
 from ...nn.fusing import unfused
 from ...nn.module import evaluating
-from ..common.nodes import location, op_of
+from ..common.nodes import location, module_of, op_of
 
 SINGLE_STEP_MODULES = (BatchNorm1d, LayerNorm, GELU, SiLU)  # Each is one step, though made of several ops.
 INSTEAD = "Use bp.draw(model(x)), which draws any computation."
@@ -70,7 +70,7 @@ def _extend(
     layer, op, operands = sources[0], op_of(node), node.saved[1:]
     from_input = [isinstance(x, Value) and x in layer_of for x in node.inputs]
     other = 1 if from_input[0] else 0  # for an op of two inputs, the argnum of its weights or bias
-    module = node.scope[0] if node.scope else None
+    module = module_of(node)
     if isinstance(module, Ensemble) and op in (ops.add, ops.divide):
         layer.members = len(module.members)
         return layer

@@ -119,7 +119,7 @@ class Outline:
         return is_first and hasattr(node.inputs[0], "__len__")
 
     def summarise(self, must_keep: list[Value], max_nodes: int, at_a_glance: bool) -> None:
-        """Keep the `must_keep` nodes and their ways to the result, then what is nearest to those.
+        """Keep the `must_keep` nodes and their paths to the result, then what is nearest to those.
 
         A picture that cannot be zoomed or searched keeps only what can be taken in `at_a_glance`.
         """
@@ -157,7 +157,7 @@ class Outline:
         found: set[Value] = set()
         skipped: set[Value] = set()
         for node in must_keep:
-            path = list(dict.fromkeys(map(self.box, self._way_up(node))))
+            path = list(dict.fromkeys(map(self.box, self._path_to_root(node))))
             if len(path) > max(2, max_nodes // len(must_keep) - FAN_IN):
                 end = max(1, min(max_nodes // 3 // len(must_keep), 4 if at_a_glance else max_nodes))
                 self.jumps[path[end - 1], path[-end]] = len(path) - 2 * end
@@ -166,7 +166,7 @@ class Outline:
             found.update(path)
         return found, skipped
 
-    def _way_up(self, start: Value) -> list[Value]:
+    def _path_to_root(self, start: Value) -> list[Value]:
         """A shortest path from a node to the root."""
         root = self.info.root
         towards_root, waiting = {root: root}, deque([root])

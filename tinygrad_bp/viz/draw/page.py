@@ -40,7 +40,7 @@ def page(picture: GraphPicture, folder: Folder, findings: list[Finding], max_nod
                 fits = not inside.exceeds(spare)
                 if fits and RowLayout(inside, wrap=False).crossings <= MAX_CROSSINGS:
                     view.opens[box], spare = len(views), spare - inside.total
-                    views.append(_Walkthrough(picture.of(inside), folder))
+                    views.append(_Walkthrough(picture.with_outline(inside), folder))
     drawn = run_dot("".join(view.picture.drawing.source for view in views), "svg").decode()
     svgs = re.findall(r"<svg.*?</svg>", re.sub(r"<title>.*?</title>|<!--.*?-->", "", drawn), re.DOTALL)
     data = [view.data(findings) | {"svg": svg} for view, svg in zip(views, svgs, strict=True)]
@@ -76,7 +76,7 @@ class _Walkthrough:
             "leftOut": self.picture.left_out,
             "nodes": dict(self.cards()),
             "steps": self.steps(),
-            "times": dict(self.times()),
+            "times": self.times(),
             "findings": [self.finding(x) for x in findings if not fold or x.node in set(fold.members)],
             "layers": self.layers(),
             "undrawn": self.undrawn(),
@@ -90,14 +90,15 @@ class _Walkthrough:
         own = self.backward.get(self.outline.box(x), self.end)
         return max((self.backward.get(self.outline.box(user), own) for user in users), default=own)
 
-    def times(self) -> Iterator[tuple[str, int]]:
+    def times(self) -> dict[str, int]:
         """For the ids of the parts of cards, when they appear."""
+        times = {}
         for box, key in self.picture.ids.items():
-            value, gradient = self.forward.get(box, 0), self.gradient_time(box)
-            yield from {f"{key}-value": value, f"{key}-grad": gradient, f"{key}-held": gradient}.items()
-            if finding := self.picture.non_finite.get(box):
-                time = self._time_of(finding)
-                yield from {f"{key}-fault": time, f"{key}-line": time}.items()
+            times[f"{key}-value"] = self.forward.get(box, 0)
+            times[f"{key}-grad"] = times[f"{key}-held"] = self.gradient_time(box)
+            if finding := self.picture.origins.get(box):
+                times[f"{key}-fault"] = times[f"{key}-line"] = self._time_of(finding)
+        return times
 
     def _time_of(self, finding: Finding) -> int:
         box = self.outline.box(finding.node)
@@ -156,7 +157,7 @@ class _Walkthrough:
         """For the search: the ids of the cards in each module, and in each time step."""
         cards: dict[str, list[str]] = {}
         for box in self.forward:
-            for name in self.narration.surroundings(box):
+            for name in self.narration.enclosing(box):
                 cards.setdefault(name, []).append(self.picture.ids[box])
         return cards
 
@@ -172,7 +173,7 @@ class _Walkthrough:
             (name, key)
             for node, key in folds.items()
             if key
-            for name in self.narration.hidden_surroundings(node)
+            for name in self.narration.enclosing_within_fold(node)
         ]
         return [*names, *dict.fromkeys(places)]
 
@@ -187,16 +188,16 @@ class _Walkthrough:
         }
 
     def steps(self) -> list[dict[str, object]]:
-        told = [("Forward", box, self.narration.forward(box)) for box in self.forward]
-        told += [("Backward", box, self.narration.backward(box)) for box in self.backward]
+        narrated = [("Forward", box, self.narration.forward(box)) for box in self.forward]
+        narrated += [("Backward", box, self.narration.backward(box)) for box in self.backward]
         return [
             {
-                "pass": way,
+                "pass": phase,
                 "node": self.picture.ids[box],
                 "place": self.narration.place(box),
                 "text": "\n".join(lines),
             }
-            for way, box, lines in told
+            for phase, box, lines in narrated
         ]
 
 

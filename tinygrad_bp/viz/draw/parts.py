@@ -42,19 +42,11 @@ class Part:
         if self.kind in ("op", "loop", "recurrence"):
             return self.grouped
         statements = self.grouped or list(self._statements())
-        if self.is_built_in_layer or (self.kind == "time step" and self._lies_in_built_in_layer):
+        caller = call_at(self.nodes[0], self.level - 1) if self.kind == "time step" and self.level else None
+        if self.info.is_built_in_layer(self.call or caller):
             return statements  # All its ops come from one line of the user's.
         statements = _gathered(statements, _recurrences(statements), "recurrence")
         return _gathered(statements, _loops(statements), "loop")
-
-    @property
-    def is_built_in_layer(self) -> bool:
-        return self.call is not None and is_built_in(self.call[0]) and self.info.is_layer(self.call)
-
-    @property
-    def _lies_in_built_in_layer(self) -> bool:
-        call = call_at(self.nodes[0], self.level - 1) if self.level else None
-        return call is not None and is_built_in(call[0]) and self.info.is_layer(call)
 
     @cached_property
     def recurrences(self) -> int:
@@ -92,19 +84,10 @@ class Part:
         steps = self._scan_steps(level)
         for scan, nodes in groupby(self.nodes, lambda node: steps[node].scan if node in steps else None):
             if scan is not None:
-                scans = self.scans | {scan}
-                time_steps = [
-                    Part(
-                        "time step",
-                        list(made),
-                        self.info,
-                        level,
-                        None,
-                        f"{step.number} of {step.length}",
-                        scans,
-                    )
-                    for step, made in groupby(nodes, steps.__getitem__)
-                ]
+                time_steps, scans = [], self.scans | {scan}
+                for step, same in groupby(nodes, steps.__getitem__):
+                    time = f"{step.number} of {step.length}"
+                    time_steps.append(Part("time step", list(same), self.info, level, time=time, scans=scans))
                 yield _joined("recurrence", time_steps)
                 continue
             for _, same in groupby(nodes, lambda node: id(call_at(node, level) or node)):
@@ -156,12 +139,12 @@ def _gathered(statements: list[Part], loops: Iterator[list[int]], kind: Kind) ->
     return parts + statements[end:]
 
 
-def _places(keys: Sequence[object]) -> list[list[int]]:
-    """Where each key occurs, in the order of their first places."""
-    places = defaultdict(list)
+def _positions(keys: Sequence[object]) -> list[list[int]]:
+    """Where each key occurs, in the order of their first positions."""
+    positions = defaultdict(list)
     for i, key in enumerate(keys):
-        places[key].append(i)
-    return list(places.values())
+        positions[key].append(i)
+    return list(positions.values())
 
 
 def _recurrences(statements: list[Part]) -> Iterator[list[int]]:
@@ -169,22 +152,21 @@ def _recurrences(statements: list[Part]) -> Iterator[list[int]]:
     uses = [[(statement.code, weight) for weight in statement.weights] for statement in statements]
     counts = Counter(use for listed in uses for use in listed)
     keys = []
-    for statement, listed in zip(
-        statements, uses
-    ):  # An input or the first state is a leaf too, but used less.
+    for statement, listed in zip(statements, uses):
+        # An input or the first state is a leaf too, but used less.
         shared = [use for use in listed if counts[use] > 1]
         keys.append(max(shared, key=counts.__getitem__, default=(statement.code, 0)))
     found: list[list[int]] = []
-    for places in _places(keys):
-        first = places[0]
-        if len(places) < 2 or not keys[first][1] or any(loop[0] <= first < loop[-1] for loop in found):
+    for positions in _positions(keys):
+        first = positions[0]
+        if len(positions) < 2 or not keys[first][1] or any(loop[0] <= first < loop[-1] for loop in found):
             continue
-        if statements[first].feeds(statements[places[1]]):
+        if statements[first].feeds(statements[positions[1]]):
             runs = [[first]]  # The state may start afresh, for the next sequence.
-            for last, place in pairwise(places):
-                if not statements[last].feeds(statements[place]):
+            for last, position in pairwise(positions):
+                if not statements[last].feeds(statements[position]):
                     runs.append([])
-                runs[-1].append(place)
+                runs[-1].append(position)
             found += [_bounds(keys, run) for run in runs if len(run) > 1]
     yield from sorted(found)
 
@@ -194,33 +176,35 @@ def _loops(statements: list[Part]) -> Iterator[list[int]]:
     keys = [statement.code for statement in statements]
     stretches: list[list[list[int]]] = []
     end = 0
-    for places in _places(keys):
-        if len(places) >= MIN_ITERATIONS:
-            if places[0] >= end:
+    for positions in _positions(keys):
+        if len(positions) >= MIN_ITERATIONS:
+            if positions[0] >= end:
                 stretches.append([])
-            stretches[-1].append(places)
-            end = max(end, places[-1] + 1)
+            stretches[-1].append(positions)
+            end = max(end, positions[-1] + 1)
     for stretch in stretches:
         votes = Counter(sorted(map(len, stretch)))
-        places = next(places for places in stretch if len(places) == votes.most_common(1)[0][0])
-        first, second = statements[places[0]], statements[places[1]]
+        positions = next(positions for positions in stretch if len(positions) == votes.most_common(1)[0][0])
+        first, second = statements[positions[0]], statements[positions[1]]
         # Side by side, a few are rather gates or heads: one `split`, or a helper's calls.
-        if first.feeds(second) or len(places) > MIN_ITERATIONS + 1:
-            yield _bounds(keys, places)
+        if first.feeds(second) or len(positions) > MIN_ITERATIONS + 1:
+            yield _bounds(keys, positions)
 
 
-def _bounds(keys: Sequence[object], places: list[int]) -> list[int]:
-    """Where a loop's iterations start and end, given the `places` of a statement that runs once in each.
+def _bounds(keys: Sequence[object], positions: list[int]) -> list[int]:
+    """Where a loop's iterations start and end, given the `positions` of a statement that runs once in each.
 
     Each ends as the last one does. The first is no guide: what it does to plain arrays is not recorded.
     """
-    between = max((b - a - 1 for a, b in pairwise(places)))
-    body = set(keys[places[0] : places[-1]]) - {keys[places[0]]}
-    head = list(takewhile(body.__contains__, reversed(keys[max(0, places[0] - between) : places[0]])))
-    tail = list(takewhile(body.__contains__, keys[places[-1] + 1 : places[-1] + 1 + between - len(head)]))
-    bounds = [places[0] - len(head)]
-    for place, following in pairwise([*places, places[-1] + len(tail) + 1]):
-        end = place + 1
+    between = max((b - a - 1 for a, b in pairwise(positions)))
+    body = set(keys[positions[0] : positions[-1]]) - {keys[positions[0]]}
+    head = list(takewhile(body.__contains__, reversed(keys[max(0, positions[0] - between) : positions[0]])))
+    tail = list(
+        takewhile(body.__contains__, keys[positions[-1] + 1 : positions[-1] + 1 + between - len(head)])
+    )
+    bounds = [positions[0] - len(head)]
+    for position, following in pairwise([*positions, positions[-1] + len(tail) + 1]):
+        end = position + 1
         for key in tail:
             end = next((i + 1 for i in range(end, following) if keys[i] == key), end)
         bounds.append(end)

@@ -13,6 +13,7 @@ from .render import GREY, INK, RED
 
 # One hue from light to dark, so that the order survives colour blindness and grey printing.
 SHADES = ("#e8f1fa", "#c3dbf1", "#8dbce4", "#3f7fbf", "#174a85")
+INKS = (INK, INK, INK, "white", "white")  # for text on each
 NO_SHADE, ALARM = "#eef0f2", "#fde3d3"
 ROUND_OFF = 100  # machine epsilons
 
@@ -41,7 +42,8 @@ class ShadeScale:
         level = (math.floor(math.log10(size)) - self._lowest) // self._decades_per_shade
         if level < 0:
             return NO_SHADE, GREY
-        return SHADES[min(level, len(SHADES) - 1)], "white" if level > 2 else INK
+        level = min(level, len(SHADES) - 1)
+        return SHADES[level], INKS[level]
 
 
 def _round_off(info: GraphInfo, gradients: dict[Value, Operand]) -> set[Value]:

@@ -14,10 +14,7 @@ from ..diagnose.non_finite import non_finite_findings
 from .elements import ElementPaths
 
 MAX_EDGES = 200  # With up to this many edges between the two Values, nothing is left out.
-MAX_STEPS, MAX_TERMS = (
-    12,
-    4,
-)  # Beyond that, the most nodes, and the most terms of one sum, that are spelt out.
+MAX_STEPS, MAX_TERMS = 12, 4  # With more, only so many nodes are shown, and so many terms of each sum.
 VIEWS = (array_ops.index, array_ops.transpose, array_ops.reshape)
 
 Users = dict[Value, list[Edge]]  # for each node, who sends it a gradient and from which argnum

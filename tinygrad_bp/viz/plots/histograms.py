@@ -98,10 +98,11 @@ def _is_output(net: NetworkInfo, node: Value) -> bool:
 
 def _before_reshaping(net: NetworkInfo, node: Value) -> Value:
     """What a layer's input was reshaped or picked from: a module's output, if one is on the way."""
-    way = [node]
+    path = [node]
     while op_of(node).kind == "move" and len(parents(node)) == 1 and parents(node)[0].inputs:
-        way.append(node := parents(node)[0])
-    return next((x for x in reversed(way) if _is_output(net, x)), node)
+        node = parents(node)[0]
+        path.append(node)
+    return next((x for x in reversed(path) if _is_output(net, x)), node)
 
 
 def _title(net: NetworkInfo, node: Value) -> str:

@@ -220,7 +220,6 @@ function go(to) {
   const edges = step ? nodes[step.node].edges : [];
   hideTheFuture();
   mark("current", step ? [step.node] : []);
-  mark("input", edges.map((edge) => edge.from));
   mark("active", edges.map((edge) => edge.id));
   // A button that is really disabled would lose the focus.
   $("previous").setAttribute("aria-disabled", position === OVERVIEW);
