@@ -440,6 +440,12 @@ def test_all_views_share_one_scale_that_round_off_does_not_stretch(visit):
     assert float(outside.split("|")[1]) > 1e-8
 
 
+def test_a_double_click_opens_a_layer_though_the_first_click_zooms_to_it(visit):
+    page = visit(nn.Sequential(nn.LayerNorm(2), *(nn.Tanh() for _ in range(12)))([1.0, 2.0]).sum())
+    card(page, "0: LayerNorm").dblclick()
+    assert page.inner_text("#step h2") == "Inside 0: LayerNorm"
+
+
 def test_search_finds_a_time_step_in_a_closed_layer(visit):
     page = visit(nn.GRU(1, 2, rng=0)(np.ones((4, 1)))[0].sum())
     page.fill("#search", "time step 3")

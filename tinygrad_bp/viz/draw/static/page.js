@@ -79,11 +79,18 @@ function addRings(id, name) {
   node.setAttribute("tabindex", 0);
   node.setAttribute("role", "button");
   node.setAttribute("aria-label", name);
-  node.addEventListener("click", () => dragged < 5 && pick(id));
-  node.addEventListener("dblclick", () => openFold(id));
   node.addEventListener("focus", () => node.matches(":focus-visible") && reveal(id));
   node.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && pick(id));
 }
+
+// The first click of a double one may zoom to its node, and so take that from under the second.
+let clicked;
+$("graph").onclick = (event) => {
+  if (event.detail > 1) return;
+  clicked = dragged < 5 ? event.target.closest(".node[tabindex]")?.id : null;
+  if (clicked) pick(clicked);
+};
+$("graph").ondblclick = () => openFold(clicked);
 
 // Views: the whole graph, or the inside of a fold
 
