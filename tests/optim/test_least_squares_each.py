@@ -156,6 +156,12 @@ def test_an_item_of_the_result_is_a_solution():
         result.derived(curve)
 
 
+def test_converting_the_units_of_x_in_place_leaves_the_items_as_they_were():
+    result = bp.least_squares(lambda p, y: p * T - y, 1, each=np.outer([2, 3], T))
+    result.x[:] *= 1000
+    assert result[1].x == pytest.approx(3)
+
+
 def test_working_memory_does_not_grow_with_the_items(monkeypatch):
     monkeypatch.setattr(many_fits, "BATCH", 2**14)
     monkeypatch.setattr(runners, "repays_compiling", lambda *_: False)

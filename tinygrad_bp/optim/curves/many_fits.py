@@ -192,7 +192,7 @@ class _Fits:
         )
         root = root[is_done] * np.sqrt(variance[is_done])[:, None, None]
         solutions, done = self.solutions, rows[is_done]
-        solutions._vectors[done], solutions._roots[done] = x.T[is_done], root
+        solutions._vector[done], solutions._roots[done] = x.T[is_done], root
         solutions.covariance[done] = root @ root.transpose(0, 2, 1)
         solutions.residuals[done] = residuals[is_done].reshape(-1, *self.items.shape)
         solutions.cost[done], solutions.degrees_of_freedom[done] = cost[is_done], spare[is_done]

@@ -154,9 +154,6 @@ def _solution(
         covariance[unknown, unknown] = np.inf
     reduced_chi_squared = float(cost / degrees_of_freedom) if degrees_of_freedom else np.nan
     return Solution(
-        x=parameters.unflatten(x.copy()),
-        standard_errors=parameters.unflatten(np.sqrt(covariance.diagonal())),
-        active=parameters.unflatten(parameters.active(x)),
         covariance=covariance,
         residuals=final.reshape(function.shape),
         cost=float(cost),

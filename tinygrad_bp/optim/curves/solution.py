@@ -40,22 +40,43 @@ def noise_variance(
     return cost, np.where(degrees_of_freedom > 0, variance, np.nan)
 
 
-def correlation_of(covariance: np.ndarray) -> np.ndarray:
-    errors = np.sqrt(covariance.diagonal(0, -2, -1))
-    with np.errstate(all="ignore"):
-        return covariance / errors[..., None, :] / errors[..., None]
+class Estimates:
+    """What follows from the flat parameters and their covariance. For many fits, each has a first axis."""
+
+    covariance: np.ndarray
+    _parameters: Parameters
+    _vector: np.ndarray
+
+    @cached_property
+    def x(self) -> Tree:
+        """The parameters, in the form of `start`."""
+        return self._parameters.unflatten(self._vector.copy())
+
+    @cached_property
+    def standard_errors(self) -> Tree:
+        """In the form of `start`; inf for a parameter that the data do not determine, 0 for a fixed one."""
+        return self._parameters.unflatten(self._flat_errors())
+
+    @cached_property
+    def active(self) -> Tree:
+        """In the form of `start`: -1 if a parameter is fixed or at its lower bound, 1 at its upper, or 0."""
+        return self._parameters.unflatten(self._parameters.active(self._vector))
+
+    @cached_property
+    def correlation(self) -> np.ndarray:
+        """Of the parameters laid end to end."""
+        errors = self._flat_errors()
+        with np.errstate(all="ignore"):
+            return self.covariance / errors[..., None, :] / errors[..., None]
+
+    def _flat_errors(self) -> np.ndarray:
+        return np.sqrt(self.covariance.diagonal(0, -2, -1))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Solution:
-    """What `least_squares` found. Print it for a summary."""
+class Solution(Estimates):
+    """What `least_squares` found: the parameters `x`, their `standard_errors`, and more. Print it."""
 
-    x: Tree
-    """The parameters, in the form of `start`."""
-    standard_errors: Tree
-    """In the same form; inf for a parameter that the data do not determine, 0 for a fixed one."""
-    active: Tree
-    """In the same form: -1 for a parameter that is fixed or at its lower bound, 1 at its upper, else 0."""
     covariance: np.ndarray
     """Of the parameters laid end to end."""
     residuals: np.ndarray
@@ -73,11 +94,6 @@ class Solution:
     _parameters: Parameters
     _vector: np.ndarray
     _spread: Inverse  # scaled by the noise
-
-    @cached_property
-    def correlation(self) -> np.ndarray:
-        """Of the parameters laid end to end."""
-        return correlation_of(self.covariance)
 
     def derived(self, f: Callable[[Tree], Tree]) -> tuple[Tree, Tree]:
         """`f(x)` and its standard error, to first order. `f` may give a number or a whole curve."""
