@@ -28,10 +28,10 @@ def assert_is_the_decay_fit(result, rtol=1e-7):
     np.testing.assert_allclose(result.standard_errors, plain.standard_errors, rtol=100 * rtol)
 
 
-def check_jacobian(f, flat, passes=1, **thresholds):
+def check_jacobian(f, flat, passes=1):
     graph = trace(lambda p: [f(p)], [flat])
     with np.errstate(all="ignore"):
-        runner = runners.runner_for(graph, passes, True, runners.Thresholds(**thresholds))
+        runner = runners.runner_for(graph, passes, True)
         found = np.hstack([block.copy() for block in runner.blocks(flat)])
         ends = [
             [np.ravel(f(bp.Value(flat + h)).data) for h in side * np.eye(len(flat))] for side in (1e-6, -1e-6)
@@ -45,16 +45,18 @@ def check_jacobian(f, flat, passes=1, **thresholds):
 
 THRESHOLDS = {
     "whole": {},
-    "in blocks": {"block": 100, "fewest_rows": 7, "many_parameters": 99},
-    "backwards": {"block": 100, "fewest_rows": 7, "many_parameters": 1},
+    "in blocks": {"BLOCK": 100, "FEWEST_ROWS": 7, "MANY_PARAMETERS": 99},
+    "backwards": {"BLOCK": 100, "FEWEST_ROWS": 7, "MANY_PARAMETERS": 1},
 }
 
 
 @pytest.mark.parametrize("way", THRESHOLDS)
 @pytest.mark.parametrize("name", GRAPHS)
-def test_a_traced_jacobian_matches_central_differences(name, way):
+def test_a_traced_jacobian_matches_central_differences(name, way, monkeypatch):
+    for constant, number in THRESHOLDS[way].items():
+        monkeypatch.setattr(runners, constant, number)
     x, flat = draw(23)
-    check_jacobian(lambda p: GRAPHS[name](x, p[:9].reshape(3, 3), p[9:]), flat, **THRESHOLDS[way])
+    check_jacobian(lambda p: GRAPHS[name](x, p[:9].reshape(3, 3), p[9:]), flat)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -86,9 +88,11 @@ def scanned(p):
 @pytest.mark.parametrize(
     "f", [scanned, lambda p: np.where(T > 0, np.sqrt(p[0] * T) * p[1], p[2]).reshape(15, 2)]
 )
-def test_a_compiled_jacobian_matches_central_differences(f):
+def test_a_compiled_jacobian_matches_central_differences(f, monkeypatch):
     pytest.importorskip("llvmlite")
-    runner = check_jacobian(f, np.array([0.5, 1.5, 2.0]), passes=10**9, block=32, fewest_rows=8)
+    monkeypatch.setattr(runners, "BLOCK", 32)
+    monkeypatch.setattr(runners, "FEWEST_ROWS", 8)
+    runner = check_jacobian(f, np.array([0.5, 1.5, 2.0]), passes=10**9)
     assert isinstance(getattr(runner, "runner", runner), runners.CompiledRunner)
 
 

@@ -99,7 +99,7 @@ def test_so_does_a_jacobian_of_several_blocks(name):
 def test_independent_rows_come_in_blocks_of_bounded_size(name):
     residuals, params = evaluate(INDEPENDENT[name], *draw(25_000))
     with np.errstate(all="ignore"):
-        sizes = [block.size for block, _ in Jacobian(params).blocks(residuals, residuals.data)]
+        sizes = [block.size for block, _ in Jacobian(params).blocks(residuals)]
     assert sum(sizes) == 12 * residuals.size
     assert max(sizes) <= row_jacobian.BLOCK
 
@@ -141,5 +141,5 @@ def test_a_traced_graph_has_a_jacobian_too():
 def test_values_that_are_not_trained_do_not_slow_the_pass():
     model = nn.MLP([2, 3, 1])
     residuals = model(Value(np.ones((50_000, 2))))
-    blocks = Jacobian(model[2].parameters()).blocks(residuals, residuals.data)
+    blocks = Jacobian(model[2].parameters()).blocks(residuals)
     assert max(block.size for block, _ in blocks) <= row_jacobian.BLOCK

@@ -44,18 +44,19 @@ class Jacobian:
     def matrix(self, residuals: Value) -> np.ndarray:
         """All of the Jacobian, with a row for each element of the residuals."""
         matrix = np.empty((residuals.size, self.width))
-        for block, rows in self.blocks(residuals, np.arange(residuals.size).reshape(residuals.shape)):
+        for block, rows in self.blocks(residuals):
             matrix[rows] = block
         return matrix
 
-    def blocks(self, residuals: Value, labels: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Blocks of the Jacobian's rows, in any order, each with its residuals' elements of `labels`."""
+    def blocks(self, residuals: Value) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Blocks of the Jacobian's rows, in any order, each with its row numbers."""
         recorded = Recording(residuals, list(self.columns))
         cached = _cache_entry((structure(recorded.graph), len(self.columns))) if recorded.is_built_in else []
         if not cached:
             cached.append(GraphJacobian(with_results(recorded.graph), len(self.columns)))
         check_size(cached[0].dense_rows, self.width)
-        return cached[0].blocks(recorded.inputs + recorded.results, labels)
+        row_numbers = np.arange(residuals.size).reshape(residuals.shape)
+        return cached[0].blocks(recorded.inputs + recorded.results, row_numbers)
 
 
 @functools.lru_cache(maxsize=16)

@@ -89,7 +89,7 @@ def linearise(parts: Iterable[Value], jacobian: Jacobian) -> NormalEquations | D
         if normal is None and count >= width:
             normal = NormalEquations(width)
         residuals = np.asarray(array_of(part), np.float64).reshape(-1)
-        for block, rows in jacobian.blocks(part, np.arange(part.size).reshape(part.shape)):
+        for block, rows in jacobian.blocks(part):
             pending.append((block, residuals[rows], rows + before))
             while normal and pending:
                 normal.add(*pending.pop())

@@ -11,32 +11,16 @@ from typing import Self
 
 import numpy as np
 
-from ...graph.nodes import Graph
 from ..damping import EPS, FIRST_GROWTH, TINY, after_failure, after_success, is_small_correction
 from . import steps as rules
 from .convergence import step_is_negligible
 from .derivatives import TracedDerivatives
 from .local import WELL_CONDITIONED, Linearisation
 from .losses import RobustLoss
-from .one_fit import USUAL_PASSES
 from .parameters import Bounds
 from .runners import MappedRunner
 
 FEWEST = 5  # Fewer slow fits than this are quicker one at a time.
-
-
-class Jacobians:
-    """Runs a traced function on many items. Like `TracedDerivatives`, it masks NaN only once it has to."""
-
-    def __init__(self, graph: Graph, count: int) -> None:
-        self.graph, self.total, self.nan_safe = graph, USUAL_PASSES * count, False
-        self.runner = MappedRunner(graph, self.total, nan_safe=False)
-
-    def make_nan_safe(self) -> bool:
-        if self.nan_safe:
-            return False
-        self.nan_safe, self.runner = True, MappedRunner(self.graph, self.total, nan_safe=True)
-        return True
 
 
 class Models(Linearisation):
@@ -90,7 +74,7 @@ def descent(root: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndar
 class Objectives:
     """The `Objective` of each of some items. Here the items' axis is the first."""
 
-    jacobians: Jacobians
+    runner: MappedRunner
     bounds: Bounds | None  # as columns
     data: list[np.ndarray]
     weights: np.ndarray | None  # 1 / sigma
@@ -99,15 +83,14 @@ class Objectives:
 
     def __getitem__(self, fits: np.ndarray) -> "Objectives":
         loss = self.loss[fits] if self.loss else None
-        return Objectives(self.jacobians, self.bounds, self.data, self.weights, self.rows[fits], loss)
+        return Objectives(self.runner, self.bounds, self.data, self.weights, self.rows[fits], loss)
 
     def blocks(self, x: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """A few fits at a time, so that their Jacobians stay in the processor's cache."""
-        runner = self.jacobians.runner
-        for first in range(0, len(self.rows), runner.height):
-            fits = slice(first, first + runner.height)
+        for first in range(0, len(self.rows), self.runner.height):
+            fits = slice(first, first + self.runner.height)
             rows = self.rows[fits]
-            blocks = runner.blocks(x.T[fits], *(table.take(rows, 0) for table in self.data))
+            blocks = self.runner.blocks(x.T[fits], *(table.take(rows, 0) for table in self.data))
             if self.weights is not None:
                 weights = self.weights[rows][:, None]
                 blocks = blocks * weights if weights.all() else np.where(weights > 0, blocks * weights, 0)
@@ -124,7 +107,7 @@ class Objectives:
             products[:, :-1, fits] = (blocks[:, :-1] @ blocks.transpose(0, 2, 1)).T
             products[-1, -1, fits] = np.einsum("fi,fi->f", blocks[:, -1], blocks[:, -1])
         models = Models(x.copy(), products, TracedDerivatives.precision, self.bounds)
-        if (np.isfinite(models.cost) & ~models.is_finite).any() and self.jacobians.make_nan_safe():
+        if (np.isfinite(models.cost) & ~models.is_finite).any() and self.runner.make_nan_safe():
             return self.linearise(x)
         models.curvature = models.curvature.copy()  # A diagonal cannot be written to.
         return models.solve_undamped()

@@ -14,9 +14,10 @@ from .convergence import MINIMUM, ZERO, Verdict, first_order_tests, last_step
 from .derivatives import agree
 from .function import is_masked
 from .items import Items
-from .lockstep import Descent, Jacobians, Models, Objectives
+from .lockstep import Descent, Models, Objectives
 from .losses import MOST_RESCALINGS, has_settled, noise_scale
-from .one_fit import Progress, Settings, StartError, fit
+from .one_fit import USUAL_PASSES, Progress, Settings, StartError, fit
+from .runners import MappedRunner
 from .solution import Solution, count_measurements, noise_variance
 from .solutions import Solutions
 
@@ -79,7 +80,7 @@ class _Fits:
         examples = [items.parameters.start, *(Node(t.shape[1:], _filled(t[:1]).dtype) for t in items.data)]
         try:
             graph = trace(items.unweighted, examples, nan_safe=True)
-            jacobians = Jacobians(graph, items.count)
+            runner = MappedRunner(graph, USUAL_PASSES * items.count)
         except Exception:  # A real error in the function shows in the loop, on real numbers.
             return False
         if graph.assigned:
@@ -87,16 +88,16 @@ class _Fits:
         height = max(BATCH // (items.size + width**2), 1)
         for rows in np.array_split(np.arange(items.count), -(-items.count // height)):
             rows = rows[items.can_start(rows)]
-            if len(rows) and not self._run_batch(self._objectives(jacobians, rows), rows):
+            if len(rows) and not self._run_batch(self._objectives(runner, rows), rows):
                 return False
         return True
 
-    def _objectives(self, jacobians: Jacobians, rows: np.ndarray) -> Objectives:
+    def _objectives(self, runner: MappedRunner, rows: np.ndarray) -> Objectives:
         items, bounds = self.items, self.items.parameters.bounds
         data = [table[rows] for table in items.data]
         weights = None if items.sigma is None else 1 / items.sigma[rows].reshape(len(rows), -1)
         columns = (bounds[0][:, None], bounds[1][:, None]) if bounds else None
-        objectives = Objectives(jacobians, columns, list(map(_filled, data)), weights, np.arange(len(rows)))
+        objectives = Objectives(runner, columns, list(map(_filled, data)), weights, np.arange(len(rows)))
         if any(map(is_masked, data)):  # The residuals that masked numbers spoil are left out.
             filled = replace(objectives, data=[_filled(table, 1) for table in data])
             spoiled, whole = (np.isnan(o.evaluate(items.starts[rows].T)[1]) for o in (objectives, filled))

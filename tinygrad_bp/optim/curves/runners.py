@@ -6,9 +6,9 @@ rows, so that the arrays stay in the processor's cache.
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -31,16 +31,9 @@ from ..jacobian import LARGEST_MATRIX, check_size
 from .local import Blocks
 from .tape import Tape
 
-
-class Thresholds(NamedTuple):
-    block: int = 2**15  # elements in a block of the Jacobian, which then stays in cache with its temporaries
-    fewest_rows: int = 256  # in a block, however many the parameters
-    many_parameters: int = (
-        16  # Beyond this, one backward pass for each row beats carrying all their tangents.
-    )
-
-
-USUAL = Thresholds()
+BLOCK = 2**15  # elements in a block of the Jacobian, which then stays in cache with its temporaries
+FEWEST_ROWS = 256  # in a block, however many the parameters
+MANY_PARAMETERS = 16  # Beyond this, one backward pass for each row beats carrying all their tangents.
 
 
 class Runner(Protocol):
@@ -138,11 +131,23 @@ class BlockRunner:
 class MappedRunner:
     """The blocks of many fits, by `vmap`: every argument has a row for each. It expects `total` rows."""
 
-    def __init__(self, graph: Graph, total: int, nan_safe: bool) -> None:
-        self.graph = _with_jacobian(_with_constants(graph), nan_safe)
-        self.height = int(np.clip(2 * USUAL.block // math.prod(self.graph.outputs[0].shape), 1, total))
-        examples = [Node((self.height, *node.shape), node.dtype) for node in graph.arguments]
-        self.compiled = _compiled(trace(self._mapped, examples, nan_safe=True), total / self.height)
+    def __init__(self, graph: Graph, total: int) -> None:
+        self.function, self.total, self.nan_safe = _with_constants(graph), total, False
+        self._prepare()
+
+    def make_nan_safe(self) -> bool:
+        """Count 0 × ∞ as 0 from now on. False if it does already."""
+        if self.nan_safe:
+            return False
+        self.nan_safe = True
+        self._prepare()
+        return True
+
+    def _prepare(self) -> None:
+        self.graph = _with_jacobian(self.function, self.nan_safe)
+        self.height = int(np.clip(2 * BLOCK // math.prod(self.graph.outputs[0].shape), 1, self.total))
+        examples = [Node((self.height, *node.shape), node.dtype) for node in self.function.arguments]
+        self.compiled = _compiled(trace(self._mapped, examples, nan_safe=True), self.total / self.height)
 
     def _mapped(self, *inputs: Operand) -> list[Operand]:
         return run_batched(self.graph, inputs, [True] * len(inputs), len(inputs[0]))
@@ -154,22 +159,18 @@ class MappedRunner:
         return self._mapped(*inputs)[0]
 
 
-def runner_for(graph: Graph, passes: int, nan_safe: bool, thresholds: Thresholds = USUAL) -> Runner:
+def runner_for(graph: Graph, passes: int, nan_safe: bool) -> Runner:
     """The quickest runner of a graph, for about this many passes."""
     graph = _with_constants(graph)
     width, count = graph.arguments[0].shape[0], math.prod(graph.outputs[0].shape)
-    if width > thresholds.many_parameters and width * count <= LARGEST_MATRIX and not _has_loop(graph):
+    if width > MANY_PARAMETERS and width * count <= LARGEST_MATRIX and not _has_loop(graph):
         tangent = width * max(math.prod(node.shape) for node in [*graph.steps, *graph.outputs])
-        if tangent > 2 * thresholds.block:
+        if tangent > 2 * BLOCK:
             jacobian = GraphJacobian(simplified(graph, lambda op: True), 1)
             if jacobian.dense_rows <= width or tangent > LARGEST_MATRIX // 4:
                 return ReverseRunner(graph, jacobian)
-    if width * count > 2 * thresholds.block:
-        in_blocks = _block_runner(
-            graph, thresholds, lambda part, parts: _forward_runner(part, passes * parts, nan_safe)
-        )
-        if in_blocks:
-            return in_blocks
+    if width * count > 2 * BLOCK and (in_blocks := _block_runner(graph, passes, nan_safe)):
+        return in_blocks
     check_size(count, width)
     if _has_loop(graph):
         return _forward_runner(graph, passes, nan_safe)
@@ -226,19 +227,17 @@ def _decomposed(graph: Graph) -> Graph:
     return simplified(graph, lambda op: op is not loop) if _has_loop(graph) else graph
 
 
-def _block_runner(
-    graph: Graph, thresholds: Thresholds, runner: Callable[[Graph, int], Runner]
-) -> BlockRunner | None:
+def _block_runner(graph: Graph, passes: int, nan_safe: bool) -> BlockRunner | None:
     """None unless each row of the output comes from that row of the data, and small common arrays."""
     (x,), (y,) = graph.arguments, graph.outputs
     rows = y.shape[0]
-    height = max(thresholds.block // (x.shape[0] + 1), thresholds.fewest_rows) * rows // math.prod(y.shape)
+    height = max(BLOCK // (x.shape[0] + 1), FEWEST_ROWS) * rows // math.prod(y.shape)
     height = height // 16 * 16 or height  # whole vector registers, so that compiled blocks have no gaps
     if not 1 <= height < rows:
         return None
     row = one_row([node for node in graph.steps if node.op and has_row_rule(node.op)], y)
     sources = list(row.sliced.values())
-    is_small = all(math.prod(node.shape) < thresholds.block for node in needed_steps(graph.steps, row.shared))
+    is_small = all(math.prod(node.shape) < BLOCK for node in needed_steps(graph.steps, row.shared))
     is_data = all(
         node.data is not None and place.run * rows == node.shape[place.axis] for node, place in sources
     )
@@ -254,7 +253,9 @@ def _block_runner(
     data = [new[node] for node in row.sliced]
     part = Graph([new.get(x, x), *data], {}, [node for node in new.values() if node.op], [new[row.output]])
     tables = [(node.data, place.axis) for node, place in sources]
-    return BlockRunner(runner(part, math.ceil(rows / height)), tables, rows, height)
+    return BlockRunner(
+        _forward_runner(part, passes * math.ceil(rows / height), nan_safe), tables, rows, height
+    )
 
 
 def _rows_of(table: np.ndarray, axis: int, rows: int, first: int, count: int) -> np.ndarray:
