@@ -200,6 +200,13 @@ def test_a_list_of_masked_arrays_keeps_its_masks():
     np.testing.assert_allclose(bp.least_squares(lambda p, y: p - y, 0.0, each=items).x, [2, 2])
 
 
+def test_a_masked_point_is_left_out_even_if_a_comparison_would_hide_it():
+    data = np.ma.masked_equal([[1, 2, 0], [1, -999, 0], [0, 0, 3]], -999)
+    np.testing.assert_allclose(
+        bp.least_squares(lambda p, y: p - (y > 0), 0.0, each=data).x, [2 / 3, 1 / 2, 1 / 3]
+    )
+
+
 def test_a_start_that_reads_both_ways_is_refused_and_the_remedy_works():
     powers = np.arange(12.0)[:, None] ** [0, 1]
 

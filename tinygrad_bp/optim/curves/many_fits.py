@@ -104,22 +104,24 @@ class _Fits:
             objectives.weights = np.where(spoiled & ~whole, 0.0, 1 if weights is None else weights)
         return objectives
 
-    def _is_faithful(self, squares: Objectives, local: Models, rows: np.ndarray) -> bool:
-        """Whether the trace gives what the function does on plain arrays, for the first and the last item."""
-        ends = np.array([0, len(rows) - 1])
-        found = squares[ends].evaluate(local.x[:, ends])[1]
-        return all(
-            agree(
-                residuals,
-                self.items.function(rows[k]).evaluate(local.x[:, k]),
-                np.nan_to_num(local.term_size[k]),
-            )
-            for k, residuals in zip(ends, found)
-        )
+    def _trace_agrees(self, squares: Objectives, local: Models, rows: np.ndarray) -> bool:
+        """Whether the trace gives what the function does on plain arrays.
+
+        It tries the first item, the last, and the one with most masked points: to the trace those are NaN,
+        which a comparison would lose.
+        """
+        masked = [table[rows].reshape(len(rows), -1) for table in self.items.data if is_masked(table)]
+        most_masked = np.argmax(sum(np.ma.count_masked(table, axis=1) for table in masked))
+        tried = np.array(sorted({0, len(rows) - 1, int(most_masked)}))
+        for k, found in zip(tried, squares[tried].evaluate(local.x[:, tried])[1]):
+            expected = self.items.function(rows[k]).evaluate(local.x[:, k])
+            if not agree(found, expected, np.nan_to_num(local.term_size[k])):
+                return False
+        return True
 
     def _run_batch(self, squares: Objectives, rows: np.ndarray) -> bool:
         start = squares.linearise(self.items.starts[rows].T)
-        if not self._is_faithful(squares, start, rows):
+        if not self._trace_agrees(squares, start, rows):
             return False
         usable = np.flatnonzero(np.isfinite(start.cost))
         if not len(usable):
@@ -132,7 +134,7 @@ class _Fits:
             start[far[finite]] = rescaled[finite]
         objectives, x, steps = self._search(squares, start)
         local = objectives.linearise(x)
-        if not self._is_faithful(squares, local, rows):
+        if not self._trace_agrees(squares, local, rows):
             return False
         is_done = self._finish(objectives, local, start, steps, rows)
         self._finish_alone(rows[~is_done], x.T[~is_done], steps[~is_done])
