@@ -40,13 +40,13 @@ NOISY = Verdict(
 )
 
 
-def step_is_negligible(local: Linearisation, last_predicted: Operand) -> Operand:
-    """Whether the next step is too short to be worth checking, given the gain predicted for the last one."""
+def step_is_negligible(local: Linearisation) -> Operand:
+    """Whether the next step is too short to be worth checking."""
     predicted, cost = local.predicted_gain, local.cost
     is_small = (predicted <= 1e-13 * cost) | (predicted <= 1e-13 * local.term_size**2)
     if np.count_nonzero(is_small):
-        shrinking = np.fmin(predicted / last_predicted, 1)  # The gain falls by about this factor each step.
-        gains_nothing = (predicted * shrinking <= 1e-18 * cost) & (predicted <= 1e-13 * cost)
+        rate = np.fmin(predicted / local.last_predicted_gain, 1)  # The gain falls by this factor each step.
+        gains_nothing = (predicted * rate <= 1e-18 * cost) & (predicted <= 1e-13 * cost)
         is_small &= gains_nothing | every(abs(local.gauss_newton_step) <= 1e-12 * local.sizes)
     return is_small
 

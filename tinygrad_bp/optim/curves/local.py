@@ -52,6 +52,7 @@ class Linearisation:
     gauss_newton_step: np.ndarray
     predicted_gain: Operand  # what that step should take off the cost
     is_determined: Operand  # whether J has full rank in the free parameters
+    last_predicted_gain: Operand = np.float64(0)  # of the point before, if that shows the rate of convergence
 
     def __init__(self, x: np.ndarray, products: np.ndarray, precision: float, bounds: Bounds | None) -> None:
         self.x, self.precision, self.bounds = x, precision, bounds

@@ -49,6 +49,7 @@ class Models(Linearisation):
         self.gauss_newton_step, self.predicted_gain = descent(self.inverse_root(self.free), self.gradient)
         has_effect = self.curvature > 0 if self.free is None else (self.curvature > 0) | ~self.free
         self.is_determined = np.isfinite(self.predicted_gain) & has_effect.all(0)
+        self.last_predicted_gain = np.zeros_like(self.cost)
         return self
 
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -133,7 +134,6 @@ class Descent:
         self.is_linear, self.max_steps, self.sizes = is_linear, max_steps, local.sizes
         self.damping, self.growth = np.full(count, np.nan), np.full(count, FIRST_GROWTH)
         self.last_damping = self.damping.copy()  # after the last damped step that was taken
-        self.last_predicted = np.zeros(count)
         self.is_easy, self.has_failed, self.is_stuck = (
             np.ones(count, bool),
             np.zeros(count, bool),
@@ -146,7 +146,7 @@ class Descent:
         x, steps = self.local.x.copy(), np.zeros(len(self.fits), int)
         while True:
             has_ended = self.is_stuck | (steps[self.fits] >= self.max_steps)
-            going = np.flatnonzero(~(has_ended | step_is_negligible(self.local, self.last_predicted)))
+            going = np.flatnonzero(~(has_ended | step_is_negligible(self.local)))
             x[:, self.fits] = self.local.x
             are_slow = (steps[self.fits[going]] >= rules.steps_before_newton(self.local)).all()
             if len(going) < FEWEST and are_slow:
@@ -175,7 +175,7 @@ class Descent:
         is_better[damped] = trial.is_allowed & (gain > 0)
         is_better &= lower.is_finite
         self._update_damping(damped, trial, is_better[damped], gain)
-        self.last_predicted = np.where(is_better, local.predicted_gain, self.last_predicted)
+        lower.last_predicted_gain[:] = local.predicted_gain
         failed = np.flatnonzero(~is_better)
         lower[failed] = local[failed]
         self.local, self.has_failed = lower, ~is_better

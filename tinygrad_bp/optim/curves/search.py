@@ -32,6 +32,7 @@ def minimise(
     if rough:
         local, steps, _ = _descend(rough, local, start, is_linear, max_steps)
         if (exact := objective.linearise(local.x)).is_finite:
+            exact.last_predicted_gain = local.last_predicted_gain
             local = exact
     while True:
         local, taken, has_ended = _descend(objective, local, start, is_linear, max_steps - steps)
@@ -52,9 +53,9 @@ def _descend(
     max_steps: int,
 ) -> tuple[LocalModel, int, bool]:
     """Step until there is nothing to gain. Returns the last point, the steps taken, and whether it ended."""
-    sizes, damping, is_easy, predicted = local.sizes, None, True, np.float64(0)
+    sizes, damping, is_easy = local.sizes, None, True
     steps, newton_from = 0, rules.steps_before_newton(local)
-    while not (step_is_negligible(local, predicted) or is_multiple_root(local, start)):
+    while not (step_is_negligible(local) or is_multiple_root(local, start)):
         if steps == max_steps:
             return local, steps, False
         sizes, predicted = rules.sizes_at(local, sizes), local.predicted_gain
@@ -64,7 +65,7 @@ def _descend(
             lower = _newton_step(objective, local, start)
             if not (lower and lower.predicted_gain < predicted / 4):
                 newton_from = 2 * steps  # It is costly, and did not help much.
-            predicted = np.float64(0)  # Its pace says nothing of the next step's.
+            predicted = np.float64(0)  # Its rate of convergence says nothing of the next step's.
         if not lower and is_easy:
             lower = _gauss_newton_step(objective, local, sizes)
         if not lower:
@@ -75,6 +76,7 @@ def _descend(
             damping = new_damping
         if not lower:
             break
+        lower.last_predicted_gain = predicted
         local, steps = lower, steps + 1
     return local, steps, True
 
