@@ -12,6 +12,7 @@ from numpy.linalg import norm
 from ...autograd import Value
 from ...autograd.internals.storage import array_of
 from ...autograd.value import leaf
+from ...graph.guards.watch import gc_paused
 from ...graph.nodes import Graph
 from ...graph.trace import trace
 from ..damping import EPS
@@ -104,6 +105,7 @@ class RecordedDerivatives(Derivatives):
         except Exception:  # A branch may not take Values. If the fit ends in it, `discrepancy` says so.
             return super().blocks(x)
 
+    @gc_paused()  # as in `_traced`
     def _block(self, x: np.ndarray) -> np.ndarray:
         variable = leaf(x, True)
         result = self.function(variable)
@@ -167,6 +169,7 @@ def methods_for(function: ResidualFunction, x: np.ndarray, passes: int) -> Itera
     yield Derivatives(function, recorded.last_discrepancy)
 
 
+@gc_paused()  # A long simulation makes many small objects here, none of them garbage.
 def _traced(function: ResidualFunction, x: np.ndarray, passes: int) -> list[TracedDerivatives]:
     try:
         graph = trace(lambda x: [function(x).astype(float)], [x], nan_safe=True)

@@ -16,7 +16,6 @@ from ...autograd import Op, array_ops, ops
 from ...autograd.base.mode import mode, set_mode
 from ...autograd.base.types import Operand
 from ...autograd.internals.storage import array_of
-from ...graph.guards.watch import gc_paused
 from ...graph.interpreter import Interpreter, captured_inputs, forward_of
 from ...graph.nodes import Graph, Node, hashable
 from ...graph.trace import trace
@@ -49,7 +48,6 @@ class Tape:
     All that can be decided beforehand is, since a small fit spends its time on Python and not on arithmetic.
     """
 
-    @gc_paused()  # A long simulation makes many small objects here, none of them garbage.
     def __init__(self, graph: Graph, seeded: Sequence[int] = (0,), nan_safe: bool = False) -> None:
         self.graph, self.seeded, self.nan_safe = graph, seeded, nan_safe
         interpreter = Interpreter(graph, _forward_of if mode.trace is None else _op_of)
