@@ -92,16 +92,21 @@ def test_a_start_on_a_plateau_is_not_called_converged():
         assert not bp.least_squares(lambda centre: np.exp(-((T - centre) ** 2)) - DECAY, 500).converged
 
 
-def test_a_multiple_root_at_zero_ends():
-    def powell(x):
-        return [
-            x[0] + 10 * x[1],
-            5**0.5 * (x[2] - x[3]),
-            (x[1] - 2 * x[2]) ** 2,
-            10**0.5 * (x[0] - x[3]) ** 2,
-        ]
+def powell(x):
+    return [x[0] + 10 * x[1], 5**0.5 * (x[2] - x[3]), (x[1] - 2 * x[2]) ** 2, 10**0.5 * (x[0] - x[3]) ** 2]
 
-    result = bp.least_squares(powell, [3, -1, 0, 1])
+
+@pytest.mark.parametrize(
+    ("residuals", "start"),
+    [
+        (powell, [3, -1, 0, 1]),
+        (powell, [9, -3, 0, 3]),
+        (powell, [30, -10, 0, 10]),
+        (lambda x: x @ x * np.ones(3), [1, 3]),
+    ],
+)
+def test_a_multiple_root_at_zero_ends(residuals, start):
+    result = bp.least_squares(residuals, start, max_steps=300)
     assert result.converged and abs(result.x).max() < 1e-7
 
 

@@ -59,10 +59,14 @@ def last_step(local: Linearisation) -> np.ndarray:
 
 
 def is_multiple_root(local: Linearisation, start: Linearisation) -> bool:
-    """Towards one at zero, ever smaller steps would go on without end."""
-    if local.cost > EPS**4 * start.cost or local.is_determined or not local.curvature.all():
+    """Whether the residuals are zero where J is singular. Ever smaller steps would go on without end."""
+    if local.is_determined or not local.curvature.all():
         return False
-    return bool((abs(local.gauss_newton_step) <= 1e-12 * np.maximum(abs(start.x), abs(local.x))).all())
+    if first_order_tests(local, start)[0]:
+        return True
+    # Towards a root at the origin the terms shrink too, and so does their rounding.
+    has_arrived = (abs(local.gauss_newton_step) <= 1e-12 * np.maximum(start.sizes, local.sizes)).all()
+    return bool(has_arrived and local.cost <= EPS**4 * start.cost)
 
 
 def first_order_tests(local: Linearisation, start: Linearisation) -> tuple[Operand, Operand, Operand]:
