@@ -80,9 +80,9 @@ class ResidualFunction:
         if self.sigma is not None:
             sigma = self._sigma_for(answer, result.shape, self.sigma)
             result, self.missing = result / sigma, self.missing | np.isinf(sigma)
-        return (
-            result if self.missing is False or not self.missing.any() else np.where(self.missing, 0, result)
-        )
+        if self.missing is False or not self.missing.any():
+            return result
+        return np.where(self.missing, 0, result)
 
     def _sigma_for(self, answer: Tree, shape: Shape, sigma: np.ndarray) -> np.ndarray:
         if hasattr(answer, "reindex") and type(answer) is type(self.given_sigma):  # pandas pairs by label
@@ -147,8 +147,15 @@ def first_failure(good: np.ndarray, numbers: np.ndarray) -> tuple[str, float]:
     return f" at {position(index)}" if index else "", as_numbers(numbers)[index]
 
 
-def check_residuals(residuals: Operand, parameters: int) -> None:
-    """Refuse the mistakes that would give a confident wrong answer."""
+def check_shape(function: ResidualFunction) -> None:
+    """Refuse one total, or a table of all pairs, for the residuals. They give a confident wrong answer."""
+    x, shape = function.parameters.start, function.shape or ()
+    if math.prod(shape) != 1 and not (len(shape) == 2 and shape[0] == shape[1]):
+        return
+    try:
+        residuals = function(leaf(x, True))
+    except Exception:  # A black box cannot be looked into.
+        return
     if not isinstance(residuals, Value):
         return
     crossed = column_meets_vector(residuals)
@@ -158,7 +165,7 @@ def check_residuals(residuals: Operand, parameters: int) -> None:
             f"The residuals have shape {residuals.shape}, because one step met a column ({n}, 1) and a "
             f"vector ({n},). Use .ravel() on the column; for all pairs, index the vector by [None, :]."
         )
-    if parameters > 1 and residuals.size == 1 and getattr(residuals.op, "kind", "") in ("axis", "other"):
+    if len(x) > 1 and residuals.size == 1 and getattr(residuals.op, "kind", "") in ("axis", "other"):
         raise ValueError(
             "The function returns one total. Return the residuals; least_squares sums their squares."
         )

@@ -2,15 +2,14 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ...autograd.base.convert import as_numbers
 from ...autograd.base.types import Operand, Shape, Tree
 from ...autograd.internals.storage import array_of
-from .function import ResidualFunction, aligned_shape, checked_sigma, is_masked, sigma_array
-from .one_fit import check_shape
+from .function import ResidualFunction, aligned_shape, check_shape, checked_sigma, is_masked, sigma_array
 from .parameters import Parameters, without_pandas
 
 
@@ -44,9 +43,7 @@ class Items:
             return
         try:
             shared = Parameters(start, bounds)
-            function = ResidualFunction(
-                lambda p: self.f(p, *(table[0].copy() for table in self.data)), shared
-            )
+            function = self._function_of([table[0] for table in self.data], shared)
             function.evaluate(shared.start)
         except (TypeError, ValueError, IndexError, ArithmeticError):
             return
@@ -91,14 +88,17 @@ class Items:
         parameters = copy.copy(self.parameters)
         parameters.start = self.starts[i].copy()
         sigma = None if self.sigma is None else self.sigma[i]
-        return ResidualFunction(
-            lambda p: self.f(p, *(table[i].copy() for table in self.data)), parameters, sigma
-        )
+        return self._function_of([table[i] for table in self.data], parameters, sigma)
 
     def unweighted(self, x: Operand, *item: Operand) -> list[Operand]:
         """The residuals of any item, for tracing."""
-        function = ResidualFunction(lambda p: self.f(p, *(part.copy() for part in item)), self.parameters)
-        return [function(x).astype(float)]
+        return [self._function_of(item, self.parameters)(x).astype(float)]
+
+    def _function_of(
+        self, item: Sequence[Operand], parameters: Parameters, sigma: Tree = None
+    ) -> ResidualFunction:
+        """The function gets a copy of the item each time, as it may write to it."""
+        return ResidualFunction(lambda p: self.f(p, *(part.copy() for part in item)), parameters, sigma)
 
     def can_start(self, rows: np.ndarray) -> np.ndarray:
         low, high = self.parameters.bounds or (-np.inf, np.inf)

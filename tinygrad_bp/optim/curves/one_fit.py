@@ -1,15 +1,12 @@
 """One curve fit: picks the derivatives, runs the search, and builds the `Solution` with its covariance."""
 
-import contextlib
-import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ...autograd.value import leaf
 from .convergence import NOISY, OUT_OF_STEPS, ZERO, Verdict, is_too_noisy, last_step, undetermined
 from .derivatives import Derivatives, methods_for
-from .function import ResidualFunction, check_residuals, first_failure
+from .function import ResidualFunction, check_shape, first_failure
 from .local import Inverse, LocalModel
 from .losses import MOST_RESCALINGS, RobustLoss, has_settled, noise_scale
 from .objective import Objective
@@ -114,16 +111,6 @@ def _check_values(function: ResidualFunction) -> None:
             "or start from other values. To see where it comes from, call the function on bp.Value "
             "parameters and pass its result to bp.diagnose."
         )
-
-
-def check_shape(function: ResidualFunction) -> None:
-    """Refuse one total, or a table of all pairs, in place of the residuals."""
-    x, shape = function.parameters.start, function.shape or ()
-    if math.prod(shape) == 1 or (len(shape) == 2 and shape[0] == shape[1]):
-        recorded = None
-        with contextlib.suppress(Exception):  # A black box cannot be looked into.
-            recorded = function(leaf(x, True))
-        check_residuals(recorded, len(x))
 
 
 def _check_start(function: ResidualFunction, start: LocalModel) -> None:
