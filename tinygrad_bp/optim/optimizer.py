@@ -29,9 +29,7 @@ from .settings import Hyperparameter, LearningRate, Limit
 
 State = tuple[Operand, ...]  # of one parameter, such as Adam's two moments
 Hyperparameters = dict[str, Operand]
-ParamGrads = list[
-    tuple[Value, Operand, Operand]
-]  # each parameter that has a gradient: it, its data, its grad
+ParamGrads = list[tuple[Value, Operand, Operand]]  # (parameter, data, grad) for each that has a gradient
 
 FEWEST_COMPILED = 2**15  # numbers in a parameter
 SCHEDULED = "schedule"  # what a state_dict, which holds no code, has for such an lr

@@ -22,6 +22,10 @@ class Verdict(NamedTuple):
     reason: str
     remedy: str | None = None  # There is none for a minimum.
 
+    @property
+    def converged(self) -> bool:
+        return self.remedy is None
+
 
 MINIMUM = Verdict("no step lowers the sum of squares")
 ZERO = Verdict("the residuals are zero, but for rounding")

@@ -86,15 +86,13 @@ class TracedDerivatives(Derivatives):
         return True
 
     def discrepancy(self, x: np.ndarray, expected: np.ndarray, term_size: float) -> str | None:
-        return (
-            None
-            if agree(self.residuals(x), expected, term_size)
-            else "it gives other numbers when it is traced"
-        )
+        if agree(self.residuals(x), expected, term_size):
+            return None
+        return "it gives other numbers when it is traced"
 
 
 class RecordedDerivatives(Derivatives):
-    """RecordedDerivatives anew at each point, so that Python may branch on the parameters."""
+    """Recorded anew at each point, so that Python may branch on the parameters."""
 
     precision = 8 * EPS
     last_discrepancy: str | None = None
@@ -118,9 +116,8 @@ class RecordedDerivatives(Derivatives):
             # On few numbers, forward mode costs less than tracing the Jacobian of each new graph.
             if recording.is_built_in and len(x) * result.size < len(recording.results) * 2**12:
                 tape = Tape(recording.graph, nan_safe=True)
-                (tangents,) = tape.tangents(
-                    tape.with_results(recording.inputs, recording.results), [np.eye(len(x))]
-                )
+                results = tape.with_results(recording.inputs, recording.results)
+                (tangents,) = tape.tangents(results, [np.eye(len(x))])
                 block[:-1] = tangents.reshape(len(x), -1)
             else:
                 block[:-1] = Jacobian([variable]).matrix(result).T

@@ -60,9 +60,9 @@ def least_squares(
     with set_mode(grad_enabled=True, jit_disabled=True, fuses_layers=False), np.errstate(all="ignore"):
         if each is None:
             result, verdict = fit(ResidualFunction(residuals, Parameters(start, bounds), sigma), settings)
-            message = (
-                verdict.remedy and f"least_squares has not converged: {verdict.reason}. {verdict.remedy}"
-            )
+            message = None
+            if not verdict.converged:
+                message = f"least_squares has not converged: {verdict.reason}. {verdict.remedy}"
         else:
             result, message = fit_each(Items(residuals, start, sigma, bounds, each), settings)
     if message:

@@ -28,7 +28,7 @@ def every(mask: np.ndarray) -> Operand:
     return all(mask.tolist()) if mask.ndim == 1 else mask.all(0)
 
 
-def nonzero(array: np.ndarray, otherwise: Operand) -> np.ndarray:
+def replace_zeros(array: np.ndarray, otherwise: Operand) -> np.ndarray:
     return array if np.count_nonzero(array) == array.size else np.where(array != 0, array, otherwise)
 
 
@@ -61,7 +61,7 @@ class Linearisation:
         self.norms = np.sqrt(self.curvature)  # of J's columns
         self.sizes = abs(x)
         # The change in each parameter that would alter the residuals by their own size.
-        self.reach = self.cost**0.5 / nonzero(self.norms, 1.0)
+        self.reach = self.cost**0.5 / replace_zeros(self.norms, 1.0)
         # The size of the formula's terms, which decides the rounding error of the residuals.
         self.term_size = dot(self.norms, self.sizes)
         self.is_finite = self.cost + self.term_size < np.inf

@@ -20,7 +20,7 @@ from .losses import RobustLoss
 from .parameters import Bounds
 from .runners import MappedRunner
 
-FEWEST = 5  # Fewer slow fits than this are quicker one at a time.
+FEWEST_TOGETHER = 5  # Fewer slow fits than this are quicker one at a time.
 
 
 class Models(Linearisation):
@@ -46,7 +46,8 @@ class Models(Linearisation):
         return root
 
     def solve_undamped(self) -> Self:
-        self.gauss_newton_step, self.predicted_gain = descent(self.inverse_root(self.free), self.gradient)
+        root = self.inverse_root(self.free)
+        self.gauss_newton_step, self.predicted_gain = _step_and_gain(root, self.gradient)
         has_effect = self.curvature > 0 if self.free is None else (self.curvature > 0) | ~self.free
         self.is_determined = np.isfinite(self.predicted_gain) & has_effect.all(0)
         self.last_predicted_gain = np.zeros_like(self.cost)
@@ -65,7 +66,7 @@ class Models(Linearisation):
             array[..., fits] = getattr(others, name)
 
 
-def descent(root: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _step_and_gain(root: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The step for an inverse of `root @ root.T`, and the gain that it predicts if that has no ridge."""
     along = np.einsum("ijf,if->jf", root, gradient)
     return -np.einsum("ijf,jf->if", root, along), np.einsum("jf,jf->f", along, along)
@@ -134,12 +135,10 @@ class Descent:
         self.is_linear, self.max_steps, self.sizes = is_linear, max_steps, local.sizes
         self.damping, self.growth = np.full(count, np.nan), np.full(count, FIRST_GROWTH)
         self.last_damping = self.damping.copy()  # after the last damped step that was taken
-        self.is_easy, self.has_failed, self.is_stuck = (
-            np.ones(count, bool),
-            np.zeros(count, bool),
-            ~local.is_finite,
-        )
-        self.is_retrying = np.zeros(count, bool)
+        self.undamped_first = np.ones(count, bool)  # as long as the damping is not rising
+        self.has_failed = np.zeros(count, bool)  # in the last round
+        self.is_retrying = np.zeros(count, bool)  # undamped, after a damped step was lost in rounding
+        self.is_stuck = ~local.is_finite
 
     def run(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each fit ends, and after how many steps."""
@@ -149,20 +148,23 @@ class Descent:
             going = np.flatnonzero(~(has_ended | step_is_negligible(self.local)))
             x[:, self.fits] = self.local.x
             are_slow = (steps[self.fits[going]] >= rules.steps_before_newton(self.local)).all()
-            if len(going) < FEWEST and are_slow:
+            if len(going) < FEWEST_TOGETHER and are_slow:
                 return x, steps
             if len(going) < len(self.fits):
-                for name, item in vars(self).items():
-                    setattr(self, name, item.take(going, -1) if isinstance(item, np.ndarray) else item[going])
+                self._keep(going)
             self._try_steps()
             steps[self.fits] += ~self.has_failed
+
+    def _keep(self, going: np.ndarray) -> None:
+        """Drop the other fits from every attribute."""
+        for name, item in vars(self).items():
+            setattr(self, name, item.take(going, -1) if isinstance(item, np.ndarray) else item[going])
 
     def _try_steps(self) -> None:
         local = self.local
         self.sizes = rules.sizes_at(local, self.sizes)
-        is_undamped = (
-            self.is_easy & (self.is_retrying | ~self.has_failed) & rules.may_go_undamped(local, self.sizes)
-        )
+        tries_undamped = self.undamped_first & (self.is_retrying | ~self.has_failed)
+        is_undamped = tries_undamped & rules.may_go_undamped(local, self.sizes)
         damped, step = np.flatnonzero(~is_undamped), local.gauss_newton_step.copy()
         trial = _DampedTrial(
             local[damped], self.sizes[:, damped], self.is_linear[:, damped], self.damping[damped]
@@ -188,10 +190,10 @@ class Descent:
         self.damping[damped] = np.where(succeeded, lowered, raised)
         self.growth[damped] = np.where(succeeded, FIRST_GROWTH, growth)
         taken, lost = damped[succeeded], damped[trial.is_lost]
-        self.is_easy[taken] = ~(self.damping[taken] > self.last_damping[taken])
+        self.undamped_first[taken] = ~(self.damping[taken] > self.last_damping[taken])
         self.last_damping[taken] = self.damping[taken]
         # Where rounding hides what damped steps gain, an undamped one has the last word.
-        self.is_stuck[lost], self.is_easy[lost] = self.is_easy[lost], True
+        self.is_stuck[lost], self.undamped_first[lost] = self.undamped_first[lost], True
         self.is_retrying[:] = False
         self.is_retrying[lost] = True
 
@@ -204,7 +206,7 @@ class _DampedTrial:
         damping = np.where(np.isnan(damping), rules.first_damping(local, units, is_linear), damping)
         self.local, self.damping, self.diagonal = local, np.maximum(damping, TINY), units**-2
         self.root = local.inverse_root(local.free, self.damping * self.diagonal)
-        step = local.shortened(descent(self.root, local.gradient)[0])
+        step = local.shortened(_step_and_gain(self.root, local.gradient)[0])
         self.predicted = -2 * (step * local.gradient).sum(0) - local.squared_change(step)
         self.is_lost = ~(abs(self.predicted) > EPS * local.cost) | (local.x + step == local.x).all(0)
         self.is_allowed = ~self.is_lost & (self.predicted > 0) & rules.may_go_damped(step, sizes, units)
@@ -218,7 +220,7 @@ class _DampedTrial:
             return
         local, step = self.local[poor], self.step[:, poor]
         gradient = local.gradient + objectives[poor].curvature_gradient(local, step)
-        corrected = local.shortened(descent(self.root[..., poor], gradient)[0])
+        corrected = local.shortened(_step_and_gain(self.root[..., poor], gradient)[0])
         small = np.flatnonzero(is_small_correction(step, corrected, self.diagonal[:, poor]))
         if len(small):
             lower[places[poor[small]]] = objectives[poor[small]].linearise(local.moved(corrected)[:, small])

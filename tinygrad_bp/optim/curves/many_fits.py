@@ -1,5 +1,6 @@
 """One fit for each item: together in batches where the function can be traced, and otherwise in a loop."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from .lockstep import Descent, Models, Objectives
 from .losses import MOST_RESCALINGS, has_settled, noise_scale
 from .one_fit import USUAL_PASSES, Progress, Settings, StartError, fit
 from .runners import MappedRunner
-from .solution import Solution, count_measurements, noise_variance
+from .solution import Solution, cost_and_variance, count_measurements
 from .solutions import Solutions
 
 BATCH = 2**19  # numbers in the residuals and JᵀJ of the items that step together
@@ -86,7 +87,7 @@ class _Fits:
         if graph.assigned:
             return False
         height = max(BATCH // (items.size + width**2), 1)
-        for rows in np.array_split(np.arange(items.count), -(-items.count // height)):
+        for rows in np.array_split(np.arange(items.count), math.ceil(items.count / height)):
             rows = rows[items.can_start(rows)]
             if len(rows) and not self._run_batch(self._objectives(runner, rows), rows):
                 return False
@@ -143,16 +144,12 @@ class _Fits:
     def _search(self, squares: Objectives, start: Models) -> tuple[Objectives, np.ndarray, np.ndarray]:
         """As `one_fit._search`. Returns the objectives under their loss, the parameters and the steps."""
         settings, going = self.settings, np.arange(len(squares.rows))
-        x, steps, is_linear = (
-            start.x.copy(),
-            np.zeros(len(going), int),
-            rules.small_amplitudes(squares, start),
-        )
-        scale = (
-            self._scale_at(squares, x)
-            if settings.finds_scale
-            else np.full(len(going), settings.f_scale or 1.0)
-        )
+        x, steps = start.x.copy(), np.zeros(len(going), int)
+        is_linear = rules.small_amplitudes(squares, start)
+        if settings.finds_scale:
+            scale = self._scale_at(squares, x)
+        else:
+            scale = np.full(len(going), settings.f_scale or 1.0)
         for _ in range(MOST_RESCALINGS):
             objectives = replace(squares[going], loss=settings.robust_loss(scale[going]))
             local = objectives.linearise(x[:, going]) if objectives.loss else start
@@ -171,36 +168,32 @@ class _Fits:
 
     def _scale_at(self, squares: Objectives, x: np.ndarray) -> np.ndarray:
         residuals, counts = _measured(squares, x)
-        spare = counts - self.items.parameters.is_variable.sum()
-        return noise_scale(residuals, spare, squares.linearise(x).term_size)
+        degrees_of_freedom = counts - self.items.parameters.is_variable.sum()
+        return noise_scale(residuals, degrees_of_freedom, squares.linearise(x).term_size)
 
     def _finish(
         self, objectives: Objectives, local: Models, start: Models, steps: np.ndarray, rows: np.ndarray
     ) -> np.ndarray:
         """Fill in the fits that are plainly at a minimum, with every error finite. Returns which they are."""
         is_zero, _, is_minimum = first_order_tests(local, start)
-        squares, x, is_variable = (
-            replace(objectives, loss=None),
-            last_step(local),
-            self.items.parameters.is_variable,
-        )
+        squares, x = replace(objectives, loss=None), last_step(local)
+        is_variable, has_sigma = self.items.parameters.is_variable, self.items.sigma is not None
         plain = squares.linearise(x) if objectives.loss else local
         root = plain.inverse_root(is_variable[:, None]).transpose(2, 0, 1)
         has_effect = (plain.curvature[is_variable] > 0).all(0)
         is_done = (is_zero | is_minimum) & np.isfinite(root[:, 0, 0]) & has_effect
         residuals, counts = _measured(squares, x)
-        spare = counts - is_variable.sum()
-        cost, variance = noise_variance(
-            residuals, counts, spare, objectives.loss, self.items.sigma is not None
-        )
+        degrees_of_freedom = counts - is_variable.sum()
+        cost, variance = cost_and_variance(residuals, counts, degrees_of_freedom, objectives.loss, has_sigma)
         root = root[is_done] * np.sqrt(variance[is_done])[:, None, None]
         solutions, done = self.solutions, rows[is_done]
         solutions._vector[done], solutions._roots[done] = x.T[is_done], root
         solutions.covariance[done] = root @ root.transpose(0, 2, 1)
         solutions.residuals[done] = residuals[is_done].reshape(-1, *self.items.shape)
-        solutions.cost[done], solutions.degrees_of_freedom[done] = cost[is_done], spare[is_done]
+        solutions.cost[done], solutions.degrees_of_freedom[done] = cost[is_done], degrees_of_freedom[is_done]
         solutions.steps[done], solutions.converged[done] = steps[is_done], True
-        solutions.stop_reason[done] = np.array([MINIMUM.reason, ZERO.reason], object)[1 * is_zero[is_done]]
+        solutions.stop_reason[done] = MINIMUM.reason
+        solutions.stop_reason[rows[is_done & is_zero]] = ZERO.reason
         return is_done
 
     def _finish_alone(self, rows: np.ndarray, x: np.ndarray, steps: np.ndarray) -> None:
@@ -223,9 +216,10 @@ class _Fits:
                 f"{len(failed)} of {len(solutions)} fits have not converged; see .converged and "
                 f".stop_reason. Item {example} stopped because {reason}. {self.remedies[reason]}"
             )
-        if len(vague := np.flatnonzero(solutions.converged & np.isinf(solutions.covariance).any((1, 2)))):
+        undetermined = np.flatnonzero(solutions.converged & np.isinf(solutions.covariance).any((1, 2)))
+        if len(undetermined):
             sentences.append(
-                f"In {len(vague)} converged fit(s), such as item {vague[0]}, the data do not "
+                f"In {len(undetermined)} converged fit(s), such as item {undetermined[0]}, the data do not "
                 "determine every parameter; see the .standard_errors of inf."
             )
         return f"least_squares: {' '.join(sentences)}" if sentences else None

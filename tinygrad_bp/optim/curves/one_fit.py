@@ -11,7 +11,7 @@ from .local import Inverse, LocalModel
 from .losses import MOST_RESCALINGS, RobustLoss, has_settled, noise_scale
 from .objective import Objective
 from .search import SearchResult, minimise, rescale_amplitudes
-from .solution import Solution, count_measurements, noise_variance
+from .solution import Solution, cost_and_variance, count_measurements
 
 USUAL_PASSES = 10  # over the data in a fit, for judging whether compiling pays
 
@@ -45,17 +45,16 @@ def fit(
 ) -> tuple[Solution, Verdict]:
     for method in methods_for(function, function.parameters.start, USUAL_PASSES):
         # Where exact derivatives are slow, finite differences go most of the way.
-        quick = Derivatives(function) if method.is_slow else method
-        start = Objective(quick).linearise(function.parameters.start)
+        approximate = Derivatives(function) if method.is_slow else method
+        start = Objective(approximate).linearise(function.parameters.start)
         if not start.is_finite:
             _check_values(function)
             if method.discrepancy(start.x, function.evaluate(start.x), 0.0):
                 continue  # Masked data are NaN to a tracer.
         _check_start(function, start)
-        found, robust = _search(
-            method, quick, rescale_amplitudes(Objective(quick), start), settings, progress
-        )
-        x = found.local.x if found.verdict.remedy else last_step(found.local)
+        start = rescale_amplitudes(Objective(approximate), start)
+        found, robust = _search(method, approximate, start, settings, progress)
+        x = last_step(found.local) if found.verdict.converged else found.local.x
         final = function.evaluate(x)
         if not method.discrepancy(x, final, found.local.term_size):
             break  # Otherwise, fit again by the next method.
@@ -67,26 +66,23 @@ def fit(
 
 
 def _search(
-    method: Derivatives, quick: Derivatives, start: LocalModel, settings: Settings, progress: Progress | None
+    method: Derivatives,
+    approximate: Derivatives,
+    start: LocalModel,
+    settings: Settings,
+    progress: Progress | None,
 ) -> tuple[SearchResult, RobustLoss | None]:
     """With no `f_scale`, a robust fit and the scale of its residuals are found by turns."""
     x, steps = progress or (start.x, 0)
-    scale = _scale_at(quick, x) if settings.finds_scale else settings.f_scale or 1.0
+    scale = _scale_at(approximate, x) if settings.finds_scale else settings.f_scale or 1.0
     for _ in range(MOST_RESCALINGS):
         robust = settings.robust_loss(scale)
-        rough = Objective(quick, robust)
-        local = rough.linearise(x) if robust or progress else start
-        found = minimise(
-            Objective(method, robust),
-            local,
-            start,
-            settings.max_steps - steps,
-            None if quick is method else rough,
-        )
+        local = Objective(approximate, robust).linearise(x) if robust or progress else start
+        found = minimise(Objective(method, robust), approximate, local, start, settings.max_steps - steps)
         x, steps = found.local.x, steps + found.steps
         if not settings.finds_scale or found.verdict is OUT_OF_STEPS:
             break
-        last_scale, scale = scale, _scale_at(quick, x)
+        last_scale, scale = scale, _scale_at(approximate, x)
         if has_settled(scale, last_scale):
             break
     return found._replace(steps=steps), robust
@@ -94,11 +90,11 @@ def _search(
 
 def _scale_at(method: Derivatives, x: np.ndarray) -> float:
     local, residuals = Objective(method).linearise(x), method.residuals(x)
-    spare = _measurements(local, residuals) - method.function.parameters.is_variable.sum()
-    return float(noise_scale(residuals, spare, local.term_size))
+    degrees_of_freedom = _measurement_count(local, residuals) - method.function.parameters.is_variable.sum()
+    return float(noise_scale(residuals, degrees_of_freedom, local.term_size))
 
 
-def _measurements(local: LocalModel, residuals: np.ndarray) -> int:
+def _measurement_count(local: LocalModel, residuals: np.ndarray) -> int:
     return len(residuals) if residuals.all() else int(sum(map(count_measurements, local.blocks())))
 
 
@@ -130,9 +126,9 @@ def _solution(
     function, local = method.function, found.local
     parameters, has_sigma = function.parameters, function.sigma is not None
     inverse = local.inverse_for(parameters.is_variable) if parameters.bounds else local.inverse
-    count = _measurements(local, final)
+    count = _measurement_count(local, final)
     degrees_of_freedom = count - inverse.rank
-    cost, variance = noise_variance(final, count, degrees_of_freedom, robust, has_sigma)
+    cost, variance = cost_and_variance(final, count, degrees_of_freedom, robust, has_sigma)
     root = inverse.root * np.sqrt(variance)
     covariance = root @ root.T
     if inverse.null_space.size:
@@ -147,7 +143,7 @@ def _solution(
         degrees_of_freedom=degrees_of_freedom,
         reduced_chi_squared=reduced_chi_squared if has_sigma else None,
         steps=found.steps,
-        converged=not found.verdict.remedy,
+        converged=found.verdict.converged,
         stop_reason=found.verdict.reason,
         derivatives=f"finite differences, because {method.why_inexact}" if method.why_inexact else "exact",
         _parameters=parameters,

@@ -49,9 +49,9 @@ class Parameters:
 
     def active(self, x: np.ndarray) -> np.ndarray:
         """-1 for a parameter that is fixed or at its lower bound, 1 at its upper bound, otherwise 0."""
-        return (
-            np.where(x == self.bounds[0], -1, x == self.bounds[1]) if self.bounds else np.zeros(x.shape, int)
-        )
+        if not self.bounds:
+            return np.zeros(x.shape, int)
+        return np.where(x == self.bounds[0], -1, x == self.bounds[1])
 
     @property
     def is_variable(self) -> np.ndarray:
@@ -68,10 +68,8 @@ class Parameters:
             raise ValueError(
                 f"bounds must be a pair (low, high), each a number or shaped like the start, not {bounds!r}."
             )
-        low, high = (
-            self._flat_bound(bounds[0], -np.inf, "lower"),
-            self._flat_bound(bounds[1], np.inf, "upper"),
-        )
+        low = self._flat_bound(bounds[0], -np.inf, "lower")
+        high = self._flat_bound(bounds[1], np.inf, "upper")
         if not (is_ordered := low <= high).all():
             i = is_ordered.argmin()
             raise ValueError(

@@ -1,7 +1,7 @@
 """The steps of a curve fit, from a start to a minimum.
 
 Each step is the first of three that lowers the cost: Newton's, when the fit is creeping; Gauss-Newton's,
-while the fit is easy; and Levenberg-Marquardt's.
+while the damping is not rising; and Levenberg-Marquardt's.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ import numpy as np
 from ..damping import damped_step
 from . import steps as rules
 from .convergence import OUT_OF_STEPS, QuadraticModel, Verdict, examine, is_multiple_root, step_is_negligible
+from .derivatives import Derivatives
 from .local import LocalModel
 from .objective import Objective
 
@@ -24,13 +25,12 @@ class SearchResult(NamedTuple):
 
 
 def minimise(
-    objective: Objective, local: LocalModel, start: LocalModel, max_steps: int, rough: Objective | None = None
+    objective: Objective, approximate: Derivatives, local: LocalModel, start: LocalModel, max_steps: int
 ) -> SearchResult:
-    """Go on from `local`. A `rough` objective, with cheaper derivatives, is followed most of the way."""
-    squares = Objective((rough or objective).derivatives)
-    steps, is_linear = 0, cache(lambda: rules.small_amplitudes(squares, start))
-    if rough:
-        local, steps, _ = _descend(rough, local, start, is_linear, max_steps)
+    """Go on from `local`. The `approximate` derivatives, if not the objective's own, lead most of the way."""
+    steps, is_linear = 0, cache(lambda: rules.small_amplitudes(Objective(approximate), start))
+    if approximate is not objective.derivatives:
+        local, steps, _ = _descend(Objective(approximate, objective.loss), local, start, is_linear, max_steps)
         if (exact := objective.linearise(local.x)).is_finite:
             exact.last_predicted_gain = local.last_predicted_gain
             local = exact
@@ -53,7 +53,7 @@ def _descend(
     max_steps: int,
 ) -> tuple[LocalModel, int, bool]:
     """Step until there is nothing to gain. Returns the last point, the steps taken, and whether it ended."""
-    sizes, damping, is_easy = local.sizes, None, True
+    sizes, damping, undamped_first = local.sizes, None, True
     steps, newton_from = 0, rules.steps_before_newton(local)
     while not (step_is_negligible(local) or is_multiple_root(local, start)):
         if steps == max_steps:
@@ -66,13 +66,13 @@ def _descend(
             if not (lower and lower.predicted_gain < predicted / 4):
                 newton_from = 2 * steps  # It is costly, and did not help much.
             predicted = np.float64(0)  # Its rate of convergence says nothing of the next step's.
-        if not lower and is_easy:
+        if not lower and undamped_first:
             lower = _gauss_newton_step(objective, local, sizes)
         if not lower:
             lower, new_damping = _levenberg_marquardt_step(objective, local, sizes, is_linear(), damping)
-            if not lower and not is_easy:
+            if not lower and not undamped_first:
                 lower = _gauss_newton_step(objective, local, sizes)
-            is_easy = damping is None or new_damping is None or new_damping <= damping
+            undamped_first = damping is None or new_damping is None or new_damping <= damping
             damping = new_damping
         if not lower:
             break

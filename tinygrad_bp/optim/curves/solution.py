@@ -24,7 +24,7 @@ def count_measurements(block: np.ndarray) -> Operand:
     return block.any(-2).sum(-1)
 
 
-def noise_variance(
+def cost_and_variance(
     residuals: np.ndarray,
     count: Operand,
     degrees_of_freedom: Operand,

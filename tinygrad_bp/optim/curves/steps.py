@@ -9,7 +9,7 @@ import numpy as np
 
 from ...autograd.base.types import Operand
 from ..damping import EPS, DampingOptions
-from .local import Linearisation, dot, every, nonzero
+from .local import Linearisation, dot, every, replace_zeros
 
 DAMPING = DampingOptions(initial=0.01, fastest_fall=0.03, rounding=0.0, correct_below=0.5)
 LONGEST_DAMPED = 3  # step, as a multiple of each parameter's size: a longer one tends to land on a plateau
@@ -29,7 +29,7 @@ def steps_before_newton(local: Linearisation) -> int:
 
 def sizes_at(local: Linearisation, last: np.ndarray) -> np.ndarray:
     """Each parameter's size. It stops shrinking at its reach, or the parameter could never cross zero."""
-    return nonzero(np.maximum(local.sizes, np.minimum(last, local.reach)), local.reach)
+    return replace_zeros(np.maximum(local.sizes, np.minimum(last, local.reach)), local.reach)
 
 
 def damping_units(local: Linearisation, sizes: np.ndarray, is_linear: np.ndarray) -> np.ndarray:
