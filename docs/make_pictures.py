@@ -1,5 +1,7 @@
-"""Regenerate docs/pictures and the tutorial's outputs. It needs the `dev` extra, and chromium on the PATH."""
+"""Regenerate docs/pictures and the lessons' outputs. It needs the `dev` extra, and chromium on the PATH."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import tinygrad_bp as bp
 from tinygrad_bp import Value, nn
 
 PICTURES = Path(__file__).resolve().parent / "pictures"
+LESSONS = PICTURES.parent / "lessons"
 EXAMPLES = PICTURES.parents[1] / "examples"
 
 
@@ -63,16 +66,19 @@ def screenshot(y, scratch, name, height, keys):
         page.screenshot(path=PICTURES / name, animations="disabled")
 
 
-def run_tutorial():
-    file = PICTURES.parent / "tutorial.ipynb"
+def run_lesson(file):
     notebook = nbformat.read(file, as_version=4)
     metadata = dict(notebook.metadata)
-    NotebookClient(notebook, record_timing=False, coalesce_streams=True).execute()
+    # Without MPLBACKEND, the kernel puts its plots in the notebook.
+    environment = {name: setting for name, setting in os.environ.items() if name != "MPLBACKEND"}
+    NotebookClient(notebook, record_timing=False, coalesce_streams=True).execute(env=environment)
     for cell in notebook.cells:
         if cell.cell_type == "code":  # Progress bars are of no use once they have stopped.
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
     notebook.metadata = metadata
-    nbformat.write(notebook, file)
+    # diagnose names the temporary file in which the kernel keeps a cell.
+    text = re.sub(r"[^\s\"]*ipykernel_\d+[/\\]+\d+\.py:", "line ", nbformat.writes(notebook))
+    file.write_text(text + "\n", "utf-8")
 
 
 def main():
@@ -100,7 +106,8 @@ def main():
         for name in ("sine_fit", "mosquito", "fit_ode"):
             subprocess.run([sys.executable, EXAMPLES / f"{name}.py", "--out", folder], check=True)
             shutil.copyfile(Path(folder, f"{name}.png"), PICTURES / f"{name}.png")
-    run_tutorial()
+    for file in sorted(LESSONS.glob("*.ipynb")):
+        run_lesson(file)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The code in the manual, the notebook and the docstrings runs, and the manual's links lead somewhere."""
+"""The code in the manual and the docstrings runs, and the manual's links lead somewhere."""
 
 import doctest
 import importlib
@@ -17,14 +17,9 @@ import tinygrad_bp as bp
 from tinygrad_bp.autograd import backward, value
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted(
-    [
-        *ROOT.glob("*.md"),
-        *ROOT.glob("docs/*.md"),
-        *ROOT.glob("docs/reference/*.md"),
-        *ROOT.glob("docs/*.ipynb"),
-    ]
-)
+MANUAL = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("docs/reference/*.md")])
+# test_lessons.py runs the code of the lessons.
+PAGES = MANUAL + sorted([*ROOT.glob("docs/lessons/*.md"), *ROOT.glob("docs/lessons/*.ipynb")])
 PACKAGE = Path(bp.__file__).parent
 WITH_DOCTESTS = sorted(
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
@@ -69,18 +64,21 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_and_prose(page)[0]], ids=name_of)
-def test_the_code_on_a_page_runs_in_order(page):
+def run_block(block, file, namespace):
+    file.write_text(block, "utf-8")  # A real file, so that tracebacks and diagnose quote it.
+    importlib.invalidate_caches()  # A block may import what an earlier one exported.
+    try:
+        exec(compile(block, file, "exec"), namespace)
+    except ImportError as error:
+        skip_for_a_missing_extra(error)
+        raise
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if code_and_prose(page)[0]], ids=name_of)
+def test_the_code_on_a_page_runs_in_order(page, tmp_path):
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(code_and_prose(page)[0], 1):
-        file = Path(f"block_{number}.py").resolve()  # A real file, so that tracebacks and diagnose quote it.
-        file.write_text(block, "utf-8")
-        importlib.invalidate_caches()  # A block may import what an earlier one exported.
-        try:
-            exec(compile(block, file, "exec"), namespace)
-        except ImportError as error:
-            skip_for_a_missing_extra(error)
-            raise
+        run_block(block, tmp_path / f"block_{number}.py", namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -103,17 +101,6 @@ def test_the_source_walk_quotes_the_engine_whole():
             (value.apply, value.node, backward.input_grads, backward.propagate, backward.like_input),
         )
     )
-
-
-def test_the_notebook_ships_with_the_outputs_of_one_clean_run():
-    text = (ROOT / "docs/tutorial.ipynb").read_text("utf-8")
-    cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
-    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
-    outputs = [output for cell in cells for output in cell["outputs"]]
-    assert not any(output["output_type"] == "error" or output.get("name") == "stderr" for output in outputs)
-    kinds = {kind for output in outputs for kind in output.get("data", ())}
-    assert {"image/svg+xml", "image/png", "text/html", "text/latex"} <= kinds
-    assert len(text) < 400_000 and not re.search(r"[/\\]\w+\.py\b", text)  # no machine's paths
 
 
 @pytest.mark.parametrize("module", WITH_DOCTESTS)
