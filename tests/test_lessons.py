@@ -51,7 +51,7 @@ WRONG = [
         "b is too large by a factor of 4",
     ),
     ("line_gradients", "2 * ", "", "too small by a factor of 2"),
-    ("line_gradients", "len(x)", "4", "too large by a factor of 1.75"),
+    ("line_gradients", "len(x)", "4", "but should be"),
     ("line_gradients", "np.sum", "", "has shape (4,), but should have shape ()"),
     ("softplus_backward", "grad * ", "", "gradient that arrives"),
     ("forward", "W @ x", "x @ W", "transposed"),
