@@ -21,6 +21,12 @@ def test_the_sum_is_shown_where_paths_meet():
     assert repr(told) == str(told)
 
 
+@pytest.mark.parametrize(("exponent", "slope"), [(2, "2·x"), (3, "3·x^2"), (0.5, "0.5·x^(-0.5)")])
+def test_a_constant_exponent_is_worked_out_in_the_slope(exponent, slope):
+    x = Value(3.0)
+    assert bp.explain(x**exponent, x).endswith(f"slope {slope}")
+
+
 def test_only_the_way_to_x_is_told():
     x, other = Value(1.0, name="x"), Value(2.0, name="other")
     assert "sin(x)" in (told := bp.explain(np.sin(x) + np.cos(other), x))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...autograd import Value, array_ops
+from ...autograd import Value, array_ops, ops
 from ...autograd.base.types import Operand
 from .nodes import op_of, other_operand
 
@@ -177,6 +177,8 @@ def _template(node: Value, argnum: int) -> str:
     op = op_of(node)
     if op.built_in and "subscripts" in node.options and not op.variadic:
         return _contraction(node, argnum)
+    if op is ops.power and argnum == 0 and isinstance(exponent := node.inputs[1], int | float):
+        return "{b}·{a}" if exponent == 2 else f"{{b}}·{{a}}^{term(exponent - 1)}"
     if argnum >= len(op.slopes):
         return ""
     return op.slopes[argnum] or ""
