@@ -287,16 +287,24 @@ def test_evaluation_mode_is_a_mistake_only_for_a_loss_that_is_trained_on():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(("rule", "steps"), [(optim.SGD, 3), (optim.SGD, 12), (optim.Adam, 2)])
-def test_a_rate_that_has_ruined_the_weights_comes_first_with_a_rate_that_works(rule, steps):
+@pytest.mark.parametrize(
+    ("rule", "lr", "steps", "activation"),
+    [
+        (optim.SGD, 2, 3, "relu"),
+        (optim.SGD, 2, 12, "relu"),
+        (optim.Adam, 2, 2, "relu"),
+        (optim.SGD, 0.4, 12, "tanh"),
+    ],
+)
+def test_a_rate_that_has_ruined_the_weights_comes_first_with_a_rate_that_works(rule, lr, steps, activation):
     def report_after(steps, lr):
-        model, loss_of = regression(nn.MLP([4, 16, 1], "relu", rng=0))
+        model, loss_of = regression(nn.MLP([4, 16, 1], activation, rng=0))
         optimizer = rule(model.parameters(), lr=lr)
         for _ in range(steps):
             step(loss_of(), optimizer)
         return bp.diagnose(loss_of(), model, optimizer)
 
-    first, *others = report_after(steps, 2)
+    first, *others = report_after(steps, lr)
     assert first.kind == "diverged"
     assert all(finding.kind in ("nan", "inf") for finding in others)
     advised = float(first.remedy.split("lr=")[1].split()[0])

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from ...autograd import Value, ops
 from ...autograd.base.types import Operand
 from ...autograd.internals.storage import array_of, assign, assign_grad, grad_of, record_of
 from ...autograd.internals.traversal import ancestors, parents
+from ...nn.init import Initialiser, glorot
+from ...nn.layers import MLP, MLP_ACTIVATIONS, Linear
 from ...optim.optimizer import GradientOptimizer
 from ..common.network_info import NetworkInfo
+from ..common.nodes import module_calls
 from ..common.text import count, magnitude, number
 from .findings import Diagnosis, Finding, SkipCheck
 from .initialization import loss_above_chance
@@ -216,7 +219,8 @@ def diverged_weights(net: Diagnosis) -> Iterator[Finding]:
     optimizer = _optimizer_to_judge(net)
     if not net.was_updated or net.has_learned:
         return
-    fresh = Replay(net, {p: _fresh_weights(net, p) for p in net.trained})
+    of_mlps = _fresh_mlp_weights(net)
+    fresh = Replay(net, {p: of_mlps[p] if p in of_mlps else _fresh_weights(net, p) for p in net.trained})
     loss, limit = net.value(net.root).item(), SPIKE * np.maximum(fresh.loss, 1)  # A few rows may fit by luck.
     symptoms = chain(layers_that_cannot_learn(net), loss_above_chance(net))
     if not np.isfinite(limit) or (loss < limit and not any(symptoms)):
@@ -234,6 +238,21 @@ def diverged_weights(net: Diagnosis) -> Iterator[Finding]:
                     f"Build the model and the optimiser afresh, with lr={rate:.2g} or less.",
                 )
             return
+
+
+def _fresh_mlp_weights(net: NetworkInfo) -> dict[Value, Operand]:
+    """As nn.MLP draws them by default. They are larger than a lone Linear's, and bear only a lower rate."""
+    mlps = {id(x): x for node in net.products for x, *_ in module_calls(node.scope) if isinstance(x, MLP)}
+    by_activation: dict[type, Initialiser] = dict(MLP_ACTIVATIONS.values())
+    fresh: dict[Value, Operand] = {}
+    rng = np.random.default_rng(0)
+    for mlp in mlps.values():
+        for layer, following in pairwise([*mlp, None]):
+            if type(layer) is Linear:
+                outputs, inputs = layer.weight.shape
+                drawn = by_activation.get(type(following), glorot)(inputs, outputs, rng)
+                fresh |= {p: numbers.astype(p.dtype) for p, numbers in zip(layer.parameters(), drawn)}
+    return fresh
 
 
 def _fresh_weights(net: NetworkInfo, p: Value) -> Operand:
@@ -269,7 +288,7 @@ def rate_too_high(net: Diagnosis) -> Iterator[Finding]:
                 f"The learning rate is too high: {_step_in_words(optimizer, relative_step)}",
                 f"On this batch the loss would go from {number(start)} to {number(losses[0])} in one step, "
                 f"and reach {number(np.max(losses))} within {len(losses)}.",
-                f"Lower it, to about {optimizer.lr * min(0.1, 0.02 / relative_step):.0e}.",
+                f"Lower it, to about {optimizer.lr * min(0.1, 0.02 / relative_step):.1g}.",
             )
 
 
@@ -286,7 +305,7 @@ def rate_too_low(net: Diagnosis) -> Iterator[Finding]:
         if longer.loss < start - 1e-3 * abs(start):
             remedy = "Raise it."
             if relative_step:
-                remedy = f"Raise it, to about {optimizer.lr * 3e-3 / relative_step:.0e}."
+                remedy = f"Raise it, to about {optimizer.lr * 3e-3 / relative_step:.1g}."
             yield Finding.at(
                 net,
                 net.root,
