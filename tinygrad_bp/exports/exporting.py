@@ -16,7 +16,7 @@ from .inputs import sample_batch
 from .notation import check_distinct
 from .onnx_model import OPERATORS, onnx_model
 from .precision import check_resolution
-from .program import predicting, program_for_one_row, program_of
+from .program import check_single_rows, predicting, program_for_one_row, program_of
 from .python_source import SOURCE, python_source
 
 _PRIMITIVES: dict[str, Collection[Op]] = {".py": SOURCE, ".c": C_PRIMITIVES, ".onnx": OPERATORS}
@@ -48,6 +48,7 @@ def export(model: Module, path: Path, example: ArrayLike | None = None) -> None:
         if program.input.dtype == np.float32:
             # The check looks for activations, which only Python's primitives never decompose.
             check_resolution(program if suffix == ".py" else program_of(model, SOURCE, sample), example)
+        check_single_rows(model, program, sample)  # Second, as rounding in float32 would fail it too.
         if suffix == ".c":
             contents = c_source(program_for_one_row(model, primitives, program), columns, stem)
         elif suffix == ".py":

@@ -15,20 +15,29 @@ from ..autograd.base.convert import as_floats
 from ..autograd.base.types import ArrayLike
 from ..autograd.internals.storage import array_of
 from ..graph.nodes import Node
+from ..graph.rows.rules import Rows
 from .program import Program
 
 ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu, ops.softplus)
 PRODUCTS = (array_ops.linear, array_ops.matmul)
 TOLERANCE = 1e-3  # the fraction of an output's range that rounding may move it by
 _AFFINE = (*PRODUCTS, ops.add, ops.subtract, ops.multiply, ops.negative, ops.astype)
+_CHOICES = (ops.maximum, ops.minimum, ops.where)  # between their last two operands
 
 
 def first_layer(program: Program) -> list[Node | None]:
-    """The inputs of the first product and of the first activation, among those that are computed."""
-    return [
-        next((step.inputs[0] for step in program.steps if step.op in kinds and step.inputs[0].op), None)
-        for kinds in (PRODUCTS, (*ACTIVATIONS, array_ops.softmax))
-    ]
+    """The inputs of the first product, the first activation and the first nonlinear function of any kind.
+
+    Only what is computed from the rows counts. None stands for one that the program lacks.
+    """
+
+    def first_input(steps: Iterable[Node]) -> Node | None:
+        return next((x for step in steps for x in step.inputs if x.op and _has_rows(x)), None)
+
+    products = (step for step in program.steps if step.op in PRODUCTS)
+    activations = (step for step in program.steps if step.op in (*ACTIVATIONS, array_ops.softmax))
+    nonlinear = filter(_is_nonlinear, program.steps)
+    return list(dict.fromkeys(map(first_input, (products, activations, nonlinear))))
 
 
 def working_inputs(program: Program, node: Node) -> np.ndarray:
@@ -36,19 +45,32 @@ def working_inputs(program: Program, node: Node) -> np.ndarray:
     row = program.input.shape[1:]
     width = math.prod(row)
     centre, unit = np.ones(width), np.ones(width)
-    has_rows = node.shape[:1] == program.input.shape[:1]
-    iterations = 4 if has_rows else 0
+    responds = np.zeros(width, bool)
+    iterations = 5 if Rows() in node.shape else 0
     for _ in range(iterations):
         corners = centre + np.eye(width + 1, width, -1) * unit
-        u = program.run(corners.reshape(-1, *row), node).reshape(width + 1, -1).astype(float)
+        u = program.run(corners.reshape(-1, *row), node, adjust=_unclipped)
+        u = np.moveaxis(u, node.shape.index(Rows()), 0).reshape(width + 1, -1).astype(float)
         if not np.isfinite(u).all():
             break
         jacobian = u[1:] - u[0]
         steepest = np.abs(jacobian).max(axis=1)
+        responds |= steepest > 0
+        # Beside a large offset, such as a time in nanoseconds, a short step is lost in rounding: lengthen it.
+        steepest[~responds] = 1e-6
         steepest[steepest == 0] = 1
         unit /= steepest
         centre += unit * np.linalg.lstsq(jacobian.T / steepest, -u[0], rcond=1e-4)[0]
+    unit[~responds] = 1
     return (centre + unit * np.random.default_rng(0).uniform(-1, 1, (64, width))).reshape(-1, *row)
+
+
+def _unclipped(step: Node, result: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+    """A choice between the data and a constant gives the data. Past a limit, Newton's method has no slope."""
+    if step.op not in _CHOICES:
+        return result
+    data = [operand for node, operand in zip(step.inputs[-2:], operands[-2:]) if _has_rows(node)]
+    return np.broadcast_to(data[0], result.shape) if len(data) == 1 else result
 
 
 def round_numbers(program: Program, digits: int | Literal["auto"] | None, batches: list[np.ndarray]) -> None:
@@ -89,7 +111,7 @@ def check_resolution(program: Program, example: ArrayLike | None) -> None:
     x = np.random.default_rng(0).uniform(-1, 1, (64, *row))
     for node in filter(None, first_layer(program)):
         # An offset below 100 costs float32 two of its seven digits, and is not worth a search.
-        if 100 < np.abs(program.run(0 * x[:1], node)).max() < np.inf:
+        if 100 < np.abs(program.run(0 * x[:1], node, _unclipped)).max() < np.inf:
             x = working_inputs(program, node)
             # Where an output is saturated, its range on these rows is not its whole range.
             least = np.ptp(_perturbed_outputs(program, x), axis=0) / 100
@@ -121,7 +143,7 @@ def _perturbed_outputs(program: Program, x: np.ndarray) -> np.ndarray:
     hidden = hidden or {step for step in program.steps[:-1] if step.op in PRODUCTS}
     rng = np.random.default_rng(0)
 
-    def perturb(step: Node, result: np.ndarray) -> np.ndarray:
+    def perturb(step: Node, result: np.ndarray, *operands: np.ndarray) -> np.ndarray:
         return result + rng.uniform(-1, 1, np.shape(result)) if step in hidden else result
 
     y = program.run(x, adjust=perturb).astype(float)
@@ -131,6 +153,19 @@ def _perturbed_outputs(program: Program, x: np.ndarray) -> np.ndarray:
 def _is_affine(step: Node) -> bool:
     assert step.op is not None
     return step.op in _AFFINE or step.op.kind == "move" or (step.op is ops.divide and not step.inputs[1].op)
+
+
+def _is_nonlinear(step: Node) -> bool:
+    """Whether it is a nonlinear elementwise function, such as `sin(x)` or `x * x`, other than a clip."""
+    assert step.op is not None
+    if step.op is ops.multiply:
+        return all(map(_has_rows, step.inputs))
+    is_piecewise_affine = _is_affine(step) or step.op in _CHOICES
+    return step.op.kind == "elementwise" and step.dtype.kind == "f" and not is_piecewise_affine
+
+
+def _has_rows(node: Node) -> bool:
+    return any(isinstance(length, Rows) for length in node.shape)
 
 
 def _refuse(side: str, column: int, offset: float, error: float) -> NoReturn:

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from ..autograd import Op, TraceError, array_ops
+from ..autograd import Op, TraceError, array_ops, ops
 from ..autograd.base.mode import set_mode
 from ..autograd.internals.inputs import stacked
 from ..autograd.internals.storage import array_of
@@ -23,7 +23,7 @@ from ..nn import Module
 from ..nn.module import evaluating
 from .inputs import accepts, predict
 
-Adjust = Callable[[Node, np.ndarray], np.ndarray]  # from a step and its result, the result to use
+Adjust = Callable[..., np.ndarray]  # from a step, its result and its operands, the result to use
 
 _NO_FORM = "has no form here. Build it from simpler NumPy functions; a .py export knows the most."
 
@@ -44,14 +44,16 @@ class Program:
         return [node for node in dict.fromkeys(nodes) if node.data is not None]
 
     def run(self, x: np.ndarray, target: Node | None = None, adjust: Adjust | None = None) -> np.ndarray:
-        """The output, or another node, for a batch. A float64 batch is computed in float64 throughout."""
+        """The output, or another node, for a batch. A float32 program computes a float64 one in float64."""
 
         def compute(step: Node, *operands: np.ndarray) -> np.ndarray:
             assert step.op is not None
+            if step.op is ops.astype and step.dtype == self.input.dtype == np.float32:
+                return operands[0].astype(x.dtype)
             if step.op is array_ops.gather:  # Random rows may hold any index.
                 operands = operands[0], operands[1] % len(operands[0])
             result = step.op.forward(*operands, **with_row_count(step.options, len(x)))
-            return adjust(step, result) if adjust else result
+            return adjust(step, result, *operands) if adjust else result
 
         outputs = [target or self.output]
         graph = Graph([self.input], {}, needed_steps(self.steps, outputs), outputs)
@@ -80,14 +82,17 @@ def program_of(model: Module, primitives: Collection[Op], sample: np.ndarray) ->
     program = _with_weights(model, graph)
     if 0 in program.output.shape:
         raise ValueError(f"This {name} gives no outputs: their shape is {program.output.shape}.")
-    # In a batch of one, rows cannot be told from an axis that broadcasts, so there the numbers must agree.
+    return program
+
+
+def check_single_rows(model: Module, program: Program, sample: np.ndarray) -> None:
+    """A trace cannot tell one row from an axis that broadcasts, so there the numbers must agree."""
     for row in sample[:8, None]:
         if accepts(model, row) and not _agree(predict(model, row), program.run(row)):
             raise TraceError(
-                f"This {name} cannot be written out. What it computes changes when the "
+                f"This {type(model).__name__} cannot be written out. What it computes changes when the "
                 "number of rows is 1. Use len(x) in shapes alone, not in arithmetic or an `if`."
             )
-    return program
 
 
 def program_for_one_row(model: Module, primitives: Collection[Op], program: Program) -> Program:

@@ -21,7 +21,7 @@ from .columns import columns_of
 from .inputs import sample_batch
 from .notation import ATOM, TEMPLATES, Formula, Notation, as_names, check_counts, check_distinct
 from .precision import ACTIVATIONS, PRODUCTS, first_layer, round_numbers, working_inputs
-from .program import Program, predicting, program_of
+from .program import Program, check_single_rows, predicting, program_of
 
 MAX_TERMS, MAX_INPUTS = 200_000, 2_000
 _REDUCTIONS = {array_ops.sum: ops.add, array_ops.max: ops.maximum, array_ops.min: ops.minimum}
@@ -64,7 +64,9 @@ def equations(
     x_names = as_names(columns.names if inputs is None else inputs)
     y_names = as_names(outputs)
     with predicting(model):
-        program = program_of(model, _PRIMITIVES, sample_batch(model, example, len(x_names)))
+        sample = sample_batch(model, example, len(x_names))
+        program = program_of(model, _PRIMITIVES, sample)
+        check_single_rows(model, program, sample)
     row = program.input.shape[1:]
     _check_size(sum(map(_terms_in, program.steps)), math.prod(row))
     check_distinct(x_names + y_names)
