@@ -53,6 +53,7 @@ FORMULAS = {
     "reductions": lambda m, x: m.square(x).max(axis=1) - x.min(axis=1) + x.mean(axis=1) * x.sum(axis=-1),
     "leaky": lambda m, x: np.where((x > 0) & ~(x >= 1), x, 0.1 * m.square(x)) + (x != 2) * x,
     "masks": lambda m, x: ((x > 0) * (x < 1)) * m.square(x) + ((x > 0) + (x > 1)) * x,
+    "masks as numbers": lambda m, x: ((x > 0) + 0.0 + (x > 1) > 1) * x + np.logical_and(x, np.floor(x)) * x,
     "swish": lambda m, x: (h := m.square(x)) * h.sigmoid() + h * (1.702 * h).sigmoid(),
     "gelu": lambda m, x: 0.5 * (h := m.square(x)) * (1 + np.tanh(0.7978845608 * (h + 0.044715 * h**3))),
     "scaled product": lambda m, x: (x / 3) @ m.square.weight * 0.1,

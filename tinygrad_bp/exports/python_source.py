@@ -101,7 +101,9 @@ def python_source(program: Program, columns: Columns) -> bytes:
         options = {key: _option(key, option) for key, option in step.options.items()}
         names[step] = f"h{number}"
         text = SOURCE[step.op].format(*operands, all=", ".join(operands), **options)
-        lines.append(f"h{number} = {text.removesuffix(' + 0.0')}")
+        if step.op is array_ops.linear:
+            text = text.removesuffix(" + 0.0")  # It has no bias.
+        lines.append(f"h{number} = {text}")
     lines.append(f"return {names[program.output]}")
     if any(re.search(r"\brows\b", line) for line in lines):
         lines.insert(0, "rows = len(x)")

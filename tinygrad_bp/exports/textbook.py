@@ -139,7 +139,13 @@ class _Expansion:
         for step in program.steps:
             assert step.op is not None
             op = ops.logical_or if step.op is ops.add and step.dtype.kind == "b" else step.op
-            result = self.step(op, *(known[node] for node in step.inputs), **with_row_count(step.options, 1))
+            operands = [known[node] for node in step.inputs]
+            if op in (ops.logical_and, ops.logical_or):  # Python's `2 and 3` is 3, not True.
+                operands = [
+                    known[x] if x.dtype == bool else self.step(ops.not_equal, known[x], 0)
+                    for x in step.inputs
+                ]
+            result = self.step(op, *operands, **with_row_count(step.options, 1))
             known[step] = np.asarray(result, object).reshape(with_row_count(step.shape, 1))
         self.outputs = list(known[program.output].flat)
 
