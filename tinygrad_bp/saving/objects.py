@@ -14,6 +14,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -184,6 +185,7 @@ def set_attributes(item: object, attributes: dict[str, Any]) -> None:
         vars(item).update({name: inner for name, inner in attributes.items() if name not in slots})
 
 
+@lru_cache
 def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
