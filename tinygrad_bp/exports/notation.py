@@ -9,6 +9,7 @@ from itertools import count
 
 from ..autograd import Op, ops
 from ..functions import elementwise
+from .program import COMPARISONS
 
 # How tightly an expression binds. In a template, "#0:2" is the first operand, in brackets if it is below 2.
 TEST, SUM, PRODUCT, POWER, ATOM = range(5)
@@ -41,10 +42,7 @@ TEMPLATES: dict[Op, tuple[int, str, str]] = {
         op: (ATOM, f"{op.name}(#*)", rf"\operatorname{{{op.name}}}(#*)")
         for op in (*_CALLS, ops.sign, ops.floor)
     },
-    **{
-        op: (TEST, f"#0:1 {op.name} #1:1", f"#0:1 {_TESTS[op.name]} #1:1")
-        for op in (ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal)
-    },
+    **{op: (TEST, f"#0:1 {op.name} #1:1", f"#0:1 {_TESTS[op.name]} #1:1") for op in COMPARISONS},
 }
 _RESERVED = {"inf", "nan", *keyword.kwlist, *(text.partition("(")[0] for _, text, _ in TEMPLATES.values())}
 _ESCAPES = {c: "\\" + c for c in "#$%&_{}"} | {

@@ -1,7 +1,7 @@
 """How many digits a model needs: for rounding its equations, and for refusing a float32 export.
 
-Both run the model on *working inputs*, which are rows in the range where it responds. There may be no data
-to take those from, so they are solved for: a trained network's first layer sees numbers of about ±1.
+Both run the model on typical inputs: rows in the range where it responds. There may be no data to take
+those from, so they are solved for: a trained network's first layer sees numbers of about ±1.
 """
 
 import math
@@ -16,7 +16,7 @@ from ..autograd.base.types import ArrayLike
 from ..autograd.internals.storage import array_of
 from ..graph.nodes import Node
 from ..graph.rows.rules import Rows
-from .program import Program
+from .program import Program, has_rows
 
 ACTIVATIONS = (ops.tanh, ops.sigmoid, ops.relu, ops.softplus)
 PRODUCTS = (array_ops.linear, array_ops.matmul)
@@ -25,14 +25,14 @@ _AFFINE = (*PRODUCTS, ops.add, ops.subtract, ops.multiply, ops.negative, ops.ast
 _CHOICES = (ops.maximum, ops.minimum, ops.where)  # between their last two operands
 
 
-def first_layer(program: Program) -> list[Node | None]:
+def first_layer_inputs(program: Program) -> list[Node | None]:
     """The inputs of the first product, the first activation and the first nonlinear function of any kind.
 
     Only what is computed from the rows counts. None stands for one that the program lacks.
     """
 
     def first_input(steps: Iterable[Node]) -> Node | None:
-        return next((x for step in steps for x in step.inputs if x.op and _has_rows(x)), None)
+        return next((x for step in steps for x in step.inputs if x.op and has_rows(x)), None)
 
     products = (step for step in program.steps if step.op in PRODUCTS)
     activations = (step for step in program.steps if step.op in (*ACTIVATIONS, array_ops.softmax))
@@ -40,16 +40,16 @@ def first_layer(program: Program) -> list[Node | None]:
     return list(dict.fromkeys(map(first_input, (products, activations, nonlinear))))
 
 
-def working_inputs(program: Program, node: Node) -> np.ndarray:
+def typical_inputs(program: Program, node: Node) -> np.ndarray:
     """A batch in the model's own units: rows that bring `node` to within about 1 of 0, by Newton's method."""
     row = program.input.shape[1:]
     width = math.prod(row)
-    centre, unit = np.ones(width), np.ones(width)
+    centre, scale = np.ones(width), np.ones(width)
     responds = np.zeros(width, bool)
     iterations = 5 if Rows() in node.shape else 0
     for _ in range(iterations):
-        corners = centre + np.eye(width + 1, width, -1) * unit
-        u = program.run(corners.reshape(-1, *row), node, adjust=_unclipped)
+        x = centre + np.eye(width + 1, width, -1) * scale  # the centre, and a step along each column
+        u = program.run(x.reshape(-1, *row), node, adjust=_unclipped)
         u = np.moveaxis(u, node.shape.index(Rows()), 0).reshape(width + 1, -1).astype(float)
         if not np.isfinite(u).all():
             break
@@ -59,17 +59,17 @@ def working_inputs(program: Program, node: Node) -> np.ndarray:
         # Beside a large offset, such as a time in nanoseconds, a short step is lost in rounding: lengthen it.
         steepest[~responds] = 1e-6
         steepest[steepest == 0] = 1
-        unit /= steepest
-        centre += unit * np.linalg.lstsq(jacobian.T / steepest, -u[0], rcond=1e-4)[0]
-    unit[~responds] = 1
-    return (centre + unit * np.random.default_rng(0).uniform(-1, 1, (64, width))).reshape(-1, *row)
+        scale /= steepest
+        centre += scale * np.linalg.lstsq(jacobian.T / steepest, -u[0], rcond=1e-4)[0]
+    scale[~responds] = 1
+    return (centre + scale * np.random.default_rng(0).uniform(-1, 1, (64, width))).reshape(-1, *row)
 
 
 def _unclipped(step: Node, result: np.ndarray, *operands: np.ndarray) -> np.ndarray:
     """A choice between the data and a constant gives the data. Past a limit, Newton's method has no slope."""
     if step.op not in _CHOICES:
         return result
-    data = [operand for node, operand in zip(step.inputs[-2:], operands[-2:]) if _has_rows(node)]
+    data = [operand for node, operand in zip(step.inputs[-2:], operands[-2:]) if has_rows(node)]
     return np.broadcast_to(data[0], result.shape) if len(data) == 1 else result
 
 
@@ -109,10 +109,10 @@ def check_resolution(program: Program, example: ArrayLike | None) -> None:
     """Refuse a float32 program whose offsets are so large that rounding would spoil its predictions."""
     row = program.input.shape[1:]
     x = np.random.default_rng(0).uniform(-1, 1, (64, *row))
-    for node in filter(None, first_layer(program)):
+    for node in filter(None, first_layer_inputs(program)):
         # An offset below 100 costs float32 two of its seven digits, and is not worth a search.
         if 100 < np.abs(program.run(0 * x[:1], node, _unclipped)).max() < np.inf:
-            x = working_inputs(program, node)
+            x = typical_inputs(program, node)
             # Where an output is saturated, its range on these rows is not its whole range.
             least = np.ptp(_perturbed_outputs(program, x), axis=0) / 100
             _check_inputs(program, x, np.fmax(np.ptp(program.run(x), axis=0), least))
@@ -152,20 +152,18 @@ def _perturbed_outputs(program: Program, x: np.ndarray) -> np.ndarray:
 
 def _is_affine(step: Node) -> bool:
     assert step.op is not None
-    return step.op in _AFFINE or step.op.kind == "move" or (step.op is ops.divide and not step.inputs[1].op)
+    if step.op is ops.divide:
+        return not has_rows(step.inputs[1])
+    return step.op in _AFFINE or step.op.kind == "move"
 
 
 def _is_nonlinear(step: Node) -> bool:
     """Whether it is a nonlinear elementwise function, such as `sin(x)` or `x * x`, other than a clip."""
     assert step.op is not None
     if step.op is ops.multiply:
-        return all(map(_has_rows, step.inputs))
+        return all(map(has_rows, step.inputs))
     is_piecewise_affine = _is_affine(step) or step.op in _CHOICES
     return step.op.kind == "elementwise" and step.dtype.kind == "f" and not is_piecewise_affine
-
-
-def _has_rows(node: Node) -> bool:
-    return any(isinstance(length, Rows) for length in node.shape)
 
 
 def _refuse(side: str, column: int, offset: float, error: float) -> NoReturn:

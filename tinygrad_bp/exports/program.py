@@ -25,6 +25,8 @@ from .inputs import accepts, predict
 
 Adjust = Callable[..., np.ndarray]  # from a step, its result and its operands, the result to use
 
+COMPARISONS = (ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal)
+MAX_NUMBERS = 10_000_000  # in a source file
 _NO_FORM = "has no form here. Build it from simpler NumPy functions; a .py export knows the most."
 
 
@@ -59,6 +61,14 @@ class Program:
         graph = Graph([self.input], {}, needed_steps(self.steps, outputs), outputs)
         with np.errstate(all="ignore"):
             return Interpreter(graph, lambda step: partial(compute, step))([x])[0]
+
+
+def one_row_shape(node: Node) -> tuple[int, ...]:
+    return with_row_count(node.shape, 1)
+
+
+def has_rows(node: Node) -> bool:
+    return node.shape != one_row_shape(node)
 
 
 @contextmanager
@@ -97,8 +107,8 @@ def check_single_rows(model: Module, program: Program, sample: np.ndarray) -> No
 
 def program_for_one_row(model: Module, primitives: Collection[Op], program: Program) -> Program:
     """The model's `program` with its checks on the data, which are about one row only in a batch of one."""
-    row = Node(with_row_count(program.input.shape, 1), program.input.dtype)
-    shape = with_row_count(program.output.shape, 1)
+    row = Node(one_row_shape(program.input), program.input.dtype)
+    shape = one_row_shape(program.output)
     try:
         model = _safe_to_trace(model, np.zeros(row.shape, row.dtype))
         graph = trace(lambda x: [stacked(model(x)).reshape(shape)], [row], nan_safe=True)
@@ -129,6 +139,13 @@ def _agree(a: np.ndarray, b: np.ndarray) -> bool:
     tolerance = 1e-9 if a.dtype == np.float64 else 1e-4
     size = np.abs(a[np.isfinite(a)]).max(initial=0)
     return a.shape == b.shape and np.allclose(a, b, 0, tolerance * size, equal_nan=True)
+
+
+def check_source_size(numbers: int, language: str) -> None:
+    if numbers > MAX_NUMBERS:
+        raise ValueError(
+            f"A {language} file holds at most {MAX_NUMBERS:,} numbers. Export this model to .onnx."
+        )
 
 
 def array_names(arrays: list[Node], given: dict[Node, str]) -> dict[Node, str]:

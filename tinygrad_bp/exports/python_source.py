@@ -12,13 +12,9 @@ from ..autograd.op import op_table
 from ..functions import elementwise, reductions
 from ..graph.rows.rules import Rows
 from .columns import Columns, cells_of, encoded, from_arrow, is_gap, numbers, with_codes
-from .program import Program, array_names
+from .program import COMPARISONS, Program, array_names, check_source_size
 
-MAX_NUMBERS = 10_000_000
-_INFIX = (
-    *(ops.add, ops.subtract, ops.multiply, ops.divide, ops.power, array_ops.matmul),
-    *(ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal),
-)
+_INFIX = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.power, array_ops.matmul, *COMPARISONS)
 _REDUCTIONS = (array_ops.sum, array_ops.mean, array_ops.max, array_ops.min, reductions.median)
 
 # Operands are {0}, {1}... or {all}, and options go by name. Other ops are decomposed into these.
@@ -89,11 +85,10 @@ _AS_ARRAY = {
 def python_source(program: Program, columns: Columns) -> bytes:
     """The file's contents."""
     arrays = [node for node in program.constants if node.shape or node in program.names]
-    if sum(node.data.size for node in arrays) > MAX_NUMBERS:
-        raise ValueError(f"A Python file holds at most {MAX_NUMBERS:,} numbers. Export this model to .onnx.")
-    names = {node: _source_of(node.data) for node in program.constants if node not in set(arrays)}
-    names = {node: f"({name})" if name[0] == "-" else name for node, name in names.items()}
-    names |= array_names(arrays, program.names) | {program.input: "x"}
+    check_source_size(sum(node.data.size for node in arrays), "Python")
+    names = array_names(arrays, program.names) | {program.input: "x"}
+    scalars = {node: _source_of(node.data) for node in program.constants if node not in names}
+    names |= {node: f"({text})" if text[0] == "-" else text for node, text in scalars.items()}
     lines = []
     for number, step in enumerate(program.steps, 1):
         assert step.op is not None

@@ -20,8 +20,8 @@ from ..saving.save_load import check_module
 from .columns import columns_of
 from .inputs import sample_batch
 from .notation import ATOM, TEMPLATES, Formula, Notation, as_names, check_counts, check_distinct
-from .precision import ACTIVATIONS, PRODUCTS, first_layer, round_numbers, working_inputs
-from .program import Program, check_single_rows, predicting, program_of
+from .precision import ACTIVATIONS, PRODUCTS, first_layer_inputs, round_numbers, typical_inputs
+from .program import Program, check_single_rows, has_rows, one_row_shape, predicting, program_of
 
 MAX_TERMS, MAX_INPUTS = 200_000, 2_000
 _REDUCTIONS = {array_ops.sum: ops.add, array_ops.max: ops.maximum, array_ops.min: ops.minimum}
@@ -70,10 +70,10 @@ def equations(
     row = program.input.shape[1:]
     _check_size(sum(map(_terms_in, program.steps)), math.prod(row))
     check_distinct(x_names + y_names)
-    check_counts(x_names, y_names, math.prod(row), math.prod(with_row_count(program.output.shape, 1)))
+    check_counts(x_names, y_names, math.prod(row), math.prod(one_row_shape(program.output)))
 
     _fold_constants(program)
-    batches = [working_inputs(program, node or program.output) for node in first_layer(program)]
+    batches = [typical_inputs(program, node or program.output) for node in first_layer_inputs(program)]
     if example is not None:
         batches.append(np.resize(as_floats(array_of(example), np.float64), batches[0].shape))
     round_numbers(program, digits, batches)
@@ -93,9 +93,9 @@ def _check_size(terms: int, inputs: int = 0) -> None:
 
 
 def _terms_in(step: Node) -> int:
-    size = math.prod(with_row_count(step.shape, 1))
+    size = math.prod(one_row_shape(step))
     if step.op in PRODUCTS:
-        return size * with_row_count(step.inputs[0].shape, 1)[-1]
+        return size * one_row_shape(step.inputs[0])[-1]
     return size if step.op in TEMPLATES else 0
 
 
@@ -111,8 +111,7 @@ def _fold_constants(program: Program) -> None:
             if step.dtype.kind != "f":
                 raise ValueError(f"The equations cannot show astype({step.dtype}). Use np.floor or np.where.")
             step.options = {"dtype": np.float64}
-        fixed = step.shape == with_row_count(step.shape, 1)
-        if fixed and all(isinstance(item, np.ndarray | np.generic) for item in data):
+        if not has_rows(step) and all(isinstance(item, np.ndarray | np.generic) for item in data):
             step.data = step.op.forward(*data, **step.options)
     program.steps = [step for step in program.steps if step.data is None]
 
@@ -132,7 +131,7 @@ class _Expansion:
 
     def __init__(self, program: Program) -> None:
         self.terms: list[_Term] = []
-        shape = with_row_count(program.input.shape, 1)
+        shape = one_row_shape(program.input)
         self.inputs = [_Term() for _ in range(math.prod(shape))]
         known = {node: np.asarray(node.data).astype(object) for node in program.constants}
         known[program.input] = np.array(self.inputs).reshape(shape)
@@ -146,7 +145,7 @@ class _Expansion:
                     for x in step.inputs
                 ]
             result = self.step(op, *operands, **with_row_count(step.options, 1))
-            known[step] = np.asarray(result, object).reshape(with_row_count(step.shape, 1))
+            known[step] = np.asarray(result, object).reshape(one_row_shape(step))
         self.outputs = list(known[program.output].flat)
 
     def step(self, op: Op, x: Any, *others: Any, **options: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...autograd import Op, TraceError, ops
 from ...functions import elementwise, special
+from ..program import COMPARISONS
 
 BOOL, DOUBLE, INT64 = np.dtype(bool), np.dtype(np.float64), np.dtype(np.int64)
 
@@ -30,8 +31,7 @@ _IN_MATH_H = {
     elementwise.arcsinh: "asinh", elementwise.arccosh: "acosh", elementwise.arctanh: "atanh",
 }
 # fmt: on
-_COMPARISONS = (ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal)
-_INFIX = (ops.add, ops.subtract, ops.multiply, ops.divide, *_COMPARISONS)
+_INFIX = (ops.add, ops.subtract, ops.multiply, ops.divide, *COMPARISONS)
 
 
 class CFunction(NamedTuple):
@@ -141,7 +141,7 @@ class ExpressionBuilder:
             working = INT64
         wanted = [BOOL, working, working] if op is ops.where else [working] * len(operands)
         text = form.format(*(self.cast(x, kind).bracketed for x, kind in zip(operands, wanted)))
-        return self.cast(Expression(text, BOOL if op in _COMPARISONS else working, True), dtype)
+        return self.cast(Expression(text, BOOL if op in COMPARISONS else working, True), dtype)
 
     def cast(self, x: Expression, dtype: np.dtype) -> Expression:
         if x.dtype == dtype:

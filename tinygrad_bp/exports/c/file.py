@@ -5,14 +5,12 @@ import re
 import unicodedata
 
 from ...graph.nodes import Node
-from ...graph.rows.independence import with_row_count
 from ..columns import Columns
-from ..program import Program
+from ..program import Program, check_source_size, one_row_shape
 from .arrays import CArray
 from .expressions import c_number, c_type
 from .statements import FunctionBody
 
-MAX_NUMBERS = 10_000_000
 MAX_STACK = 2**15  # bytes of scratch
 
 _STORAGE = """#ifndef TINYGRAD_BP_SCRATCH
@@ -26,11 +24,11 @@ _NO_FAST_MATH = """#if (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__) |
 
 def c_source(program: Program, columns: Columns, stem: str) -> bytes:
     """The contents of `stem`.c, for the program of one row."""
-    _check_size(sum(node.data.size for node in program.constants))
+    check_source_size(sum(node.data.size for node in program.constants), "C")
     name = _identifier(stem)
     body = FunctionBody(program, name.lower())  # No name in math.h has small letters and then capitals.
     constants = [array for array in body.storage.read if array.data is not None]
-    _check_size(sum(array.size for array in constants))
+    check_source_size(sum(array.size for array in constants), "C")  # now with the tables of positions
     scratch = sum(array.size * array.dtype.itemsize for array in body.storage.scratch)
     storage = "TINYGRAD_BP_SCRATCH " if scratch > MAX_STACK else ""
 
@@ -65,11 +63,6 @@ def c_source(program: Program, columns: Columns, stem: str) -> bytes:
     return "\n\n".join(parts).encode()
 
 
-def _check_size(numbers: int) -> None:
-    if numbers > MAX_NUMBERS:
-        raise ValueError(f"A C file holds at most {MAX_NUMBERS:,} numbers. Export this model to .onnx.")
-
-
 def _identifier(stem: str) -> str:
     unaccented = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
     name = re.sub(r"\W", "_", unaccented).strip("_") or "net"
@@ -77,7 +70,7 @@ def _identifier(stem: str) -> str:
 
 
 def _count(node: Node) -> str:
-    shape = with_row_count(node.shape, 1)[1:]
+    shape = one_row_shape(node)[1:]
     size = math.prod(shape)
     noun = "number" if size == 1 else "numbers"
     order = " in row-major order" if len(shape) > 1 else ""

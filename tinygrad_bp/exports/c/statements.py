@@ -10,16 +10,12 @@ import numpy as np
 from ...autograd import Op, array_ops, ops
 from ...graph.nodes import Node
 from ...graph.rows.independence import with_row_count
-from ..program import Program, array_names
+from ..program import Program, array_names, one_row_shape
 from .arrays import ArrayView, CArray, CArrays, full_view
 from .expressions import EXPRESSIONS, INT64, Expression, ExpressionBuilder, c_type, literal
 
 MOVES = (array_ops.reshape, array_ops.transpose, array_ops.broadcast_to, array_ops.index)
 _MAX_FUSED = 4  # elementwise steps in one expression; more are hard to read
-
-
-def shape_of(node: Node) -> tuple[int, ...]:
-    return with_row_count(node.shape, 1)
 
 
 class FunctionBody:
@@ -30,11 +26,11 @@ class FunctionBody:
         self.lines: list[str] = []
         self.depth = 0  # of the loops that are open
         self.now = 0  # the number of the step being written
-        self.x = CArray("x", program.input.dtype, math.prod(shape_of(program.input)))
-        self.y = CArray("y", program.output.dtype, math.prod(shape_of(program.output)))
+        self.x = CArray("x", program.input.dtype, math.prod(one_row_shape(program.input)))
+        self.y = CArray("y", program.output.dtype, math.prod(one_row_shape(program.output)))
         self.failure_value = literal({"f": np.nan, "b": 0}.get(self.y.dtype.kind, -1), self.y.dtype).text
         self.may_fail = False
-        self.views = {program.input: full_view(self.x, shape_of(program.input))}
+        self.views = {program.input: full_view(self.x, one_row_shape(program.input))}
         names = array_names([node for node in program.constants if node in program.names], program.names)
         self.views |= {x: self.storage.constant(x.data, names.get(x, "")) for x in program.constants}
         self.fused = _fused(program)
@@ -50,18 +46,18 @@ class FunctionBody:
         if step.op in MOVES:
             source = self.views[step.inputs[0]]
             self.views[step] = source.at(step.op.forward(source.positions, **options))
-        elif 0 in shape_of(step):
-            self.views[step] = self.storage.constant(np.empty(shape_of(step), step.dtype))
+        elif 0 in one_row_shape(step):
+            self.views[step] = self.storage.constant(np.empty(one_row_shape(step), step.dtype))
         elif all(view and view.array.data is not None for view in known):  # It needs only the weights.
             with np.errstate(all="ignore"):
                 data = step.op.forward(*(x.array.data.ravel()[x.positions] for x in known if x), **options)
             self.views[step] = self.storage.constant(np.asarray(data, step.dtype))
         elif step not in self.fused:
-            result = self.storage.reserve(shape_of(step), step.dtype, self.now, self.last_read[step])
+            result = self.storage.reserve(one_row_shape(step), step.dtype, self.now, self.last_read[step])
             STATEMENTS.get(step.op, _elementwise)(self, step, result)
             self.views[step] = result
-        if step in self.program.checks and 0 not in shape_of(step):
-            with self.loops(shape_of(step)) as counters:
+        if step in self.program.checks and 0 not in one_row_shape(step):
+            with self.loops(one_row_shape(step)) as counters:
                 self.fail_if(f"!{self.value(step, counters).bracketed}")
 
     def _write_output(self) -> None:
@@ -164,7 +160,7 @@ def _last_reads(program: Program, fused: set[Node]) -> dict[Node, int]:
 
 
 def _elementwise(body: FunctionBody, step: Node, result: ArrayView) -> None:
-    with body.loops(shape_of(step)) as counters:
+    with body.loops(one_row_shape(step)) as counters:
         body.store(result, counters, body.value(step, counters))
 
 
@@ -200,7 +196,7 @@ def _join(body: FunctionBody, step: Node, result: ArrayView) -> None:
 
 def _gather(body: FunctionBody, step: Node, result: ArrayView) -> None:
     table, ids = body.views[step.inputs[0]], step.inputs[1]
-    with body.loops(shape_of(ids), is_block=True) as outer:
+    with body.loops(one_row_shape(ids), is_block=True) as outer:
         body.line(f"long long row = {body.expressions.cast(body.value(ids, outer), INT64).text};")
         body.fail_if(f"row < 0 || row >= {len(table.positions)}")
         with body.loops(table.positions.shape[1:]) as inner:
