@@ -62,10 +62,8 @@ def _checked_table(
 ) -> Table:
     """Finite, contiguous arrays with one row per sample. Integer targets stay so, to serve as labels."""
     _check_same_index(x, y, prefix)
-    x, y = (
-        _checked_array(x, f"{prefix}X", x_dtype),
-        _checked_array(y, f"{prefix}Y", dtype, keep_integers=True),
-    )
+    x = _checked_array(x, f"{prefix}X", x_dtype)
+    y = _checked_array(y, f"{prefix}Y", dtype, keep_integers=True)
     if len(x) != len(y):
         transposed = x.shape[-1] == y.shape[-1] or x.shape[-1] == len(y) or len(x) == y.shape[-1]
         raise ValueError(
@@ -98,9 +96,8 @@ def input_forms(x: ArrayLike, dtype: np.dtype, has_embedding: bool) -> list[Inpu
 
 
 def _check_same_index(x: Any, y: Any, prefix: str) -> None:
-    ours, theirs = (getattr(data, "index", None) for data in (x, y))
-    both_pandas = hasattr(ours, "equals") and hasattr(theirs, "equals")
-    if both_pandas and not ours.equals(theirs) and set(ours) == set(theirs):  # type: ignore[union-attr, arg-type]
+    both_pandas = all(hasattr(getattr(data, "index", None), "equals") for data in (x, y))
+    if both_pandas and not x.index.equals(y.index) and set(x.index) == set(y.index):
         raise ValueError(
             f"{prefix}X and Y have the same row labels in different orders. To pair rows by label, pass "
             "Y.loc[X.index]; to pair them by position, pass Y.to_numpy()."

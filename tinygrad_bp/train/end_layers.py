@@ -1,7 +1,6 @@
 """Finding, in a model's graph, the linear layers that it starts and ends with."""
 
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,13 +12,11 @@ from .outputs import as_variables, values_in
 from .problem import Problem
 
 
-class Ends(NamedTuple):
-    first: list[nn.Linear]  # all that reads the inputs; empty if anything but a Linear does
-    last: list[nn.Linear]  # the layer that gives the outputs, if one does
+def end_layers(problem: Problem) -> tuple[list[nn.Linear], list[nn.Linear]]:
+    """The layers that read the inputs, if nothing else does; and the layer that gives the outputs, if any.
 
-
-def end_layers(problem: Problem) -> Ends:
-    """Only layers whose weight and bias are trained, and are used nowhere else, count."""
+    Only layers whose weight and bias are trained, and are used nowhere else, count.
+    """
     rows = problem.train.x
     if problem.blocks.rows_at_once(rows) < len(rows):
         rows = rows[:2]
@@ -29,7 +26,7 @@ def end_layers(problem: Problem) -> Ends:
     except Exception:  # The model needs a plain array, whose uses the graph does not show.
         x, output = rows, problem.model(rows)
     if not (isinstance(output, Value) or problem.has_several_outputs):
-        return Ends([], [])
+        return [], []
     nodes = ancestors(*values_in(output))
     users = defaultdict(list)
     for node in nodes:
@@ -52,22 +49,20 @@ def end_layers(problem: Problem) -> Ends:
     def readers(node: Value) -> list[Value]:
         return [end for user in users[node] for end in (readers(user) if _only_reshapes(user) else [user])]
 
-    ends = Ends([], [])
-    first = [layer_of(node) for node in readers(x)] if isinstance(x, Value) else []
-    widths = {layer.in_features for layer in first if layer is not None}
-    if None not in first and len(widths) == 1 and rows[0].size % widths.pop() == 0:
-        ends.first.extend(layer for layer in first if layer is not None)
+    reading = readers(x) if isinstance(x, Value) else []
+    first = [layer for layer in map(layer_of, reading) if layer is not None]
+    widths = {layer.in_features for layer in first}
+    if len(first) < len(reading) or len(widths) != 1 or rows[0].size % widths.pop():
+        first = []
     if problem.has_several_outputs:
-        return ends
+        return first, []
     node = output
     while _only_reshapes(node):
         node = node.inputs[0]
-    gives_one_row_each = node.shape == (len(rows), problem.train.y[0].size) and output.shape[:1] == (
-        len(rows),
-    )
-    if (last := layer_of(node)) is not None and gives_one_row_each and output.ndim <= 2:
-        ends.last.append(last)
-    return ends
+    last = layer_of(node)
+    if last is None or node.shape != (len(rows), problem.train.y[0].size):
+        return first, []
+    return first, [last] if output.ndim in (1, 2) and len(output) == len(rows) else []
 
 
 def _only_reshapes(node: Value) -> bool:

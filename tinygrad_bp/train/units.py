@@ -35,18 +35,18 @@ class Scale:
         mean, variance = columns.mean(0, dtype=float), columns.var(0, dtype=float)
         spread = np.sqrt(np.full(width, variance.mean()) if shared else variance)
         varies = spread > 100 * np.finfo(dtype).eps * abs(mean)
-        self.is_odd = bool(((abs(mean) > 3) | (spread > 2) | (varies & (spread < 0.02))).any())
+        self.is_badly_scaled = bool(((abs(mean) > 3) | (spread > 2) | (varies & (spread < 0.02))).any())
         # A constant column keeps its size, so that what was not learned about it stays small.
         spread = np.where(varies, spread, 1 if shared else np.maximum(abs(mean), 1))
         self.mean, self.spread = mean.astype(dtype), spread.astype(dtype)
 
 
-def odd_units(problem: Problem) -> tuple[bool, bool]:
+def badly_scaled(problem: Problem) -> tuple[bool, bool]:
     """Whether the inputs, and the targets, are measurements far from ±1."""
     x, y, dtype = problem.train.x, problem.train.y, problem.optimizer.params[0].dtype
-    odd_x = x.dtype.kind == "f" and Scale(x, x.shape[-1], dtype).is_odd
-    odd_y = Scale(y, y[0].size, dtype, shared=True).is_odd
-    return odd_x, odd_y and problem.loss.compares_directly(problem.prediction, problem.sample)
+    bad_x = x.dtype.kind == "f" and Scale(x, x.shape[-1], dtype).is_badly_scaled
+    bad_y = Scale(y, y[0].size, dtype, shared=True).is_badly_scaled
+    return bad_x, bad_y and problem.loss.compares_directly(problem.prediction, problem.sample)
 
 
 class StandardUnits:
@@ -54,9 +54,9 @@ class StandardUnits:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, train = problem, problem.train
-        odd_x, odd_y = odd_units(problem)
-        first, last = end_layers(problem) if odd_x or odd_y else ([], [])
-        self.first, self.last = first if odd_x else [], last if odd_y else []
+        bad_x, bad_y = badly_scaled(problem)
+        first, last = end_layers(problem) if bad_x or bad_y else ([], [])
+        self.first, self.last = first if bad_x else [], last if bad_y else []
         if self.first:
             self.x = Scale(train.x, self.first[0].in_features, train.x.dtype)
         if self.last:  # One spread for all outputs keeps the balance between them.
@@ -99,7 +99,7 @@ class StandardUnits:
             self.problem.forward = self.problem.model
 
     @contextmanager
-    def in_force(self) -> Iterator[None]:
+    def in_parameters(self) -> Iterator[None]:
         """Within this block, the parameters also hold weights for standard units."""
         if all(np.array_equal(array_of(p), array_of(old)) for p, old in zip(self.params, self.raw)):
             _assign_all(self.params, list(map(array_of, self.standard)))
@@ -142,8 +142,8 @@ class StandardUnits:
         margin = 1.25
         if loss < baseline:
             margin = max(2, 0.4 * baseline / loss) if loss > 0 else np.inf
-        converted, as_they_are = self._to_standard(layer), _weights(layer)
-        return as_they_are if _oddness(*converted) > margin * _oddness(*as_they_are) else converted
+        converted, given = self._to_standard(layer), _weights(layer)
+        return given if _scale_mismatch(*converted) > margin * _scale_mismatch(*given) else converted
 
 
 def _scaling_the_data(
@@ -172,7 +172,7 @@ def _assign_all(values: list[Value], arrays: list[np.ndarray]) -> None:
         assign(value, array.astype(value.dtype, copy=False))
 
 
-def _oddness(weight: np.ndarray, bias: np.ndarray) -> float:
+def _scale_mismatch(weight: np.ndarray, bias: np.ndarray) -> float:
     """By what factor a layer lies outside the sizes that initialisers draw for data near ±1."""
     outputs, inputs = weight.shape
     gain = np.sqrt((weight**2).sum(1).mean()) + 1e-30
@@ -191,13 +191,13 @@ class StandardUnitsLoop(EagerLoop):
         return self.loop.epochs_at_once()
 
     def run(self, count: int, orders: Order) -> EpochReport:
-        with self.units.in_force():
+        with self.units.in_parameters():
             report = self.loop.run(count, orders)
         self.has_converged = self.loop.has_converged
         return report
 
     def first_nan(self, order: Order, is_huge: Callable[[float], bool]) -> Value | None:
-        with self.units.in_force():
+        with self.units.in_parameters():
             return self.loop.first_nan(order, is_huge)
 
 
@@ -210,15 +210,15 @@ def why_nothing_was_learned(problem: Problem, final_loss: float, scaled: Standar
     if not final_loss >= baseline - 0.01 * abs(baseline) or (y == y[0]).all():
         return ""
     absorbed = (scaled.first, scaled.last) if scaled else ([], [])
-    odd = [
+    ranges = [
         f"{name} runs from {data.min():.4g} to {data.max():.4g}"
-        for name, data, is_odd, layers in zip("XY", problem.train, odd_units(problem), absorbed)
-        if is_odd and not layers
+        for name, data, is_bad, layers in zip("XY", problem.train, badly_scaled(problem), absorbed)
+        if is_bad and not layers
     ]
     verdict = f"the loss is about that of one answer for all rows ({baseline:.6g}), or worse. "
-    if not odd:
+    if not ranges:
         return verdict + "Try more epochs or another learning rate, and check that X says something about Y."
     return (
-        f"{verdict}{' and '.join(odd)}, but networks train on numbers near ±1. "
+        f"{verdict}{' and '.join(ranges)}, but networks train on numbers near ±1. "
         f"Scale the data{'' if scaled else ', or leave out the optimiser and fit will do so'}."
     )
