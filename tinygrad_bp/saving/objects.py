@@ -162,10 +162,11 @@ def _closure_values(function: FunctionType) -> list[Any]:
 
 def attributes_of(item: object) -> dict[str, Any]:
     """An object's attributes, from its `__dict__` and its slots."""
-    if type(item) in (dict, list, tuple):
+    cls: type = type(item)
+    if cls in (dict, list, tuple):
         return {}
     attributes = dict(getattr(item, "__dict__", {}))
-    for name, slot in _slots(type(item)).items():
+    for name, slot in _slots(cls).items():
         with suppress(AttributeError):
             attributes[name] = slot.__get__(item)
     return attributes
@@ -173,7 +174,8 @@ def attributes_of(item: object) -> dict[str, Any]:
 
 def set_attributes(item: object, attributes: dict[str, Any]) -> None:
     """Make these an object's only attributes, without running its `__setattr__` or its properties."""
-    slots = _slots(type(item))
+    cls: type = type(item)
+    slots = _slots(cls)
     for name, slot in slots.items():
         if name in attributes:
             slot.__set__(item, attributes[name])
