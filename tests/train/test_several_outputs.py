@@ -72,6 +72,24 @@ def test_what_takes_one_output_says_so():
         bp.fit(model, X, Y, optim.LevenbergMarquardt(model.parameters()), mean_loss)
 
 
+class OwnLoss(nn.Module):
+    def __init__(self):
+        self.layer = nn.Linear(2, 2, rng=0)
+
+    def forward(self, x):
+        return nn.mse_loss(self.layer(x), x)
+
+
+@pytest.mark.parametrize("x", [X, 10 * X], ids=["standard", "raw units"])
+def test_a_model_may_return_its_own_loss_for_whole_batches(x):
+    model = OwnLoss()
+    before = model(x).item()
+    history = bp.fit(model, x, Y, loss=lambda own, y: own, epochs=20)
+    assert history.final_loss == pytest.approx(model(x).item()) and history.final_loss < before
+    with pytest.raises(ValueError, match="Return each row's outputs"):
+        bp.fit(model, x, Y, loss=lambda own, y: own, batch_size=8)
+
+
 class VAE(nn.Module):
     def __init__(self):
         self.encoder, self.decoder = nn.Linear(2, 2), nn.Linear(1, 2)

@@ -30,4 +30,4 @@ def as_variables(prediction: Prediction) -> Prediction:
 
 
 def _holds_floats(x: object) -> bool:
-    return isinstance(x, Value | np.ndarray) and x.dtype.kind == "f"
+    return isinstance(x, Value | np.ndarray | np.generic) and x.dtype.kind == "f"

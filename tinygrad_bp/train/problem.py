@@ -70,9 +70,15 @@ class Problem:
                 "takes one. Pass a loss that picks from them or combines them, such as "
                 f"loss=lambda outputs, y: nn.{self.loss.ours.__name__}(outputs[0], y)."
             )
+        is_scalar = isinstance(output, Value) and output.ndim == 0
+        if is_scalar and self.batch_size < train.rows:
+            raise ValueError(
+                "The model returns one number for all rows, so fit cannot tell how its batches add up. "
+                "Return each row's outputs and compute that number in loss=, or leave out batch_size."
+            )
 
         def predict(rows: slice | np.ndarray) -> Prediction:
-            if self.has_several_outputs:  # Only the model knows which of their axes, if any, hold rows.
+            if self.has_several_outputs or is_scalar:  # Only the model knows which axes, if any, hold rows.
                 return self.blocks.predict(self.forward, train.x[rows])
             return self.prediction[rows]
 
