@@ -81,6 +81,11 @@ WAYS = {
     "an array.array": ("a = array.array('d', [1])", "a[0]", "a[0] = 2"),
     "a C number": ("c = ctypes.c_double(1)", "c.value", "c.value = 2"),
     "a Series": ("s = pandas.Series([1.0, 2.0])", "s.iloc[0]", "s.iloc[0] = 3"),
+    "a Series as an operand": ("s = pandas.Series([1.0])", "s", "s.iloc[0] = 3"),
+    "a Series as an index": ("s = pandas.Series([0]); v = bp.Value([1, 2])", "v[s]", "s.iloc[0] = 1"),
+    "a DataFrame as a model's input": (
+        f"{MODEL}; d = pandas.DataFrame({{'a': [1.0]}})", "m(d).sum()", "d['a'] = [2.0]"
+    ),
     "a Value's data": ("v = bp.Value([1.0])", "v.data[0]", "v.data[0] = 2"),
     "a Value's gradient": ("v = bp.Value(1.0); v.backward()", "v.grad", "v.backward()"),
     "a first gradient": ("v = bp.Value(1.0)", "2 if v.grad is None else v.grad", "v.backward()"),

@@ -184,12 +184,19 @@ def _at(what: str, file: str, line: Any) -> str:
 
 
 def _user_behind(frame: Any) -> FrameType | None:
-    """The user's frame for which this one runs; None if it is a library that is working for us."""
+    """The user's frame for which this one runs; None if it is a library that is working for us.
+
+    A library's `__array__`, as a DataFrame has, reads the user's data even when it is we who call it.
+    """
+    reads_users_data = False
     while frame:
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         has_standard_name = module.partition(".")[0] in sys.stdlib_module_names  # as a user's `code.py` has
-        if author_of(module) != LIBRARY or (has_standard_name and not file.startswith(STANDARD_LIBRARY)):
-            return None if is_ours(module) else frame
+        if author_of(module) == USER or (has_standard_name and not file.startswith(STANDARD_LIBRARY)):
+            return frame
+        if is_ours(module) and not reads_users_data:
+            return None
+        reads_users_data |= frame.f_code.co_name == "__array__"
         frame = frame.f_back
     return None
 
