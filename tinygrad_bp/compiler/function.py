@@ -9,6 +9,7 @@ for a while.
 
 import copy
 import functools
+import operator
 import os
 import sys
 import threading
@@ -22,9 +23,9 @@ import numpy as np
 from numpy import ndarray
 
 from ..autograd import Value
-from ..autograd.base.convert import FLOATS, as_numbers
+from ..autograd.base.convert import FLOATS, as_numbers, explain_lost_labels
 from ..autograd.base.mode import mode
-from ..autograd.base.trees import Structure, flatten
+from ..autograd.base.trees import Structure, flatten, unflatten
 from ..graph.guards.purity import Impure
 from .calls import ARRAYS, call_in_python, needs_grad
 from .version import Version
@@ -52,9 +53,15 @@ class Compiled:
         self._lock = threading.RLock()  # A version has one block of memory.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        f = self.__wrapped__
-        if mode.trace is not None or mode.jit_disabled:
-            return f(*args, **kwargs)
+        try:
+            if mode.trace is not None or mode.jit_disabled:
+                return _call_inline(self.__wrapped__, args, kwargs)
+            return self._call_compiled(args, kwargs)
+        except Exception as error:
+            explain_lost_labels(error, (args, kwargs))
+            raise
+
+    def _call_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: Any = args
         nesting = None
         if kwargs or not PLAIN_ARGUMENT_TYPES.issuperset(map(type, args)):
@@ -71,7 +78,7 @@ class Compiled:
             version = self._cached(tuple(key)) or self._compile_new(tuple(key), items, nesting)
             if version:
                 return version(items)
-        return call_in_python(f, items, nesting)
+        return call_in_python(self.__wrapped__, items, nesting)
 
     def _cached(self, key: Hashable) -> Version | None:
         for place, version in enumerate(self._versions):
@@ -113,7 +120,7 @@ class Compiled:
                 "changes before every call. Pass a number that varies as a float or an array, or keep it "
                 "in a Value.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         return version
 
@@ -150,6 +157,15 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _call_inline(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `f` as part of a larger program. Lists and tables reach it as arrays, as when it is compiled."""
+    leaves, nesting = flatten((args, kwargs))
+    items = [x if isinstance(x, ARRAYS) else _prepared(x, float) for x in leaves]
+    if any(map(operator.is_not, items, leaves)):
+        args, kwargs = unflatten(items, nesting)
+    return f(*args, **kwargs)
 
 
 def _prepared(x: Any, float_type: type) -> Any:

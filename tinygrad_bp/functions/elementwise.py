@@ -121,7 +121,10 @@ HALF_SQUARES[hypot] = lambda a, b: [a, b]
 def _booleans(*masks: Operand) -> list[Operand]:
     operands = [operand(mask) for mask in masks]
     if any(mask.dtype != bool for mask in operands):
-        raise TypeError("&, |, ^ and ~ join comparisons of Values. Put each in brackets: (x > 0) & (x < 1).")
+        raise TypeError(
+            "&, |, ^ and ~ take only booleans here. Put each comparison in brackets: (x > 0) & (x < 1). "
+            "For the bits of integers, use % and //."
+        )
     return operands
 
 
@@ -147,7 +150,10 @@ def _clip(
 ) -> Operand:
     low = min if a_min is None else a_min
     high = max if a_max is None else a_max
-    return clip(operand_as(a, out=out), -np.inf if low is None else low, np.inf if high is None else high)
+    a = operand_as(a, out=out)
+    if a.dtype.kind in "iu" and (low is None) != (high is None):  # An infinite bound would make them floats.
+        return np.minimum(a, high) if low is None else np.maximum(a, low)
+    return clip(a, -np.inf if low is None else low, np.inf if high is None else high)
 
 
 @handles("where")
@@ -168,6 +174,8 @@ def _select(condlist: Sequence[Operand], choicelist: Sequence[Operand], default:
 
 @handles("nan_to_num")
 def _nan_to_num(x: Operand, *, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None) -> Operand:
+    if x.dtype.kind != "f":
+        return x.copy()
     largest = float(np.finfo(x.dtype).max)
     replacements = [nan, largest if posinf is None else posinf, -largest if neginf is None else neginf]
     return _select([x != x, x == np.inf, x == -np.inf], replacements, x)

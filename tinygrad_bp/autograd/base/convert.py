@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from .types import DType, Operand, Shape, TracerBase
+from .trees import flatten
+from .types import DType, Operand, Shape, TracerBase, Tree
 
 FLOAT64 = np.dtype(np.float64)
 FLOATS = FLOAT64, np.dtype(np.float32)
@@ -52,6 +53,17 @@ def as_floats(data: Any, dtype: "np.typing.DTypeLike | None" = None, what: str =
         dtype = array.dtype if array.dtype in FLOATS else np.float64
     array = array.astype(dtype)
     return array if array.ndim else array[()]
+
+
+def explain_lost_labels(error: Exception, arguments: Tree) -> None:
+    """Add a note to the error of a function that may have used an array as the pandas object that it was."""
+    if not isinstance(error, AttributeError | IndexError):
+        return
+    if tables := [x for x in flatten(arguments)[0] if hasattr(type(x), "iloc")]:
+        error.add_note(
+            f"A {type(tables[0]).__name__} reaches this function as an array, with no labels and no pandas "
+            "attributes such as .values or .iloc. Index it by position, or pass dict(table) to keep names."
+        )
 
 
 def blank(x: Operand) -> np.ndarray:

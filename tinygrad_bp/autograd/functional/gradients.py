@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import ops
 from ..backward import InputGrads, input_grads, propagate
-from ..base.convert import as_floats
+from ..base.convert import as_floats, explain_lost_labels
 from ..base.mode import mode
 from ..base.trees import flatten, unflatten
 from ..base.types import Operand, Tree
@@ -84,6 +84,9 @@ class ForwardPass:
             for i, variable in zip(chosen, [variables] if isinstance(argnums, int) else variables):
                 args[i] = variable
             self.result = f(*args, **kwargs)
+        except Exception as error:
+            explain_lost_labels(error, given)
+            raise
         finally:
             mode.grad_enabled, mode.differentiating = outer
         self.create_graph = mode.grad_enabled and any(isinstance(x, Value) for x in given)

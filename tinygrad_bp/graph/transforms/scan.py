@@ -1,7 +1,7 @@
 """`scan`: a loop with a carry, as in JAX.
 
 Called eagerly it is a Python loop. Under a trace, its function is traced into a graph of its own, the body,
-and the whole loop becomes step node (see `loops.py`).
+and the whole loop becomes one node (see `loops.py`).
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...autograd import Value
+from ...autograd.base.convert import explain_lost_labels
 from ...autograd.base.mode import Scope, mode
 from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.storage import array_of, assign, assign_grad
@@ -74,7 +75,11 @@ def scan(
     steps = _Scan(f, FlatTree(init, "carry"), FlatTree(xs, "xs"))
     length = _length(steps.xs, length)
     run = steps.traced if mode.trace is not None or not length else steps.in_python
-    carry, ys = run(steps.init.leaves, steps.xs.leaves, length)
+    try:
+        carry, ys = run(steps.init.leaves, steps.xs.leaves, length)
+    except Exception as error:
+        explain_lost_labels(error, (init, xs))
+        raise
     return steps.init.with_leaves(carry), steps.ys.with_leaves(ys)
 
 

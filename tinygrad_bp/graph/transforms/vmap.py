@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...autograd import TraceError, Value
+from ...autograd.base.convert import explain_lost_labels
 from ...autograd.base.mode import mode
 from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.storage import array_of
@@ -34,7 +35,12 @@ def vmap(f: Callable[..., Tree], in_axes: int | Sequence[int | None] = 0) -> Cal
 
     @functools.wraps(f, updated=())
     def mapped_function(*args: Tree, **kwargs: Tree) -> Tree:
-        return _MappedCall(f, args, kwargs, _axes(in_axes, len(args))).result()
+        axes = _axes(in_axes, len(args))
+        try:
+            return _MappedCall(f, args, kwargs, axes).result()
+        except Exception as error:
+            explain_lost_labels(error, [x for x, axis in zip(args, axes) if axis is not None])
+            raise
 
     return mapped_function
 
