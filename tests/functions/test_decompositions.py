@@ -95,6 +95,11 @@ def test_a_curvature_at_repeated_values_is_never_a_wrong_number(values):
     assert_allclose(gaps, 0, atol=1e-14)
 
 
+@pytest.mark.parametrize("values", [np.linalg.eigvalsh, np.linalg.svdvals])
+def test_repeated_values_have_a_derivative_in_forward_mode(values):
+    assert_allclose(bp.jvp(lambda p: values(p * np.eye(3) + 1), 1.0, 1.0)[1], [1, 1, 1])
+
+
 def matrix_log(a):
     w, v = eigh(a)
     return v * np.log(w) @ v.T

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import tinygrad_bp as bp
 from tests.autograd.cases import CASES, Pick, call_of
 from tinygrad_bp import Value
+from tinygrad_bp.graph.transforms import jacobians
 
 
 def seed_by_seed(f, x):
@@ -24,7 +25,8 @@ def seed_by_seed(f, x):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
-def test_every_function(function):
+def test_every_function(function, monkeypatch):
+    monkeypatch.setattr(jacobians, "FEW_PASSES", 0)  # Trace the backward pass however few the seeds are.
     for seed in range(6):
         f, arrays = call_of(function, Pick(random.Random(seed), seed))
         for i, x in enumerate(arrays):
@@ -34,11 +36,14 @@ def test_every_function(function):
 
             for k, y in enumerate(results(Value(x))):
                 if isinstance(y, Value) and y.requires_grad and y.size:
-                    # Given a Value, it traces the backward pass however few the seeds are.
                     with bp.no_grad() if seed % 2 else contextlib.nullcontext():
                         together = bp.jacobian(lambda x, k=k: results(x)[k])(Value(x))
                     together = together if seed % 2 else together.data
                     assert_allclose(together, seed_by_seed(lambda x, k=k: results(x)[k], x), 1e-9, 1e-11)
+                    if np.isfinite(together).all():
+                        with bp.no_grad():
+                            _, along_x = bp.jvp(lambda x, k=k: results(x)[k], x, x)
+                        assert_allclose(along_x, np.tensordot(together, x, np.ndim(x)), 1e-9, 1e-9)
 
 
 # A wide layer leaves room for few seeds at once. 40 rows take forward mode, and 1 row a plain pass per seed.

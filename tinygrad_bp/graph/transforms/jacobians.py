@@ -33,6 +33,7 @@ from ..nodes import Node
 from ..trace import trace
 from .batching import nan_safe_if_needed, run_batched
 
+FEW_PASSES = 8  # So many backward passes on arrays take less time than tracing one.
 ELEMENTS_AT_ONCE = 2**17  # in one gradient: enough to hide Python's overhead, few enough to stay in the cache
 
 
@@ -67,7 +68,7 @@ def jacobian_blocks(y: Value, inputs: list[Value], create_graph: bool = False) -
     """The Jacobian of a recorded Value by each of some that it came from."""
     if y.size > 2 * sum([x.size for x in inputs]) + 2:  # Forward mode takes fewer passes.
         with contextlib.suppress(TypeError):  # It gives Values to a user's rule, which may not take them.
-            seed, gradients = _linear_in_seed(y, inputs)
+            seed, gradients = _linear_in_seed(y, inputs, create_graph)
             columns = [_reverse_mode(g, [seed], create_graph)[0].reshape(g.size, y.size) for g in gradients]
             return [block.T.reshape(y.shape + x.shape) for block, x in zip(columns, inputs)]
     return [
@@ -94,24 +95,27 @@ def _reverse_mode(y: Value, inputs: list[Value], create_graph: bool) -> list[Ope
 
     if not y.size:
         return [np.zeros((0, *x.shape), x.dtype) for x in inputs]
-    try:
-        chunks = nan_safe_if_needed(mapped)
-    except TypeError:  # A user's rule may work on real arrays alone.
-        chunks = [[g[None] for g in vjp(unit_seeds(i, 1)[0])] for i in range(y.size)]
-    return [column[0] if len(column) == 1 else np.concatenate(column) for column in zip(*chunks)]
+    if y.size > FEW_PASSES or create_graph or mode.trace is not None:
+        with contextlib.suppress(TypeError):  # A user's rule may work on real arrays alone.
+            chunks = nan_safe_if_needed(mapped)
+            return [column[0] if len(column) == 1 else np.concatenate(column) for column in zip(*chunks)]
+    rows = [vjp(unit_seeds(i, 1)[0]) for i in range(y.size)]
+    return [np.stack(column) for column in zip(*rows)]
 
 
 @np.errstate(all="ignore")
-def _linear_in_seed(y: Value, inputs: list[Value]) -> tuple[Value, list[Value]]:
+def _linear_in_seed(y: Value, inputs: list[Value], create_graph: bool) -> tuple[Value, list[Value]]:
     """A seed for `y`, and the inputs' gradients as a graph over it.
 
-    The backward pass is linear in its seed, so differentiating it by the seed runs it in reverse.
+    The backward pass is linear in its seed, so differentiating it by the seed runs it in reverse. Without
+    `create_graph`, the numbers of the forward pass are constants in that graph.
     """
+    step = on_values(unchecked_input_grads(), {}) if create_graph else unchecked_input_grads()
     with set_mode(grad_enabled=True):
         # Any seed would do, but equal numbers can cancel to a zero that hides an infinite derivative.
         seed = leaf(np.sqrt(np.arange(2, y.size + 2, dtype=y.dtype)).reshape(y.shape)[()], True)
         since = max([x.serial for x in inputs], default=y.serial)
-        found = propagate_back_to(since, y, seed, on_values(unchecked_input_grads(), {}))
+        found = propagate_back_to(since, y, seed, step)
         return seed, [as_value(found[x] if x in found else np.zeros(x.shape, x.dtype)) for x in inputs]
 
 
@@ -148,7 +152,7 @@ def jvp(f: Callable[..., Tree], x: Tree, v: Tree) -> tuple[Tree, Tree]:
     ]
     tangents = []
     for y in outputs:
-        seed, gradients = _linear_in_seed(y, call.inputs)
+        seed, gradients = _linear_in_seed(y, call.inputs, call.create_graph)
         parts = [gradients_at([seed], g, d, call.create_graph)[0] for g, d in zip(gradients, directions)]
         tangents.append(functools.reduce(ops.add, parts))
     result = unflatten(map(call.for_caller, outputs), structure)
