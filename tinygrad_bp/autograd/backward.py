@@ -5,7 +5,6 @@ from heapq import heappop, heappush
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy import float64
 
 from .array_ops import SparseGrad
 from .base.types import Operand, Shape
@@ -16,14 +15,14 @@ InputGrads = Callable[[Node, Operand], list[tuple[int, Operand]]]
 
 def input_grads(node: Node, g: Operand) -> list[tuple[int, Operand]]:
     """One step of the chain rule: from a node's gradient `g`, (i, gradient) for each input that needs one."""
-    op, args, options, grads = node.op, (g, *node.saved), node.options, []
+    op, args, options = node.op, (g, *node.saved), node.options
     if op.variadic:  # One rule answers for all the inputs.
         every_grad = op.rules[0](*args, **options)
         return [(i, every_grad[i]) for i, needed in enumerate(node.needs_input_grad) if needed]
+    grads = []
     for i, needed in enumerate(node.needs_input_grad):
         if needed:
-            rule = op.rules[i]
-            grads.append((i, rule(*args, **options) if options else rule(*args)))  # `**` copies even {}.
+            grads.append((i, op.rules[i](*args, **options)))
     return grads
 
 
@@ -41,9 +40,8 @@ def propagate(root: Node, seed: Operand, input_grads: InputGrads = input_grads) 
             continue
         try:
             for i, grad in input_grads(node, g):
-                parent, x = node.inputs[i], node.saved[1 + i]
-                if type(grad) is not float64 or type(x) is not float64:  # Two such numbers fit already.
-                    grad = like_input(grad, x)
+                parent = node.inputs[i]
+                grad = like_input(grad, node.saved[1 + i])
                 if parent in grads:
                     grads[parent] = grads[parent] + grad
                 else:

@@ -32,7 +32,7 @@ def apply(op: Op, /, *inputs: Any, **options: Any) -> Any:
         return mode.trace.apply(op, inputs, options)
     inputs, args, needs_input_grad = unpack(op, inputs)
     try:
-        result = op.forward(*args, **options) if options else op.forward(*args)
+        result = op.forward(*args, **options)
     except ValueError as error:
         explain_shapes(error, op, args)
         raise
@@ -40,8 +40,7 @@ def apply(op: Op, /, *inputs: Any, **options: Any) -> Any:
         result = result if result.ndim else result[()]  # A single number is always a NumPy scalar.
         tune_allocator(result, *args)
     if not mode.grad_enabled:
-        is_float = type(result) is float64 or result.dtype.kind == "f"
-        return node(result, op, detached_by="no_grad()") if is_float else result
+        return node(result, op, detached_by="no_grad()") if result.dtype.kind == "f" else result
     if True in needs_input_grad:
         return node(result, op, inputs, (result, *args), needs_input_grad, options or NO_OPTIONS)
     return constant(result, op, inputs, args, options)

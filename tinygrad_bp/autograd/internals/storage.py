@@ -139,7 +139,7 @@ def grad_of(value: Storage) -> Operand | None:
 
 def assign(value: Storage, array: Operand) -> None:
     """Replace a Value's data by an array that nobody will write to."""
-    (value if mode.trace is None else mode.trace.storage_of(value))._data = array
+    _storage_of(value)._data = array
 
 
 def assign_grad(value: Storage, grad: Operand | None) -> None:
