@@ -77,6 +77,8 @@ WAYS = {
     "an array's shape": ("a = np.ones(4)", "len(a)", "a.resize((2, 2), refcheck=False)"),
     "an array of objects": ("a = np.array([[1], None], object)", "a[0][0]", "a[0][0] = 2"),
     "a mask": ("a = np.ma.array([1.0, 2], mask=[0, 0])", "a.sum()", "a[0] = np.ma.masked"),
+    "a masked operand": ("a = np.ma.array([1.0])", "np.isnan(bp.Value(1.0) * a)", "a[0] = np.ma.masked"),
+    "a UserList": ("s = collections.UserList([1.0])", "np.sum(bp.Value(1.0) * s)", "s[0] = 2"),
     "a bytearray": ("b = bytearray([1])", "b[0]", "b[0] = 2"),
     "an array.array": ("a = array.array('d', [1])", "a[0]", "a[0] = 2"),
     "a C number": ("c = ctypes.c_double(1)", "c.value", "c.value = 2"),

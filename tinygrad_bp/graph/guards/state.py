@@ -77,9 +77,12 @@ class Guards:
             self.values[value] = stored_data(value), snapshot_of(stored_data(value))
             self._was_trained[value] = value.requires_grad
 
+    def has_reached(self, item: Any) -> bool:
+        return id(item) in self._seen
+
     def open(self, items: Iterable[Any]) -> None:
         """Follow every attribute of those items that were there before the call, and of all inside them."""
-        self._walk([(x, self._seen[id(x)][1], True) for x in items if id(x) in self._seen])
+        self._walk([(x, self._seen[id(x)][1], True) for x in items if self.has_reached(x)])
 
     def _add_names(self, known: dict[str, set[str]], author: str, names: Iterable[str]) -> None:
         if not known[author].issuperset(names):

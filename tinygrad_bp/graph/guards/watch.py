@@ -111,7 +111,7 @@ class Watch:
         elif is_ours(module := frame.f_globals.get("__name__")):
             self._our_code.add(id(code))
             self.guards.add_code(code, author_of(module), [*code.co_names, *_texts(code)], ())
-        elif event in ("call", "c_call") and (user := _user_behind(frame)):
+        elif event in ("call", "c_call") and (user := _user_behind(frame, self.guards)):
             place = user.f_code.co_filename, user.f_lineno
             if _is_output(frame, function):
                 self.output = _at("prints or logs", *place)
@@ -183,10 +183,10 @@ def _at(what: str, file: str, line: Any) -> str:
     return f"{what} at {file}:{line} ({text})" if text else f"{what} at {file}:{line}"
 
 
-def _user_behind(frame: Any) -> FrameType | None:
+def _user_behind(frame: Any, guards: Guards) -> FrameType | None:
     """The user's frame for which this one runs; None if it is a library that is working for us.
 
-    A library's `__array__`, as a DataFrame has, reads the user's data even when it is we who call it.
+    A method of one of the user's objects, such as a DataFrame, reads their data even when it is we who call.
     """
     reads_users_data = False
     while frame:
@@ -196,7 +196,7 @@ def _user_behind(frame: Any) -> FrameType | None:
             return frame
         if is_ours(module) and not reads_users_data:
             return None
-        reads_users_data |= frame.f_code.co_name == "__array__"
+        reads_users_data |= guards.has_reached(frame.f_locals.get("self"))
         frame = frame.f_back
     return None
 
