@@ -7,7 +7,7 @@ splits large batches by it, and Levenberg-Marquardt maps one row's gradient over
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from ...autograd import Op, TraceError, array_ops
 from ...autograd.base.types import Operand
 from ...functions.randomness import global_counter
-from ..nodes import Graph, Node, hashable
+from ..nodes import Graph, Node, are_alike
 from ..simplify import simplified
 from ..trace import trace
 from .rules import RowAxis, RowRule, Rows, has_row_rule, rule_for
@@ -135,11 +135,9 @@ def for_any_rows(
     A graph shows what is done to the rows, but not what Python did with their number. So there is a trace
     for each of the `counts`, and all must give the same graph.
     """
-    numbers: dict[Hashable, int] = {}
     graphs = (_with_symbolic_rows(_traced(model, x, count, is_primitive)) for count in counts)
     first = next(graphs)
-    number = _value_number(first, numbers)
-    if any(_value_number(graph, numbers) != number for graph in graphs):
+    if not all(are_alike(first, graph) for graph in graphs):
         raise TraceError(_VARIES)
     return first
 
@@ -183,7 +181,7 @@ def _with_symbolic_rows(graph: Graph) -> Graph:
             new[node] = replace(node, inputs=tuple(new.get(operand, operand) for operand in node.inputs))
     output = new.get(row.output, row.output)
     return Graph(
-        [argument], graph.captured, [node for node in topological_order(output) if node.op], [output], []
+        [argument], graph.captured, [node for node in topological_order(output) if node.op], [output]
     )
 
 
@@ -213,14 +211,3 @@ def _broadcast_constant(constant: Node, row_axis: RowAxis) -> Node:
         raise TraceError(_VARIES)
     row = Node(first.shape, constant.dtype, data=first)
     return Node(shape, constant.dtype, array_ops.broadcast_to, (row,), {"shape": shape})
-
-
-def _value_number(graph: Graph, numbers: dict[Hashable, int]) -> int:
-    """Value numbering: two graphs get the same number from `numbers` only if they compute the same."""
-    values = {node: id(value) for value, node in graph.captured.items()}
-    known: dict[Node, int] = {}
-    for node in topological_order(graph.outputs[0]):
-        inputs = tuple(known[x] for x in node.inputs)
-        key = node.op, node.shape, node.dtype, inputs, hashable((node.options, node.data)), values.get(node)
-        known[node] = numbers.setdefault(key, len(numbers))
-    return known[graph.outputs[0]]
