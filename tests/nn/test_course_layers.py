@@ -125,6 +125,12 @@ def test_batch_normalisation_uses_the_batch_in_training_and_the_averages_afterwa
     assert layer.num_batches_tracked.item() == 1
 
 
+def test_batch_normalisation_keeps_its_weight_when_its_bias_is_removed():
+    layer = nn.BatchNorm1d(1, eps=0)
+    layer.weight.data, layer.bias = [3], None
+    assert_allclose(layer([[10], [30]]).data, [[-3], [3]])
+
+
 def test_layer_normalisation_treats_each_sample_apart():
     x = np.random.default_rng(0).normal(5, 3, (4, 3))
     assert_allclose(nn.LayerNorm(3)(x).data, [(row - row.mean()) / np.sqrt(row.var() + 1e-5) for row in x])

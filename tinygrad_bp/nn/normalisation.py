@@ -161,9 +161,9 @@ def _norm_by_averages(
 
 def _scaled(centred: Value, variance: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
     y = centred * _by_channel(1 / (variance + eps).sqrt(), centred)
-    if weight is None or bias is None:
-        return y
-    return y * _by_channel(weight, y) + _by_channel(bias, y)
+    if weight is not None:
+        y = y * _by_channel(weight, y)
+    return y if bias is None else y + _by_channel(bias, y)
 
 
 def _by_channel(numbers: Value, x: Value) -> Value:
