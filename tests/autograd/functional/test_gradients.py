@@ -107,6 +107,7 @@ def test_a_loss_may_hold_a_networks_derivative():
         (lambda: bp.grad(lambda x: None)(1.0), "returned None"),
         (lambda: bp.grad(np.sin)("1"), "text"),
         (lambda: bp.jvp(np.sin, [1.0, 2.0], 1.0), "shaped"),
+        (lambda: bp.jvp(Value(1.0), 1.0, 1.0), "differentiates a function"),
     ],
 )
 def test_misuse_is_explained(call, words):

@@ -132,6 +132,7 @@ def jvp(f: Callable[..., Tree], x: Tree, v: Tree) -> tuple[Tree, Tree]:
 
     For a function of several arguments, pack them: `jvp(lambda pair: f(*pair), (a, b), (da, db))`.
     """
+    check_function(f)
     call = ForwardPass(f, 0, (x,), {})
     given, nesting = flatten(v)
     by_path = {at: d if isinstance(d, Value) else as_numbers(d, "v") for at, d in zip(paths(nesting), given)}
