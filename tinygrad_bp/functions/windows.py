@@ -77,14 +77,15 @@ def _fold_by_padding(parts: Operand, lengths: Sizes, stride: Sizes) -> Operand:
     return parts
 
 
-def _inside(widths: Widths) -> tuple[Any, ...]:
+def inside(widths: Widths) -> tuple[Any, ...]:
+    """The index that leaves out a border."""
     return ..., *(slice(before, -after or None) for before, after in widths)
 
 
 def _zero_pad(x: np.ndarray, widths: Widths) -> np.ndarray:
     lead = x.ndim - len(widths)
     padded = np.zeros_like(x, shape=(*x.shape[:lead], *(n + sum(w) for n, w in zip(x.shape[lead:], widths))))
-    padded[_inside(widths)] = x
+    padded[inside(widths)] = x
     return padded
 
 
@@ -118,7 +119,7 @@ fold: Op = Op("fold", traced_as(_fold, _fold_by_padding), _fold_rule, kind="move
 zero_pad = Op(
     "zero_pad",
     traced_as(_zero_pad, bordered),
-    lambda g, y, x, widths: g[_inside(widths)],
+    lambda g, y, x, widths: g[inside(widths)],
     kind="move",
 )
 # As max, but of equal elements the first gets the whole gradient, as in PyTorch's pooling.

@@ -8,7 +8,7 @@ import numpy as np
 from ..autograd import Value
 from ..autograd.base.types import ArrayLike, Shape
 from ..functions.products import contract
-from ..functions.windows import Widths, fold, zero_pad
+from ..functions.windows import Widths, fold, inside, zero_pad
 from .convolution import Size, _Convolution
 from .layers import as_input, whole_sizes
 from .module import Module
@@ -97,7 +97,7 @@ def _convolve_transposed(
     y = fold(_patches(x, weight, window, dilation, groups), lengths=lengths, stride=stride)
     if any(output_padding):
         y = zero_pad(y, widths=tuple((0, extra) for extra in output_padding))
-    y = y[..., *(slice(before, -after or None) for before, after in borders)]
+    y = y[inside(borders)]
     return (y if bias is None else y + bias.reshape(-1, 1, 1),)
 
 

@@ -78,7 +78,7 @@ class ForwardPass:
         self.start = next_serial()  # Older Values come from outside the function.
         mode.grad_enabled = mode.differentiating = True
         try:
-            self.inputs = [_variable(x) for x in given]
+            self.inputs = [new_variable(x) for x in given]
             variables = unflatten(self.inputs, self.structure)
             args = list(args)
             for i, variable in zip(chosen, [variables] if isinstance(argnums, int) else variables):
@@ -172,7 +172,8 @@ def check_function(f: object) -> None:
         )
 
 
-def _variable(x: Any) -> Value:
+def new_variable(x: Any) -> Value:
+    """A Value to differentiate by, with the numbers of `x`."""
     if isinstance(x, Value) and x.requires_grad:
         # A node of its own keeps this derivative apart from any enclosing one by the same Value.
         variable = ops.identity(x)

@@ -15,7 +15,7 @@ import numpy as np
 from ...autograd import Op, TraceError, Value, array_ops, ops
 from ...autograd.base.mode import mode, set_mode
 from ...autograd.base.types import Operand
-from ...autograd.functional.gradients import gradients_at
+from ...autograd.functional.gradients import gradients_at, new_variable
 from ...autograd.internals.storage import array_of
 from ...autograd.numpy_api.indexing import flat_positions
 from ...autograd.value import leaf
@@ -231,7 +231,7 @@ def _each_rule(
     def vjp(g: Operand, *row: Operand) -> list[Operand]:
         create_graph = any(isinstance(x, Value) for x in (g, *row))
         with set_mode(grad_enabled=True):
-            row = tuple(_variable(x) if i in differentiable else x for i, x in enumerate(row))
+            row = tuple(new_variable(x) if i in differentiable else x for i, x in enumerate(row))
             return gradients_at(
                 [row[i] for i in differentiable], apply_keeping_dtypes(op, row, **settings), g, create_graph
             )
@@ -239,10 +239,6 @@ def _each_rule(
     differentiable = [i for i, x in enumerate(inputs) if x.dtype.kind == "f" and (op.variadic or op.rules[i])]
     found = dict(zip(differentiable, _for_each_row(vjp, (g, *inputs), (True, *mapped))))
     return [found[i] if i in found else np.zeros(x.shape) for i, x in enumerate(inputs)]
-
-
-def _variable(x: Operand) -> Value:
-    return x.copy() if isinstance(x, Value) and x.requires_grad else leaf(array_of(x), True)
 
 
 def _shape_of_each(*inputs: Node, op: Op, mapped: tuple[bool, ...], settings: dict[str, Any]) -> ShapeDType:
