@@ -33,7 +33,7 @@ def _grad_if_larger(g: Operand, a: Operand, b: Operand) -> Operand:
     return np.where(a < b, 0, np.where(a == b, g / 2, g))
 
 
-def flat(g: Operand, y: Operand, x: Operand) -> Operand:
+def zero_rule(g: Operand, y: Operand, x: Operand) -> Operand:
     return np.zeros(g.shape, g.dtype)
 
 
@@ -64,9 +64,9 @@ softplus = Op("softplus", lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
               lambda g, y, x: g * sigmoid(x), slope="sigmoid({x})")
 
 absolute = Op("abs", operator.abs, lambda g, y, x: g * np.sign(x), slope="sign({x})")
-sign = Op("sign", np.sign, flat, slope="0")
-floor = Op("floor", np.floor, flat, slope="0")
-trunc = Op("trunc", np.trunc, flat, slope="0")
+sign = Op("sign", np.sign, zero_rule, slope="0")
+floor = Op("floor", np.floor, zero_rule, slope="0")
+trunc = Op("trunc", np.trunc, zero_rule, slope="0")
 maximum = Op("maximum", np.maximum,
              lambda g, y, a, b: _grad_if_larger(g, a, b), lambda g, y, a, b: _grad_if_larger(g, b, a),
              slope=("[{a} > {b}]", "[{b} > {a}]"))

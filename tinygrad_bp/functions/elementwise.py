@@ -17,8 +17,8 @@ from .common import inf_if_zero, operand, operand_as, traced_as
 LOG2, LOG10, DEGREE = math.log(2), math.log(10), math.pi / 180
 
 
-def _zero_rule(g: Operand, y: Operand, a: Operand, b: Operand) -> Operand:
-    return ops.flat(g, y, a)
+def _binary_zero_rule(g: Operand, y: Operand, a: Operand, b: Operand) -> Operand:
+    return ops.zero_rule(g, y, a)
 
 
 def _logaddexp(a: Operand, b: Operand) -> Operand:
@@ -68,16 +68,17 @@ arccosh = Op("arccosh", np.arccosh, lambda g, y, x: g / (np.sqrt(x - 1) * np.sqr
 arctanh = Op("arctanh", traced_as(np.arctanh, lambda x: (np.log1p(x) - np.log1p(-x)) / 2),
              lambda g, y, x: g / ((1 - x) * (1 + x)), slope="1 / (1 - {x}²)")
 
-ceil = Op("ceil", lambda x: -np.floor(-x), ops.flat, slope="0")
-rounded = Op("round", np.round, lambda g, y, x, decimals: ops.flat(g, y, x), slope="0")
-floor_divide = Op("//", np.floor_divide, _zero_rule, _zero_rule, formula="{a} // {b}", slope=("0", "0"))
-heaviside = Op("heaviside", np.heaviside, _zero_rule, lambda g, y, a, b: np.where(a == 0, g, 0),
+ceil = Op("ceil", lambda x: -np.floor(-x), ops.zero_rule, slope="0")
+rounded = Op("round", np.round, lambda g, y, x, decimals: ops.zero_rule(g, y, x), slope="0")
+floor_divide = Op("//", np.floor_divide, _binary_zero_rule, _binary_zero_rule,
+                  formula="{a} // {b}", slope=("0", "0"))
+heaviside = Op("heaviside", np.heaviside, _binary_zero_rule, lambda g, y, a, b: np.where(a == 0, g, 0),
                slope=("0", "[{a} = 0]"))
 remainder = Op("%", np.remainder, lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b),
                formula="{a} % {b}", slope=("1", "-floor({a} / {b})"))
 fmod = Op("fmod", np.fmod, lambda g, y, a, b: g, lambda g, y, a, b: -g * np.round((a - y) / b),
           slope=("1", "-trunc({a} / {b})"))
-copysign = Op("copysign", np.copysign, lambda g, y, a, b: g * np.sign(a) * np.sign(y), _zero_rule,
+copysign = Op("copysign", np.copysign, lambda g, y, a, b: g * np.sign(a) * np.sign(y), _binary_zero_rule,
               slope=("sign({a})·sign({b})", "0"))
 
 clip = Op("clip", lambda x, low, high: np.minimum(np.maximum(x, low), high),

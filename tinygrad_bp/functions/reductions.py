@@ -1,4 +1,4 @@
-"""NumPy's functions that work along axes: sums, products, spreads, running totals and sorting."""
+"""NumPy's functions that work along axes: sums, products, variances, running totals and sorting."""
 
 import math
 from collections.abc import Callable
@@ -133,7 +133,7 @@ sort = Op("sort", lambda x, axis: np.sort(x, axis[0]), _sort_rule, kind="axis")
 HALF_SQUARES[std] = lambda x, **options: [_var_rule(x.dtype.type(0.5), None, x, **options)]
 
 
-def _total(op: Op) -> Callable[..., Operand]:
+def _reduction(op: Op) -> Callable[..., Operand]:
     def handler(
         a: Operand,
         axis: AxisLike = None,
@@ -161,7 +161,7 @@ def _extreme(op: Op, pairwise: np.ufunc, neutral: float) -> Callable[..., Operan
     return handler
 
 
-def _spread(op: Op) -> Callable[..., Operand]:
+def _var_or_std(op: Op) -> Callable[..., Operand]:
     def handler(
         a: Operand,
         axis: AxisLike = None,
@@ -191,8 +191,8 @@ def _cumulative(op: Op) -> Callable[..., Operand]:
     return handler
 
 
-add_handlers({"sum": _total(array_ops.sum), "mean": _total(array_ops.mean), "prod": _total(prod)})
-add_handlers({"var": _spread(var), "std": _spread(std)})
+add_handlers({"sum": _reduction(array_ops.sum), "mean": _reduction(array_ops.mean), "prod": _reduction(prod)})
+add_handlers({"var": _var_or_std(var), "std": _var_or_std(std)})
 add_handlers({"cumsum": _cumulative(cumsum), "cumprod": _cumulative(cumprod)})
 handles("max", "amax")(_extreme(array_ops.max, np.maximum, -math.inf))
 handles("min", "amin")(_extreme(array_ops.min, np.minimum, math.inf))

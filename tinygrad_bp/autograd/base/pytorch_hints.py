@@ -58,7 +58,7 @@ KEYWORDS = {
 }
 
 
-class Elsewhere:
+class MissingAttribute:
     """An attribute that is not there, so `hasattr` is False. A `__getattr__` would slow down all others."""
 
     def __init__(self, name: str, ours: str) -> None:
@@ -91,7 +91,7 @@ def explains(spellings: dict[str, str]) -> Callable[[T], T]:
             return [name for name in object.__dir__(self) if name not in spellings or hasattr(self, name)]
 
         for name, ours in spellings.items():
-            setattr(cls, name, Elsewhere(name, ours))
+            setattr(cls, name, MissingAttribute(name, ours))
         cls.__dir__ = __dir__
         return cls
 

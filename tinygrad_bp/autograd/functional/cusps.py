@@ -1,7 +1,11 @@
 """Second derivatives at a kink that cancels, as in `norm(x) ** 2` at the origin.
 
-A cone has no slope at its tip, where we give 0. If the gradient `g` that reaches the tip is 0 as well, the
-whole may be smooth. `g · slope` is then `dg/dy` times `y · slope`, the slope of y²/2, which has no kink.
+The graph of `y = norm(x)`, `abs(x)` and the like is a cone. Its tip, y = 0, has no dy/dx, and the rule
+gives 0. Differentiating that rule would give `norm(x) ** 2` a second derivative of 0 in place of 2.
+
+If the gradient `g` that reaches the tip is 0 as well, the whole function may be smooth. Near the tip, `g` is
+`dg/dy · y`. So the rule's answer `g · dy/dx` is `dg/dy` times `y · dy/dx`, the derivative of y²/2, which has
+no kink. `curvatures` finds `dg/dy`, and `with_curvature` adds that term to what the rule gives.
 """
 
 from collections.abc import Callable
@@ -25,7 +29,7 @@ def _root(*_: Operand) -> list[float] | None:
     return [0.5] if mode.differentiating else None  # A lone first derivative keeps the zero convention.
 
 
-# For each op with a cusp at y = 0: the slopes of y²/2 by its inputs, or None if these have no such cusp.
+# For each op with a cusp at y = 0: the derivatives of y²/2 by its inputs, or None if these have no such cusp.
 HALF_SQUARES: dict[Op, Any] = {
     ops.absolute: lambda x: [x],
     ops.sqrt: _root,
@@ -62,7 +66,8 @@ def curvatures(gradients: Gradients, gradients_of: Callable[[Node], Gradients]) 
                 tips[node] = at_tip.astype(g.dtype)
     if not tips:
         return {}
-    # Weighing each tip differently shows whether its slope is all its own. Twins count as one tip.
+    # Weighing each tip differently shows whether its `g` depends on it alone. Twins, which are the same op on
+    # the same inputs, count as one tip.
     twins = {node: (node.op, node.shape, *map(id, node.inputs)) for node in tips}
     order = {twin: i for i, twin in enumerate(twins.values())}
     weights = {x: 2 + np.cos(order[twins[x]] + np.arange(x.size) * 2**0.5).reshape(x.shape) for x in tips}

@@ -88,6 +88,5 @@ def _migrated(old: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-sys.modules["tinygrad_bp.autograd.copying"] = sys.modules["tinygrad_bp.autograd.graph"] = sys.modules[
-    __name__
-]
+for _old_name in ("tinygrad_bp.autograd.copying", "tinygrad_bp.autograd.graph"):
+    sys.modules[_old_name] = sys.modules[__name__]

@@ -232,5 +232,5 @@ def with_gradients(values: list[Any]) -> list[tuple[Any, Operand, Operand]]:
     ]
 
 
-# What a Value itself stores, even under a trace: an array, a scalar or an `Aliased`; for a gradient, or None.
+# What a Value itself stores, even under a trace: an array, a scalar, an `Aliased`, or None for no gradient.
 stored_data, stored_grad = attrgetter("_data"), attrgetter("_grad")

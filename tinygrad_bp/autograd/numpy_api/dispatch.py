@@ -20,7 +20,7 @@ from ..op import Op
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 SCIPY_SPECIAL: dict[str, Callable[..., Any]] = {}  # by name, so that SciPy need not be imported
 
-_WAYS_ROUND = {
+_REMEDIES = {
     "": "Build it from supported functions, or declare it with bp.Op.",
     "out": "Nothing is written in place: use the result, and write `a = a + x` for `a += x`.",
     "where": "Select with np.where(mask, x, other) instead.",
@@ -65,21 +65,21 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: s
     try:
         handler = HANDLERS.get(function) or (_is_scipys(function) and SCIPY_SPECIAL.get(function.__name__))
         if not handler:
-            raise Unsupported("", *_look_alike(function))
+            raise Unsupported("", *_numpy_instead(function))
         return _handled(function, handler, args, kwargs, method)
     except Unsupported as refusal:
-        keyword, *remedy = refusal.args
+        keyword, *given = refusal.args
     what = f"{method or _name_of(function)}{f' with this {keyword}=' if keyword else ''}"
-    way_round = remedy[0] if remedy else _WAYS_ROUND.get(keyword, "Build what it does from other functions.")
+    remedy = given[0] if given else _REMEDIES.get(keyword, "Build what it does from other functions.")
     if keyword == "out" and mode.trace is not None:
         raise TraceError(
-            f"{what} cannot be traced. {way_round} To keep an array from call to call, hold it in a "
+            f"{what} cannot be traced. {remedy} To keep an array from call to call, hold it in a "
             "Value(..., requires_grad=False) and set its .data."
         )
     if not _needs_the_graph(function, args, kwargs):
         return on_numbers(function, *args, **kwargs)
     raise TypeError(
-        f"{what} is not supported on Values. {way_round} If no gradient should flow through it, pass x.data."
+        f"{what} is not supported on Values. {remedy} If no gradient should flow through it, pass x.data."
     )
 
 
@@ -87,7 +87,7 @@ def _is_scipys(function: Any) -> bool:
     return getattr(sys.modules.get("scipy.special"), function.__name__, None) is function
 
 
-def _look_alike(function: Any) -> list[str]:
+def _numpy_instead(function: Any) -> list[str]:
     """The remedy for another library's function that NumPy has too."""
     name = function.__name__
     return [f"Use np.{name}."] if _is_scipys(function) and vars(np).get(name) in HANDLERS else []

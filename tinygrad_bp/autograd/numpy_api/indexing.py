@@ -20,7 +20,7 @@ def indexed(array: T, index: Any) -> T:
     x: Operand = array
     if getattr(x, "op", None) in AFTER_INDEXING and x.inputs:
         return x.op(*(indexed(operand, index) for operand in x.inputs))
-    parts = tuple(map(_frozen, index)) if isinstance(index, tuple) else (_frozen(index),)
+    parts = tuple(map(_checked_copy, index)) if isinstance(index, tuple) else (_checked_copy(index),)
     if not any(map(_is_computed, parts)):
         return array_ops.index(x, index=parts)
     first, *rest = parts
@@ -40,7 +40,7 @@ def _is_computed(part: Any) -> bool:
     return isinstance(part, GraphArray)
 
 
-def _frozen(part: Any) -> Any:
+def _checked_copy(part: Any) -> Any:
     """One part of an index, safe from later changes by the caller."""
     if part is None or part is Ellipsis or isinstance(part, int | slice | np.integer):
         return part

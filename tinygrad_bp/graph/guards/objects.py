@@ -60,12 +60,11 @@ def is_stateless(item: Any) -> bool:
         return "__spec__" in item or item is sys.modules
     if kind is FunctionType:
         return is_ours(item.__globals__.get("__name__")) and not item.__closure__
-    if (
-        is_ours(kind.__module__) and hasattr(kind, "__get__") and not callable(item)
-    ):  # our descriptors, such as `lr`
+    if is_ours(kind.__module__) and hasattr(kind, "__get__") and not callable(item):
+        return True  # our descriptors, such as `lr`
+    if item is sys.stdout or item is sys.stderr or item is mode:
         return True
-    is_aside = item is sys.stdout or item is sys.stderr or item is mode
-    return issubclass(kind, STATELESS) or is_aside or (issubclass(kind, Op) and item.built_in)
+    return issubclass(kind, STATELESS) or (issubclass(kind, Op) and item.built_in)
 
 
 def is_part_of_a_model(item: Any, seen: set[int]) -> bool:
@@ -137,8 +136,14 @@ def memory_check(item: Any) -> Callable[[], bool]:
         block = array.tobytes() if array.dtype.hasobject else array.ravel("K").view(np.uint8).data
         return (array.shape, array.dtype), block
 
-    form, copy = read()[0], bytes(read()[1])
-    return lambda: (now := read())[0] == form and copy.startswith(now[1])
+    shape_and_dtype, block = read()
+    copy = bytes(block)
+
+    def is_unchanged() -> bool:
+        found, block = read()
+        return found == shape_and_dtype and copy.startswith(block)  # `==` on a memoryview is far slower.
+
+    return is_unchanged
 
 
 def _is_read_only(array: Any) -> bool:
