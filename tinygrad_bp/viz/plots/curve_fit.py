@@ -36,9 +36,11 @@ def plot_fit(
         raise TypeError("plot_fit draws one fit. Pass result[i], with item i's data.")
     if not (isinstance(result, Solution) and callable(model)):
         raise TypeError("plot_fit needs the result of least_squares, then a function model(parameters, x).")
-    names = as_names(labels) or as_names(getattr(y, "columns", None))
     points = as_float_array(x, "x").reshape(-1)
     data = _table(_aligned(y, x, "y"), len(points), "y")
+    if isinstance(labels, str) and data.shape[1] > 1:
+        labels = list(labels)  # a letter for each column
+    names = as_names(labels) or as_names(getattr(y, "columns", None))
     bars = None if sigma is None else _bars(_aligned(sigma, x, "sigma"), data)
     if names and len(names) != data.shape[1]:
         raise ValueError(f"plot_fit got {len(names)} labels for {data.shape[1]} column(s) of y.")
