@@ -4,6 +4,7 @@ import sys
 import time
 from typing import Any
 
+from ..extras import is_interactive
 from .history import History
 from .loss_curve import loss_curve
 
@@ -13,8 +14,7 @@ SECONDS_BETWEEN_FRAMES = 0.2
 
 class Bar:
     def __init__(self, progress: bool | str, history: History, epochs: int) -> None:
-        someone_watches = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        self.wanted = someone_watches if progress == "auto" else bool(progress)
+        self.wanted = is_interactive() if progress == "auto" else bool(progress)
         self.delay = SECONDS_BEFORE_SHOWING if progress == "auto" else 0.0
         self.history, self.epochs, self.began = history, epochs, time.perf_counter()
         self.bar: Any = None

@@ -1,13 +1,13 @@
 """One fit for each item: together in batches where the function can be traced, and otherwise in a loop."""
 
 import math
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from ...extras import is_interactive
 from ...graph.nodes import Node
 from ...graph.trace import trace
 from . import steps as rules
@@ -43,8 +43,7 @@ def fit_each(items: Items, settings: Settings) -> tuple[Solutions, str | None]:
 def _with_progress_bar(count: int) -> Iterator[int]:
     from tqdm import tqdm
 
-    someone_watches = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return iter(tqdm(range(count), unit="fit", delay=1, disable=not someone_watches))
+    return iter(tqdm(range(count), unit="fit", delay=1, disable=not is_interactive()))
 
 
 class _Fits:
