@@ -1,7 +1,6 @@
 """Regenerate docs/pictures and the lessons' outputs. It needs the `dev` extra, and chromium on the PATH."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -76,9 +75,7 @@ def run_lesson(file):
         if cell.cell_type == "code":  # Progress bars are of no use once they have stopped.
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
     notebook.metadata = metadata
-    # diagnose names the temporary file in which the kernel keeps a cell.
-    text = re.sub(r"[^\s\"]*ipykernel_\d+[/\\]+\d+\.py:", "line ", nbformat.writes(notebook))
-    file.write_text(text + "\n", "utf-8")
+    nbformat.write(notebook, file)
 
 
 def main():

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .array_ops import SparseGrad
+from .base.call_sites import format_line
 from .base.types import Operand, Shape
 
 Node: TypeAlias = Any  # a Value; `value.py` imports this module, so it cannot be named here
@@ -81,5 +82,5 @@ def _name_the_rule(error: Exception, node: Node) -> None:
     if type(error) is WrongShape:
         remedy = "It must give the input's shape, or the shape that the input was broadcast to."
         error.args = (f"A rule of {node.op.name} {error}. {remedy}",)
-    file, line = node.source
-    error.add_note(f"This happened in the rule of {node.op.name}, which was used at {file}:{line}.")
+    where = format_line(*node.source)
+    error.add_note(f"This happened in the rule of {node.op.name}, which was used at {where}.")

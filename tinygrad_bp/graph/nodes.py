@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Op, Value
-from ..autograd.base.call_sites import line_of
+from ..autograd.base.call_sites import format_line, line_of
 from ..autograd.base.types import DType, Operand, Shape
 
 
@@ -39,7 +39,7 @@ class Node:
     @property
     def location(self) -> str:
         """The user's file and line."""
-        return "{}:{}".format(*line_of(self.origin)) if self.origin else "unknown"
+        return format_line(*line_of(self.origin)) if self.origin else "unknown"
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from typing import Any, cast
 import numpy as np
 
 from ..autograd import Op, TraceError, Value, array_ops, ops
-from ..autograd.base.call_sites import call_site, line_of
+from ..autograd.base.call_sites import call_site, format_line, line_of
 from ..autograd.base.convert import as_numbers
 from ..autograd.base.mode import mode, set_mode
 from ..autograd.base.types import Operand
@@ -167,9 +167,9 @@ class Trace:
             return LeakedTracerError(node)
         read = {node, *(x for step in needed_steps(self.steps, [node]) for x in step.inputs)}
         names = " and ".join(name for argument, name in self.names.items() if argument in read)
-        file, line = line_of(call_site())
+        where = format_line(*line_of(call_site()))
         return TraceError(
-            f"The line {file}:{line} needs numbers that depend on {names or 'a Value'}, but a traced "
+            f"The code at {where} needs numbers that depend on {names or 'a Value'}, but a traced "
             "function must do the same for any numbers: it cannot use `if`, .item(), float(), np.asarray() "
             "or an array's .data on them. Use np.where and other NumPy functions; to index a plain array, "
             "write Value(array, requires_grad=False)[index], with .astype(int) if it holds integers. "

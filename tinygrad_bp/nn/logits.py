@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..autograd import Value, array_ops, ops
+from ..autograd.base.call_sites import format_line
 from ..autograd.base.types import Operand
 from ..autograd.internals.nan_safe import propagate_nan_safe
 from ..autograd.internals.storage import array_of
@@ -52,7 +53,7 @@ def refuse_probabilities(
             continue
         source = probabilities_behind(predict() if unmoved(found.node) is output else found.node)
         if source is not None:
-            where = "{}:{}".format(*source.source)
+            where = format_line(*source.source)
             if source.scope and not source.scope[0].parameters():
                 where = f"the layer {source.scope[0]!r}"
             raise ValueError(

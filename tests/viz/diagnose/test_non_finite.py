@@ -1,6 +1,9 @@
 """diagnose traces each NaN and infinity to the op and the line where it began."""
 
 import inspect
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -260,3 +263,17 @@ def masked_entropy():
 )
 def test_the_cause_and_the_remedy_fit_the_fault(build, says):
     assert says in str(bp.diagnose(build()))
+
+
+def test_a_finding_in_a_notebook_names_the_cell(tmp_path):
+    pytest.importorskip("IPython")
+    program = """
+from IPython.core.interactiveshell import InteractiveShell
+
+shell = InteractiveShell.instance()
+shell.run_cell("import tinygrad_bp as bp\\ny = bp.Value(-1.0).log()", store_history=True)
+shell.run_cell("print(bp.diagnose(y))", store_history=True)
+"""
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert "  at     Cell In[1], line 2\n         y = bp.Value(-1.0).log()\n" in printed

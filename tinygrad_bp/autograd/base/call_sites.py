@@ -40,3 +40,12 @@ def line_of(site: CallSite) -> tuple[str, int]:
         return code, offset
     lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
     return code.co_filename, next(lines, code.co_firstlineno)
+
+
+def format_line(file: str, line: int) -> str:
+    """`file:line` for a message. A notebook's cell, whose file is temporary, is named as in a traceback."""
+    try:
+        kind, name = sys.modules["IPython"].get_ipython().compile.format_code_name(file)
+    except (KeyError, AttributeError, TypeError):  # There is no notebook, or the file is no cell.
+        return f"{file}:{line}"
+    return f"{kind} {name}, line {line}"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...autograd import Value
-from ...autograd.base.call_sites import call_site, line_of
+from ...autograd.base.call_sites import call_site, format_line, line_of
 from ...autograd.base.mode import mode, set_mode
 from .objects import LIBRARY, NUMERICAL, USER, author_of, is_ours, is_random, position
 from .state import Guards
@@ -179,8 +179,8 @@ def _at_a_debuggers_prompt(function: Callable[[], T]) -> T:
 
 
 def _at(what: str, file: str, line: Any) -> str:
-    text = linecache.getline(file, line or 0).strip()
-    return f"{what} at {file}:{line} ({text})" if text else f"{what} at {file}:{line}"
+    where, text = format_line(file, line), linecache.getline(file, line or 0).strip()
+    return f"{what} at {where} ({text})" if text else f"{what} at {where}"
 
 
 def _user_behind(frame: Any, guards: Guards) -> FrameType | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...autograd import Value
-from ...autograd.base.call_sites import call_site, line_of
+from ...autograd.base.call_sites import call_site, format_line, line_of
 from ...autograd.base.trees import Structure, flatten, paths, unflatten
 from ...autograd.base.types import Operand, Tree
 from ...autograd.internals.inputs import as_operand
@@ -50,7 +50,7 @@ def argument_names(f: Callable[..., object], count: int) -> list[str]:
 
 
 def users_line() -> str:
-    return "{}:{}".format(*line_of(call_site()))
+    return format_line(*line_of(call_site()))
 
 
 def common_length(tool: str, lengths: dict[str, int]) -> int:

@@ -6,6 +6,7 @@ from types import CodeType
 from typing import TypeGuard
 
 from ...autograd import Op, Value
+from ...autograd.base.call_sites import format_line
 from ...autograd.base.mode import Scope
 from ...autograd.base.types import Operand
 from ...graph.guards.objects import is_ours
@@ -57,8 +58,7 @@ def only_argnum_needing_grad(node: Value) -> int | None:
 
 def location(node: Value) -> str:
     """The user's file and line that made a node."""
-    file, line = node.source
-    return f"{file}:{line}"
+    return format_line(*node.source)
 
 
 def expression(node: Value) -> object:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...autograd import Value
+from ...autograd.base.call_sites import format_line
 from ...autograd.base.types import Operand
 from ...autograd.internals.grad_record import GradRecord
 from ...autograd.internals.storage import array_of, record_of
@@ -54,7 +55,7 @@ class Finding:
         return cls(kind, summary, cause, remedy, node, info.name(node), op, file, line, **details)
 
     def __str__(self) -> str:
-        lines = [self.summary, f"  at     {self.file}:{self.line}"]
+        lines = [self.summary, f"  at     {format_line(self.file, self.line)}"]
         if code := linecache.getline(self.file, self.line).strip():
             lines.append(f"         {code}")
         lines += [f"  cause  {self.cause}", f"  fix    {self.remedy}"]

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ...autograd import Value
+from ...autograd.base.call_sites import format_line
 from ...autograd.base.types import Operand
 from ..common import text
 from ..diagnose.findings import Finding
@@ -206,7 +207,7 @@ def _kind(role: str, x: Operand) -> str:
 
 
 def _quoted(file: str, line: int) -> str:
-    return f"{os.path.basename(file)}:{line}\n{linecache.getline(file, line).strip()}".strip()
+    return f"{os.path.basename(format_line(file, line))}\n{linecache.getline(file, line).strip()}".strip()
 
 
 def _numbers(label: str, x: Operand, time: int) -> list[tuple[str, str, int]]:
