@@ -307,6 +307,13 @@ def test_joined_emoji_are_shown_as_typed_and_a_long_name_is_cut():
     assert any(line.startswith("start") and line.endswith("end") for line in shown)
 
 
+@needs_graphviz
+@pytest.mark.parametrize("interactive", [False, True])
+def test_where_it_cannot_be_shown_a_drawing_says_how_to_see_it(interactive):
+    bundle = bp.draw(Value(1.0), interactive=interactive)._repr_mimebundle_()
+    assert "run this cell" in bundle["text/plain"] and bundle["text/plain"] in bundle["text/html"]
+
+
 def test_with_no_graphviz_jupyter_shows_what_to_install(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setitem(sys.modules, "pygraphviz", None)

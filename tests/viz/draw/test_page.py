@@ -429,6 +429,14 @@ def test_jupyter_gets_a_page_that_works_beside_another(tab, tmp_path):
     assert "Graph of y" in second.locator("#step").inner_text()
 
 
+def test_jupyter_shrinks_a_wide_picture_to_the_cell_and_leaves_a_small_one(tab):
+    wide, small = nn.MLP([2, 4, 4, 1], rng=0)(np.ones((5, 2))).sum(), Value(1.0)
+    images = "".join(bp.draw(y)._repr_mimebundle_()["text/html"] for y in (wide, small))
+    tab.set_content(f'<div style="width: 700px">{images}</div>')
+    wide, small = tab.evaluate("[...document.images].map((image) => [image.width, image.naturalWidth])")
+    assert wide[0] == 700 < wide[1] and 0 < small[0] == small[1] < 700
+
+
 def test_all_views_share_one_scale_that_round_off_does_not_stretch(visit):
     x = models.numbers(5, 2, 8)
     page = visit((nn.MultiheadAttention(8, 2, rng=0)(x, x, x)[0] ** 2).mean())

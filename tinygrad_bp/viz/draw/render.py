@@ -1,5 +1,6 @@
 """Writing Graphviz's HTML-like labels, and turning DOT into a picture. This module imports graphviz."""
 
+import base64
 import html
 import os
 import re
@@ -22,10 +23,13 @@ INK, GREY, BLUE, RED = "#1f2933", "#66717e", "#1b5fa8", "#c2410c"
 # What XML forbids, and controls that would break a line or turn the text after them around.
 UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
+IN_WORDS = "A drawing. To see it, run this cell in a notebook, or give a path such as graph.svg."
 FRAME = (
     '<iframe srcdoc="{}" title="Computation graph" sandbox="allow-scripts" allowfullscreen '
-    'style="width: 100%; height: 560px; box-sizing: border-box; border: 1px solid #d9dee4"></iframe>'
+    'style="width: 100%; height: 560px; box-sizing: border-box; border: 1px solid #d9dee4">{}</iframe>'
 )
+# Jupyter crops a wide SVG output, but shrinks an image in HTML.
+IMAGE = '<img src="data:image/svg+xml;base64,{}" alt="{}" style="max-width: 100%">'
 
 # In a process of its own, the bundled Graphviz acts as `dot` does: Ctrl-C stops it and it prints nothing.
 BUNDLED_DOT = (
@@ -126,8 +130,10 @@ class Drawing(graphviz.Digraph):
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, str]:
         try:
             if self.page is None:
-                return {"image/svg+xml": self.picture("svg").decode()}
+                svg = self.picture("svg")
+                image = IMAGE.format(base64.b64encode(svg).decode(), IN_WORDS)
+                return {"text/html": image, "image/svg+xml": svg.decode(), "text/plain": IN_WORDS}
             # A frame keeps the page's styles, keys and ids apart from the notebook's.
-            return {"text/html": FRAME.format(html.escape(self.page()))}
+            return {"text/html": FRAME.format(html.escape(self.page()), IN_WORDS), "text/plain": IN_WORDS}
         except ImportError as missing:
             return {"text/plain": str(missing)}
