@@ -120,3 +120,29 @@ def test_an_error_inside_the_function_leaves_the_mode_as_it_was():
         with pytest.raises(ZeroDivisionError):
             bp.grad(lambda x: 1 / 0)(1.0)
         assert not (Value(1.0) * 2).requires_grad
+
+
+@pytest.mark.parametrize(
+    "derivative", [bp.grad, bp.jacobian, bp.hessian, lambda f: lambda w: bp.jvp(f, w, np.ones(w.shape))]
+)
+def test_a_function_that_reads_the_passed_value_in_place_of_its_argument_is_refused(derivative):
+    model = nn.Linear(2, 1)
+    with pytest.raises(ValueError, match="ignores its argument"):
+        derivative(lambda w: (model(np.ones(2)) ** 2).sum())(model.weight)
+
+
+def test_a_module_or_its_bypassed_parameters_are_refused_with_the_remedy():
+    model = nn.Linear(2, 1)
+    with pytest.raises(TypeError, match="backward"):
+        bp.grad(lambda m: m(np.ones(2)).sum())(model)
+    with pytest.raises(ValueError, match="backward"):
+        bp.grad(lambda params: model(np.ones(2)).sum())(model.parameters())
+
+
+@pytest.mark.parametrize("make", [float, Value])
+def test_partial_derivatives_that_are_rightly_zero_are_given(make):
+    x = make(3.0)
+    square = x * x
+    assert bp.grad(lambda x: x * x + x * bp.grad(lambda y: x)(x))(x) == 6
+    assert bp.grad(lambda a, b: a * a, (0, 1))(x, x) == (6, 0)
+    assert bp.grad(lambda a: 2 * square)(x) == 0

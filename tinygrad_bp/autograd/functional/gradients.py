@@ -74,6 +74,7 @@ class ForwardPass:
         given, self.structure = flatten(
             args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in chosen)
         )
+        self.is_nested = mode.differentiating
         outer = mode.grad_enabled, mode.differentiating
         self.start = next_serial()  # Older Values come from outside the function.
         mode.grad_enabled = mode.differentiating = True
@@ -93,9 +94,23 @@ class ForwardPass:
 
     def look_for_outer_values(self, outputs: list[Value]) -> None:
         """Give Values after all, if the outputs depend on trainable ones from outside the function."""
-        if mode.grad_enabled and not self.create_graph:
-            self.create_graph = any(
-                x.serial < self.start and x.requires_grad for x in ancestors(*outputs, since=self.start)
+        nodes = set(ancestors(*outputs, since=self.start))
+        if any(x.serial < self.start and x.requires_grad for x in nodes):
+            self.create_graph |= mode.grad_enabled
+            self._refuse_bypassed_arguments(nodes)
+
+    def _refuse_bypassed_arguments(self, nodes: set[Value]) -> None:
+        """Refuse `grad(lambda w: model(x).sum())(model.weight)`, whose answer would be zeros."""
+        passed = {x: x.inputs[0] for x in self.inputs if x.inputs}
+        used = {source for x, source in passed.items() if x in nodes}
+        unused = set(passed.values()) - used
+        if self.is_nested:  # These are an enclosing grad's variables, which `f` may rightly read.
+            unused = {x.inputs[0] for x in unused if x.op is ops.identity}
+        if unused & nodes:
+            raise ValueError(
+                "The function ignores its argument, and reads the Value that was passed from elsewhere, "
+                "so the derivative would be zero. Compute the result from the argument. For a model's "
+                "parameters, call backward() on the loss and read their .grad."
             )
 
     def for_caller(self, x: Operand) -> Operand:
@@ -179,6 +194,11 @@ def new_variable(x: Any) -> Value:
         variable = ops.identity(x)
         variable.name = x.name
         return variable
+    if hasattr(x, "parameters"):
+        raise TypeError(
+            f"This differentiates by arrays, not by a {type(x).__name__}. For a model's parameters, "
+            "call backward() on the loss and read their .grad."
+        )
     return leaf(as_floats(array_of(x), what="An argument to differentiate by"), True)
 
 
