@@ -155,8 +155,8 @@ opaque = bp.Op("opaque", np.spacing, lambda g, y, x: g)
         (lambda x: x * x.data[0], r"\.data"),
         (lambda x: x[x > 0], r"np\.where"),
         (lambda x: np.isclose(x, 0), r"np\.isclose cannot be compiled"),
-        (opaque, r"opaque \(.*\) has no lowering"),
-        (lambda x: np.linalg.inv(x[:, None] * np.eye(2)), "inv .* has no lowering"),
+        (opaque, r"opaque \(.*\) cannot be compiled"),
+        (lambda x: np.linalg.inv(x[:, None] * np.eye(2)), "inv .* cannot be compiled"),
     ],
 )
 def test_what_cannot_be_traced_is_named(f, words):

@@ -87,7 +87,7 @@ def program_of(model: Module, primitives: Collection[Op], sample: np.ndarray) ->
         counts = [97, *(2**n for n in range(1, 11) if 2**n < most), most, max(len(sample), 2)]
         graph = for_any_rows(model, sample, counts, primitives.__contains__)
     except TraceError as error:
-        why = re.sub(r"has no lowering.*", _NO_FORM, str(error))
+        why = re.sub(r"cannot be compiled. Run it.*", _NO_FORM, str(error))
         raise TraceError(f"This {name} cannot be written out. {why}") from error
     program = _with_weights(model, graph)
     if 0 in program.output.shape:

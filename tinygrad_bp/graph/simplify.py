@@ -105,7 +105,7 @@ class _Simplifier:
             given = [x if old.shape or old.data is None else old.data[()] for x, old in zip(operands, inputs)]
             return [op.forward(*given, **node.options).astype(node.dtype)]
 
-        message = f"The op {op.name} ({node.location}) has no lowering to machine code. Run it eagerly."
+        message = f"The op {op.name} ({node.location}) cannot be compiled. Run it without compiling."
         if op in self.decomposing and "op" not in node.options:  # The op "vmap" wraps others, and may nest.
             raise TraceError(message)
         try:
