@@ -151,3 +151,21 @@ def test_mini_batches_never_hold_a_hidden_layer_for_all_rows():
     tracemalloc.stop()
     assert peak < 100_000 * 50 * 8 / 2
     assert history.final_loss == pytest.approx(mean_squared_error(model, x, x[:, None]))
+
+
+@pytest.mark.parametrize("steps, ran_out", [(5, True), (20, False)])
+def test_the_summary_says_when_a_schedule_ran_out_before_the_end(steps, ran_out):
+    model, x = nn.Linear(1, 1), np.linspace(-1, 1, 8)
+    optimizer = optim.SGD(model.parameters(), lr=optim.cosine(0.1, steps))
+    history = bp.fit(model, x, 2 * x, optimizer, epochs=5, batch_size=2)
+    assert history.last_lr == pytest.approx(0 if ran_out else 0.05 * (1 + np.cos(np.pi * 19 / 20)))
+    assert ("counts steps" in str(history)) == ran_out
+
+
+@pytest.mark.parametrize("lr, rose", [(0.1, False), (1.1, True)])
+def test_the_summary_says_when_training_made_the_loss_worse(lr, rose):
+    model, x = nn.Linear(1, 1), np.linspace(-1, 1, 8)
+    model.weight.data, model.bias.data = [[2.0]], [0.5]
+    history = bp.fit(model, x, 2 * x, optim.SGD(model.parameters(), lr=lr), epochs=3)
+    assert history.initial_loss == pytest.approx(0.25)
+    assert ("above the loss at the start, 0.25" in str(history)) == rose

@@ -12,6 +12,7 @@ from .. import nn, optim
 from ..autograd import Value
 from ..autograd.base.mode import set_mode
 from ..autograd.base.types import ArrayLike
+from ..autograd.internals.storage import array_of
 from ..nn.module import evaluating
 from ..nn.randomness import generator
 from ..optim.optimizer import GradientOptimizer, Optimizer
@@ -115,6 +116,7 @@ def fit(
         with evaluating(model):  # If anything is refused, the model keeps its mode.
             problem, own_rng = _first_that_works(set_up, input_forms(X, dtype, holds_a(nn.Embedding, model)))
             history = History(goal=goal, optimizer=type(problem.optimizer).__name__)
+            history.initial_loss = problem.initial_loss
             second_order = isinstance(problem.optimizer, optim.LevenbergMarquardt)
             if second_order and optimizer is not None:
                 _check_second_order(problem, compile)
@@ -135,6 +137,9 @@ def fit(
             history.learned_nothing = why_nothing_was_learned(problem, history.final_loss, units)
     # Validation may have gone back to an earlier epoch.
     history.effective_parameters = problem.optimizer.state.get("effective_parameters")
+    if history.epochs and isinstance(optimizer, GradientOptimizer) and optimizer.schedule:
+        last_step = np.maximum(array_of(optimizer.schedule_step) - 1, 0)
+        history.last_lr = float(array_of(optimizer.schedule(last_step)))
     return history
 
 

@@ -44,6 +44,10 @@ class History:
     """Per epoch, the fraction of right answers, found as `loss` is. Only for a cross-entropy loss."""
     val_accuracy: list[float] = field(default_factory=list)
     """The same on the validation rows, after each epoch."""
+    initial_loss: float = float("nan")
+    """The loss on all training rows before the first step."""
+    last_lr: float | None = None
+    """Under a schedule, the learning rate of the last step."""
 
     if not TYPE_CHECKING:
 
@@ -65,6 +69,13 @@ class History:
             if self.stop_reason
             else f"{self.optimizer} is at epoch {self.epochs}."
         ]
+        if self.final_loss > self.initial_loss:
+            lines.append(f"That is above the loss at the start, {self.initial_loss:.6g}.")
+        if self.last_lr == 0:
+            lines.append(
+                "The schedule had reached a learning rate of 0, so the last steps changed nothing. "
+                "It counts steps, one for each batch, not epochs."
+            )
         if self.learned_nothing:
             lines.append(f"Nothing was learned: {self.learned_nothing}")
         if self.best_epoch is not None:
@@ -77,5 +88,5 @@ class History:
         if self.effective_parameters is not None:
             lines.append(f"Effective parameters: {self.effective_parameters:.1f}.")
         if self.compile_reason:
-            lines.append(f"It ran {'compiled' if self.compiled else 'eagerly'}: {self.compile_reason}.")
+            lines.append(f"It was {'compiled' if self.compiled else 'not compiled'}: {self.compile_reason}.")
         return "\n".join(lines)
