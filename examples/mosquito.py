@@ -21,7 +21,14 @@ X = np.array([(wing, antenna) for wing, antenna, _ in SPECIMENS])
 Y = np.array([0.9 if species == "Apf" else 0.1 for *_, species in SPECIMENS])
 NEW = [(1.80, 1.24), (1.84, 1.28), (2.04, 1.40)]  # The exercise asks about these; nobody knows the answer.
 
-# The lecture's final weights, with thresholds last. Our copy had lost its minus signs: they are inferred.
+INTRODUCTION = """\
+Training a 2-2-1 network (2 inputs, 2 hidden sigmoid neurons, 1 output) to tell two species of midge,
+Apf and Af, apart by their wing and antenna lengths in mm. It learns from 15 specimens.
+The target is 0.9 for Apf and 0.1 for Af, so an output above 0.5 predicts Apf.
+"""
+
+# The final weights from a lecture that sets this exercise, with thresholds last.
+# Our copy had lost its minus signs: they are inferred.
 LECTURE = [[-5.5921, 7.5976, -0.5765], [-0.5787, -0.2875, -0.2764]], [[-8.4075, 0.4838, -3.9829]]
 
 
@@ -50,7 +57,10 @@ def train(model, x, y, epochs, rate):
     """After each specimen, step down the gradient of ½·error². Our loss has no ½, so halve the rate."""
     rule = optim.SGD(model.parameters(), lr=rate / 2)
     settled = min(rate, 1) / 1000  # The error first crawls over a plateau, where a looser rule would stop.
-    return bp.fit(model, x, y, rule, nn.sse_loss, epochs, batch_size=1, shuffle=False, min_change=settled)
+    # With a goal, even of 0, the history holds the SSE after each epoch, not a running total during it.
+    return bp.fit(
+        model, x, y, rule, nn.sse_loss, epochs, goal=0, batch_size=1, shuffle=False, min_change=settled
+    )
 
 
 def correct(model, x, y):
@@ -69,7 +79,7 @@ def leave_one_out(rng, epochs, rate):
 
 def classify(model, wing, antenna):
     output = model([wing, antenna]).item()
-    return f"{wing:5.2f} {antenna:8.2f} {output:7.3f}  {'Apf' if output > 0.5 else 'Af':5}"
+    return f"{wing:5.2f} {antenna:8.2f} {output:7.3f}  {'Apf' if output > 0.5 else 'Af':9}"
 
 
 def unlike_any(specimen):
@@ -77,26 +87,31 @@ def unlike_any(specimen):
 
 
 def report(model, new):
-    for name, layer in zip(("W1", "W2"), model[::2]):
+    print("\nA row for each neuron: its weights, then its threshold, which is minus its bias.")
+    for name, layer in zip(("W1 (hidden layer)", "W2 (output layer)"), model[::2]):
         W = np.column_stack([layer.weight.data, -layer.bias.data])
-        print(f"\n{name} (weights, then threshold) =")
+        print(f"\n{name} =")
         print("\n".join("".join(f"{number:10.4f}" for number in row) for row in W))
 
-    print("\n wing  antenna  output  class  species")
+    print("\n wing  antenna  output  predicted  actual")
     for wing, antenna, species in SPECIMENS:
         print(f"{classify(model, wing, antenna)}  {species}")
     lecture = from_textbook(*LECTURE)
-    print()
-    for name, net in (("Our network", model), ("The lecture's weights", lecture)):
+    print("\nFor comparison, the reference network has the weights from a lecture that sets this exercise.")
+    print("SSE is the sum of squared errors, (output - target)^2, over the specimens.")
+    for name, net in (("Our network", model), ("The reference network", lecture)):
         print(f"{name}: {correct(net, X, Y)} of 15 correct, SSE {nn.sse_loss(net(X), Y).item():.4f}")
 
-    print("\nNew specimens\n wing  antenna  output  class  lecture's output")
+    print("\nNew specimens, of unknown species")
+    print(" wing  antenna  output  predicted  reference output  note")
     for specimen in new:
         ours, theirs = model(specimen).item(), lecture(specimen).item()
-        note = "  borderline" if min(ours, theirs) < 0.6 and max(ours, theirs) > 0.4 else ""
+        note = "borderline: too near 0.5 to be sure" if 0.4 < ours < 0.6 else ""
+        if not note and (ours > 0.5) != (theirs > 0.5):
+            note = "borderline: the two networks disagree"
         if unlike_any(specimen):
-            note = "  unlike any measured specimen: do not trust this"
-        print(f"{classify(model, *specimen)}  {theirs:.3f}{note}")
+            note = "unlike any measured specimen: do not trust this"
+        print(f"{classify(model, *specimen)}  {theirs:<16.3f}  {note}".rstrip())
 
 
 def plot(model, history, new, out):
@@ -152,21 +167,24 @@ def options():
 
 def main():
     args = options()
+    print(INTRODUCTION)
     new = NEW + list(zip(args.lengths[::2], args.lengths[1::2]))
     rng = np.random.default_rng(args.seed)
     model = network(rng)
     history = train(model, X, Y, args.epochs, args.rate)
     ending = "The weights settled" if history.stop_reason == "settled" else "The weights had not yet settled"
-    print(f"{ending} at epoch {history.epochs} (the limit is {args.epochs}).")
+    print(f"{ending} at epoch {history.epochs} (the limit is {args.epochs} passes over the specimens).")
     report(model, new)
 
     rate = max(args.rate, 0.5)  # To save time, these 15 networks take fewer, longer steps.
     epochs = min(args.epochs, 2000)
-    print(f"\nLeave-one-out, at rate {rate:g} for up to {epochs} epochs: ", end="", flush=True)
+    print("\nAs a test on unseen data, each specimen is classified by a new network trained on the other 14.")
+    print(f"Leave-one-out, at rate {rate:g} for up to {epochs} epochs: ", end="", flush=True)
     right = leave_one_out(rng, epochs, rate)
     print(f"{right} of 15 correct ({right / 15:.0%})")
 
     save_pictures(args.out, lambda: plot(model, history, new, args.out), lambda: draw(model, args.out))
+    print("Our network as equations (u is a weighted sum, a an activation, and y the output):")
     print(bp.equations(model, inputs=["wing", "antenna"]))
 
 

@@ -17,6 +17,11 @@ Y = np.array([-0.9602, -0.5770, -0.0729, 0.3771, 0.6405, 0.6600, 0.4609, 0.1336,
 GOAL = 1e-4  # for the sum of squared errors (SSE) over all the points
 EPOCHS = 2000  # the textbook's limit
 MOMENTUM_EPOCHS, MOMENTUM_SECONDS = 1_000_000, 1.5
+INTRODUCTION = f"""\
+Fitting a 1-5-1 network (1 input, 5 hidden tanh neurons, 1 output) to 21 points of a wavy curve.
+The goal is a sum of squared errors (SSE) below {GOAL:g}. An epoch is one pass over the points.
+A neuron subtracts its threshold from its weighted sum, so a threshold is minus a bias.
+"""
 
 
 def network(rng):
@@ -77,7 +82,7 @@ def verdict(name, history):
     outcome = "met" if history.stop_reason == "goal" else "missed"
     lines = [f"{name}: goal {outcome}, with SSE {history.final_loss:.6g} at epoch {history.epochs}."]
     if outcome == "missed" and name == "classic rule":
-        lines.append("It stalls where the error is nearly flat: a small gradient gives a small step.")
+        lines.append("It is slow to cross plateaus of the error, where a small gradient gives a small step.")
     if history.stop_reason == "time":
         lines.append(f"It had {MOMENTUM_SECONDS} s. To let it go on, pass --epochs {MOMENTUM_EPOCHS}.")
         if not history.compiled:
@@ -159,6 +164,7 @@ def options():
 
 def main():
     args, runs = options(), {}
+    print(INTRODUCTION)
     epochs, momentum_epochs = args.epochs or EPOCHS, args.epochs or MOMENTUM_EPOCHS
     if args.optimizer in ("classic", "both", "all"):
         try:

@@ -59,7 +59,8 @@ def test_sine_fit_prints_weights_that_give_the_printed_errors_and_ends_with_the_
     errors = ((outputs - sine_fit.Y[:, None]) ** 2).sum(0)
     assert errors == pytest.approx(numbers_after(r"error \(SSE\)", printed)[0], rel=1e-3, abs=1e-5)
     assert numbers_after("epochs used", printed)[0, 0] == 2000
-    assert re.search("classic rule: goal missed.*\n  It stalls", printed)
+    assert re.search("classic rule: goal missed.*\n  It is slow to cross plateaus", printed)
+    assert re.search(r"sum of squared errors \(SSE\) below 0.0001.*threshold", printed.split("\n\n")[0], re.S)
     assert printed.splitlines()[-1].startswith("Levenberg-Marquardt: goal met")
     assert printed.count('pip install ".[plot]"') == 1
 
@@ -116,13 +117,27 @@ def test_mosquito_prints_every_result_and_ends_with_equations(run):
     rows = np.array(re.findall(r"^ (\d\.\d\d) +(\S+) +(\S+) +Ap?f", printed, re.MULTILINE), float)
     assert len(rows) == 15 + 3 + 2
     assert model(rows[:, :2]).data.ravel() == pytest.approx(rows[:, 2], abs=1e-3)
-    assert printed.startswith("The weights settled")
+    assert "0.9 for Apf and 0.1 for Af" in printed.split("\n\n")[0]
+    assert "\nThe weights settled" in printed
+    assert "predicted  actual" in printed
     assert "Our network: 15 of 15" in printed
-    assert "lecture's weights: 15 of 15 correct, SSE 0.1446" in printed
+    assert "reference network: 15 of 15 correct, SSE 0.1446" in printed
     assert (printed.count("borderline"), printed.count("do not trust")) == (3, 1)
     assert re.search(r"Leave-one-out.*: 1[45] of 15", printed)
     assert printed.count('pip install ".[plot]"') == 1
-    assert re.search(r"wing.*antenna.*sigmoid", printed.partition("pip install")[2], re.DOTALL)
+    assert re.search(r"as equations.*wing.*antenna.*sigmoid", printed.partition("pip install")[2], re.DOTALL)
+
+
+def test_the_error_that_mosquito_plots_ends_at_the_one_that_it_prints():
+    model = mosquito.network(np.random.default_rng(0))
+    history = mosquito.train(model, mosquito.X, mosquito.Y, 20, 0.1)
+    assert history.loss[-1] == pytest.approx(nn.sse_loss(model(mosquito.X), mosquito.Y).item())
+
+
+def test_a_specimen_on_which_the_two_networks_disagree_is_borderline(capsys):
+    always_af = mosquito.from_textbook(np.zeros((2, 3)), [[0.0, 0.0, 5.0]])
+    mosquito.report(always_af, [(2.1, 1.1)])
+    assert capsys.readouterr().out.endswith("borderline: the two networks disagree\n")
 
 
 def test_mosquito_admits_that_the_lectures_147_epochs_are_too_few(run):
