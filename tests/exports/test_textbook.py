@@ -131,6 +131,15 @@ def test_default_rounding_keeps_the_digits_of_weights_that_forward_computes():
     np.testing.assert_allclose(got, model(X[:, :1]).data, atol=2e-3)
 
 
+@pytest.mark.parametrize("is_missing", [np.isnan, lambda x: x != x])
+def test_a_test_for_a_missing_value_is_written_as_isnan(is_missing):
+    model = Net(lambda m, x: np.where(is_missing(x), 2, x))
+    text = bp.equations(model, example=np.ones((3, 1)))
+    assert text == "y = (2 if isnan(x) else x)"
+    assert evaluated(text, ["x"], [[np.nan], [5]]).tolist() == [[2], [5]]
+    assert r"\operatorname{isnan}(x)" in bp.equations(model, example=np.ones((3, 1)), latex=True)
+
+
 def test_writing_equations_leaves_the_weights_alone():
     model = mosquito()
     bp.equations(model, digits=1)

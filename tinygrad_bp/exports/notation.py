@@ -40,7 +40,7 @@ TEMPLATES: dict[Op, tuple[int, str, str]] = {
     ops.logical_or: (TEST, "#0:1 or #1:1", r"#0:1 \lor #1:1"),
     **{
         op: (ATOM, f"{op.name}(#*)", rf"\operatorname{{{op.name}}}(#*)")
-        for op in (*_CALLS, ops.sign, ops.floor)
+        for op in (*_CALLS, ops.sign, ops.floor, ops.isnan)
     },
     **{op: (TEST, f"#0:1 {op.name} #1:1", f"#0:1 {_TESTS[op.name]} #1:1") for op in COMPARISONS},
 }

@@ -185,6 +185,8 @@ class _Expansion:
             if isinstance(a, _Term) and a.letter == "z":
                 a.letter, a.own_line = "u", True
             return self.new(op, operands, "a")
+        if op is ops.not_equal and a is b:
+            return self.new(ops.isnan, (a,))
         if op is ops.subtract and not isinstance(b, _Term):
             return self.term(ops.add, a, -b)
         if op is ops.multiply and not isinstance(b, _Term):
