@@ -166,3 +166,33 @@ def test_a_named_series_is_a_start():
     start = pytest.importorskip("pandas").Series({"a": 1, "b": 1})
     found = bp.least_squares(lambda p: p["a"] * TIMES + p["b"] - (2 * TIMES + 3), start).x
     assert found == pytest.approx({"a": 2, "b": 3})
+
+
+def test_the_summary_defines_the_cost_and_gives_a_reason_only_for_a_failure():
+    first, second = str(bp.least_squares(decay, [1, 1])).splitlines()[:2]
+    assert first.startswith("Converged to a minimum") and "because" not in first
+    assert second.startswith("Cost") and "sum of the squared residuals" in second
+    with pytest.warns(RuntimeWarning):
+        assert "because the step limit" in str(bp.least_squares(decay, [1, 1], max_steps=1))
+
+
+@pytest.mark.parametrize("in_pandas", [False, True])
+def test_a_timedelta_is_to_be_divided_by_a_unit(in_pandas):
+    t = np.arange(4).astype("timedelta64[s]")
+    t = pytest.importorskip("pandas").Series(t) if in_pandas else t
+    y = np.exp(-np.arange(4) / 2)
+    with pytest.raises(TypeError, match="Divide a timedelta by a unit"):
+        bp.least_squares(lambda p: np.exp(-t / p) - y, 1)
+    seconds = t / np.timedelta64(1, "s")
+    assert bp.least_squares(lambda p: np.exp(-seconds / p) - y, 1).x == pytest.approx(2)
+
+
+def test_a_mask_that_pandas_drops_is_explained():
+    table = pytest.importorskip("pandas").DataFrame({"t": [1, 2, 3], "y": [2, np.nan, 6]})
+    y, whole = np.ma.masked_invalid(table.y), table.dropna()
+    with pytest.raises(ValueError, match=r"pandas drops masks.*to_numpy.*dropna"):
+        bp.least_squares(lambda p: p * table.t - y, 1)
+    with pytest.warns(RuntimeWarning, match="pandas drops masks"):
+        bp.least_squares(lambda p, y: p * table.t - y, 1, each=[y, y])
+    assert bp.least_squares(lambda p: p * table.t.to_numpy() - y, 1).x == pytest.approx(2)
+    assert bp.least_squares(lambda p: p * whole.t - whole.y, 1).x == pytest.approx(2)

@@ -233,3 +233,15 @@ def test_a_sigma_that_reads_both_ways_is_refused_and_the_remedies_work():
 def test_items_with_different_numbers_of_residuals_are_named():
     with pytest.raises(ValueError, match="Item 1 has residuals of shape"):
         bp.least_squares(lambda p, y: (p - y)[y > 0], 0.0, each=[[1, 2, 0], [1, 2, 3]])
+
+
+def test_a_groupby_is_refused_with_a_remedy_that_works():
+    columns = {"group": list("aaabb"), "x": [1, 2, 3, 3, 1], "y": [2, 4, 6, 9, 3]}
+    df = pytest.importorskip("pandas").DataFrame(columns)
+    for groups in (df.groupby("group"), df.groupby("group").y):
+        with pytest.raises(TypeError, match=r"pivot.*masked_invalid"):
+            bp.least_squares(lambda p, rows: p * rows.x - rows.y, 1, each=groups)
+    table = df.pivot(index="group", columns="x", values="y")
+    x = table.columns.to_numpy()
+    fits = bp.least_squares(lambda p, y: p * x - y, 1, each=np.ma.masked_invalid(table))
+    np.testing.assert_allclose(fits.x, [2, 3])

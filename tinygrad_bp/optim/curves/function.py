@@ -15,6 +15,11 @@ from ...autograd.internals.traversal import column_meets_vector
 from ...autograd.value import leaf
 from .parameters import Parameters
 
+MISSING_DATA = (
+    "Mask missing data with np.ma.masked_invalid. pandas drops masks, so call .to_numpy() on every column in "
+    "the function, or remove the rows with dropna()."
+)
+
 
 class ResidualFunction:
     """From a vector of parameters to one array of results, each divided by its `sigma`.
@@ -62,7 +67,9 @@ class ResidualFunction:
         except (TypeError, AttributeError, NotImplementedError) as error:
             try:
                 answer, self.needs_values = self._on_constants(x), True
-            except Exception:
+            except Exception as refusal:
+                if "timedelta64" in str(refusal):  # A Value names the culprit, where NumPy may not.
+                    error.add_note('Divide a timedelta by a unit first, as in t / np.timedelta64(1, "s").')
                 raise error from None
             return answer
 

@@ -126,6 +126,12 @@ def _checked_data(each: Tree) -> list[np.ndarray]:
 
 
 def _as_table(items: Tree) -> np.ndarray:
+    if hasattr(items, "ngroups"):
+        raise TypeError(
+            "each must be a table with a row for each fit, not a groupby. Make one with table = "
+            'df.pivot(index="group", columns="x", values="y"), and pass np.ma.masked_invalid(table). '
+            "Its x values are table.columns.to_numpy()."
+        )
     if isinstance(items, list | tuple):
         if len(set(map(np.shape, items))) > 1:
             raise ValueError(

@@ -13,7 +13,7 @@ from ...graph.trace import trace
 from . import steps as rules
 from .convergence import MINIMUM, ZERO, Verdict, first_order_tests, last_step
 from .derivatives import agree
-from .function import is_masked
+from .function import MISSING_DATA, is_masked
 from .items import Items
 from .lockstep import Descent, Models, Objectives
 from .losses import MOST_RESCALINGS, has_settled, noise_scale
@@ -26,7 +26,7 @@ BATCH = 2**19  # numbers in the residuals and JᵀJ of the items that step toget
 
 CANNOT_START = Verdict(
     "its residuals, sigma or start are not valid numbers, or all its points are left out",
-    "Mask missing data with np.ma.masked_invalid, keep sigma positive, and start within the bounds.",
+    f"Keep sigma positive, and start within the bounds. {MISSING_DATA}",
 )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from .convergence import NOISY, OUT_OF_STEPS, ZERO, Verdict, is_too_noisy, last_step, undetermined
 from .derivatives import Derivatives, methods_for
-from .function import ResidualFunction, check_shape, first_failure
+from .function import MISSING_DATA, ResidualFunction, check_shape, first_failure
 from .local import Inverse, LocalModel
 from .losses import MOST_RESCALINGS, RobustLoss, has_settled, noise_scale
 from .objective import Objective
@@ -103,8 +103,8 @@ def _check_values(function: ResidualFunction) -> None:
     if not (finite := np.isfinite(values)).all():
         where, number = first_failure(finite, values)
         raise StartError(
-            f"The residual{where} is {number} at the start. Mask missing data with np.ma.masked_invalid, "
-            "or start from other values. To see where it comes from, call the function on bp.Value "
+            f"The residual{where} is {number} at the start. {MISSING_DATA} If no data are missing, "
+            "start from other values. To see where it comes from, call the function on bp.Value "
             "parameters and pass its result to bp.diagnose."
         )
 

@@ -117,8 +117,12 @@ class Solution(Estimates):
         return np.where(is_undetermined, np.inf, np.linalg.norm(jacobian @ root, axis=1))
 
     def __repr__(self) -> str:
-        state = "Converged" if self.converged else "Not converged: stopped"
-        lines = [f"{state} after {self.steps} step(s) because {self.stop_reason}. Cost {self.cost:.6g}."]
+        lines = [
+            f"Converged to a minimum after {self.steps} step(s)."
+            if self.converged
+            else f"Not converged: stopped after {self.steps} step(s) because {self.stop_reason}.",
+            f"Cost {self.cost:.6g} (the sum of the squared residuals, or of their robust loss).",
+        ]
         if self.reduced_chi_squared is not None:
             lines.append(
                 f"Reduced χ² {self.reduced_chi_squared:.3g} on {self.degrees_of_freedom} degrees of freedom."
