@@ -10,7 +10,7 @@ import pytest
 from tests.test_docs import ROOT, code_and_prose, run_block
 
 LESSONS = {file.stem: file for file in sorted(ROOT.glob("docs/lessons/*.ipynb"))}
-NOT_DONE = "Not done yet: replace each ... with your code, and run the cell again.\n"
+NOT_DONE = "Not done yet: replace each ... in {} with your code, and run its cell again.\n"
 
 
 def code_cells(lesson):
@@ -41,7 +41,11 @@ WRONG = [
     ("slope", "return ", "", "Is a return missing?"),
     ("slope", "np.cos", "cos", "NameError: name 'cos' is not defined\n    return cos(u) * 2 * x"),
     ("slope", "x**2", "...**2", "Not done yet"),
-    ("slope", "np.cos", "np.sin", "on the check's input, but should be"),
+    ("slope", "np.cos", "np.sin", "The check's input was:\n    x = 1.3\n"),
+    ("slope", "np.cos(u) * 2 * x", "(np.sin((x + 1e-4) ** 2) - np.sin(u)) / 1e-4", "Did you nudge"),
+    ("slope", "np.cos(u) * 2 * x", "(np.sin((x + 1e-6) ** 2) - np.sin((x - 1e-6) ** 2)) / 2e-6", "nudge"),
+    ("slope", "* x", "* np.array([x, x])", "is an array of shape (2,), but should be a single number"),
+    ("two_paths", "grad_a, grad_b", "grad_b, grad_a", "swapped"),
     ("two_paths", "e + grad_h", "grad_h", "also used in the last step"),
     ("two_paths", "grad_a, grad_b", "grad_a", "Return two things"),
     (
@@ -52,10 +56,16 @@ WRONG = [
     ),
     ("line_gradients", "2 * ", "", "too small by a factor of 2"),
     ("line_gradients", "len(x)", "4", "but should be"),
-    ("line_gradients", "np.sum", "", "has shape (4,), but should have shape ()"),
+    ("line_gradients", "np.sum", "", "has a number for each point"),
     ("softplus_backward", "grad * ", "", "gradient that arrives"),
     ("forward", "W @ x", "x @ W", "transposed"),
     ("forward", "bp.sigmoid(v", "(v", "output neuron needs its sigmoid"),
+    ("forward", "v @ a", "v * a", "Is a sum missing?"),
+    ("forward", "W @ x", "W * x", "Is a sum missing?"),
+    ("forward", "+ b", "- b", "biases, so add them"),
+    ("forward", "+ ", "- ", "biases, so add them"),
+    ("deltas", "2 * (y - t)", "(t - y)", "the textbook's delta"),
+    ("deltas", "delta * v", "-delta / 2 * v", "the textbook's deltas"),
     ("deltas", "(y - t)", "(t - y)", "wrong sign"),
     ("deltas", " * a * (1 - a)", "", "That is the gradient of a"),
     ("momentum_step", "lr * velocity", "lr * grad", "along the velocity"),
@@ -64,6 +74,9 @@ WRONG = [
     ("safe_softmax", "max(axis=1, keepdims=True)", "max()", "Shift each row"),
     ("safe_softmax", "sum(axis=1", "sum(axis=0", "wrong axis"),
     ("safe_softmax", "sum(axis=1, keepdims=True)", "sum(axis=1)", "keepdims"),
+    ("safe_softmax", ", keepdims=True", "", "keepdims"),
+    ("safe_softmax", "max(axis=1, keepdims=True)", "max(axis=1)", "keepdims"),
+    ("safe_softmax", "max(axis=1", "max(axis=0", "not each column"),
     ("standardise", "train.", "new.", "own mean and spread"),
     ("standardise", "axis=0", "", "Each column"),
     ("starting_weights", "2 /", "1 /", "ReLU takes away"),
@@ -71,7 +84,7 @@ WRONG = [
     ("starting_weights", "/ inputs", "/ outputs", "How many terms"),
     ("train_step", "optimizer.zero_grad()", "", "still in .grad"),
     ("train_step", "loss.backward()", "", "did not move"),
-    ("train_step", "nn.mse_loss(model(x), y)", "((model(x) - y) ** 2).mean()", "broadcast"),
+    ("train_step", "nn.mse_loss(model(x), y)", "((model(x[:, None]) - y) ** 2).mean()", "broadcast"),
     ("slide", "@ kernel", "@ kernel[::-1]", "flipped"),
     ("slide", " + 1", "", "last window"),
     ("convolve", "* kernel", "* kernel[::-1, ::-1]", "flipped"),
@@ -81,21 +94,28 @@ WRONG = [
     ("max_pool", "2, width // 2, 2).max(axis=(1, 3))", "width // 2, 4).max(2)", "not squares"),
     ("rnn_states", "U @ h", "h @ U", "U is transposed"),
     ("rnn_states", "np.array(states)", "h", "That is the last state"),
+    ("rnn_states", "np.zeros(len(b))", "0", "a vector of zeros"),
     ("gradient_through_time", "np.prod", "np.sum", "slopes multiply"),
     ("gradient_through_time", " * u)", ") * u", "every step"),
     ("lstm_step", "np.tanh(new_c)", "np.tanh(c)", "not the old one"),
     ("lstm_step", "bp.sigmoid", "", "gates need their sigmoids"),
     ("attention_weights", "axis=1", "axis=0", "wrong axis"),
     ("attention_weights", "K.shape[1]", "len(K)", "not the number of keys"),
+    ("attention_weights", " / np.sqrt(K.shape[1]), axis=1)", ") / np.sqrt(K.shape[1])", "not after it"),
+    ("self_attention", "K.shape[1]", "x.shape[1]", "length of one key"),
+    ("self_attention", "K.shape[1]", "V.shape[1]", "length of one key"),
     ("self_attention", "@ V", "@ x", "should mix the values"),
     ("self_attention", " / np.sqrt(K.shape[1])", "", "not scaled"),
     ("causal_weights", "-np.inf", "0", "hides nothing"),
     ("causal_weights", " > ", " < ", "hidden the past"),
     ("causal_weights", " > ", " >= ", "may look at itself"),
+    ("causal_weights", "np.where(is_later, -np.inf, scores)", "scores - is_later * np.inf", "0 times inf"),
+    ("causal_weights", "-np.inf", "np.inf", "plus infinity"),
+    ("causal_weights", "(is_later,", "(np.tril(scores) == 0,", "happens to be 0"),
 ]
 # The same, for answers that differ from the solution and are right.
 ALSO_RIGHT = [
-    ("slope", "np.cos(u) * 2 * x", "(np.sin((x + 1e-6) ** 2) - np.sin((x - 1e-6) ** 2)) / 2e-6"),
+    ("slope", "np.cos(u) * 2 * x", "x * (np.sin(u + np.pi / 2) + np.cos(-u))"),
     ("two_paths", "grad_a, grad_b", "[grad_a, grad_b]"),
     (
         "softplus_backward",
@@ -108,6 +128,9 @@ ALSO_RIGHT = [
     ("standardise", "train.std(axis=0)", "np.sqrt(train.var(axis=0) + 1e-5)"),
     ("starting_weights", "normal(0, np.sqrt(2 / inputs)", "uniform(-(s := np.sqrt(6 / inputs)), s"),
     ("train_step", "return loss", "optimizer.zero_grad(); return loss.item()"),
+    ("train_step", "nn.mse_loss(model(x), y)", "((model(x[:, None]).ravel() - y) ** 2).mean()"),
+    ("train_step", "nn.mse_loss(model(x), y)", "((model(x[:, None]) - y[:, None]) ** 2).mean()"),
+    ("train_step", "nn.mse_loss(model(x), y)", "((model(x).ravel() - y) ** 2).mean()"),
     ("slide", "np.array", "list"),
     ("rnn_states", "np.array(states)", "[list(h) for h in states]"),
     ("causal_weights", "-np.inf", "-1e9"),
@@ -124,12 +147,26 @@ HEALTHY = {
 # What the prose says of the results.
 CLAIMS = {
     "1-chain-rule": "loss.item() < 1e-4",
-    "2-textbook-networks": "score() == '15 of 15 correct' "
+    "2-textbook-networks": "score().startswith('15 of 15 correct') "
     "and [run.stop_reason for run in runs.values()] == ['epochs', 'goal', 'goal']",
     "3-why-training-fails": "history.final_loss < 0.01 and not findings",
     "4-convolution": "unseen > 0.95 and np.mean(dense(X_test).data.argmax(1) == Y_test) < 0.65",
     "5-sequences": "history.final_loss < 0.1 and nn.mse_loss(models['RNN'](X), X[:, 0]).item() > 0.8",
     "6-attention": "list(after.data[0].argmax(1)) == [5, 4, 3, 2, 1, 0]",
+}
+# A piece of a cell, what a student is told to put there before running it again, and what then holds.
+TO_TRY = {
+    "1-chain-rule": ("w1.grad = w2.grad = b.grad = None", "", "round(loss.item(), 6) == 0.01"),
+    "2-textbook-networks": (
+        "optimizer, nn.sse_loss, 10_000, batch_size=1, shuffle=False, min_change=1e-4",
+        "loss=nn.sse_loss, goal=0.1",
+        "history.stop_reason == 'goal' and history.loss[0] > 1",  # It starts untrained again.
+    ),
+    "5-sequences": (
+        "length = 50",
+        "length = 5",
+        "nn.mse_loss(models['RNN'](X[:, :5]), X[:, 0]).item() < 0.1",
+    ),
 }
 
 
@@ -173,13 +210,20 @@ def verdict(run, exercise, old, new):
 def test_a_lesson_runs_unsolved_and_then_accepts_its_solutions(lesson, run, namespace):
     for cell in code_cells(lesson):
         printed = run(cell["source"])
-        assert (printed == NOT_DONE) == has_tag(cell, "exercise"), cell["source"]
+        if has_tag(cell, "exercise"):
+            assert printed == NOT_DONE.format(function_in(cell["source"]))
+        assert (printed == "The checks are ready.\n") == has_tag(cell, "checks")
     assert eval(CLAIMS[lesson], namespace)
     for model, loss in HEALTHY[lesson].items():
         assert not eval(f"bp.diagnose({loss}, {model})", namespace)
     for exercise, (its_lesson, _) in EXERCISES.items():
         if its_lesson == lesson:
             assert run(with_answer(exercise, SOLUTIONS[exercise])) == "Correct.\n"
+    if lesson in TO_TRY:
+        old, new, claim = TO_TRY[lesson]
+        (source,) = [cell["source"] for cell in code_cells(lesson) if old in cell["source"]]
+        run(source.replace(old, new))
+        assert eval(claim, namespace)
 
 
 @pytest.mark.parametrize(("exercise", "old", "new", "hint"), WRONG)
@@ -190,6 +234,21 @@ def test_a_wrong_answer_gets_the_hint_that_fits(exercise, old, new, hint, run):
 @pytest.mark.parametrize(("exercise", "old", "new"), ALSO_RIGHT)
 def test_a_right_answer_in_another_form_passes(exercise, old, new, run):
     assert verdict(run, exercise, old, new) == "Correct.\n"
+
+
+def test_an_answer_that_calls_an_unfinished_exercise_is_told_which(run):
+    for cell in code_cells("4-convolution")[:2]:
+        run(cell["source"])
+    run(EXERCISES["convolve"][1])
+    answer = "def kernel_gradient(image, grad):\n    return convolve(image, grad)\n"
+    assert run(with_answer("kernel_gradient", answer)) == NOT_DONE.format("convolve")
+
+
+def test_a_state_that_starts_as_a_number_is_noticed_through_np_dot_too(run):
+    for cell in code_cells("5-sequences")[:2]:
+        run(cell["source"])
+    answer = SOLUTIONS["rnn_states"].replace("np.zeros(len(b))", "0").replace("U @ h", "np.dot(U, h)")
+    assert "a vector of zeros" in run(with_answer("rnn_states", answer))
 
 
 def test_every_exercise_has_a_solution_and_a_wrong_answer():
