@@ -74,6 +74,9 @@ def run_lesson(file):
     for cell in notebook.cells:
         if cell.cell_type == "code":  # Progress bars are of no use once they have stopped.
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            for output in cell.outputs:
+                if "text/html" in output.get("data", ()):  # A drawing's HTML holds its SVG already.
+                    output.data.pop("image/svg+xml", None)
     notebook.metadata = metadata
     nbformat.write(notebook, file)
 

@@ -268,7 +268,7 @@ def test_a_lesson_ships_with_the_outputs_of_one_clean_run(lesson):
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell["outputs"]]
     assert not any(output["output_type"] == "error" or output.get("name") == "stderr" for output in outputs)
-    assert any(kind.startswith("image/") for output in outputs for kind in output.get("data", ()))
+    assert re.search(r"image/(png|svg)", json.dumps(outputs))
     assert len(text) < 250_000
     assert not re.search(r"[/\\]\w+\.py\b", json.dumps(outputs))  # no machine's paths
 
@@ -276,4 +276,6 @@ def test_a_lesson_ships_with_the_outputs_of_one_clean_run(lesson):
 def test_the_shipped_outputs_include_drawings_plots_the_page_and_equations():
     outputs = [output for lesson in LESSONS for cell in code_cells(lesson) for output in cell["outputs"]]
     kinds = {kind for output in outputs for kind in output.get("data", ())}
-    assert {"image/svg+xml", "image/png", "text/html", "text/latex"} <= kinds
+    assert {"image/png", "text/html", "text/latex"} <= kinds
+    pages = "".join("".join(output.get("data", {}).get("text/html", "")) for output in outputs)
+    assert '<img src="data:image/svg+xml' in pages and "<iframe" in pages
