@@ -55,6 +55,7 @@ def test_a_model_of_the_datas_points_alone_is_drawn_at_those():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"x": np.c_[X, X]}, r"one variable, but x has shape \(12, 2\)"),
         ({"y": Y[1:]}, r"y has shape \(11,\)"),
         ({"y": np.c_[Y, Y]}, "1 column.*y has 2"),
         ({"sigma": Y[1:]}, r"sigma has shape \(11,\)"),

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 
@@ -83,6 +85,19 @@ def test_each_output_has_a_panel_in_its_own_units_and_missing_points_are_counted
     assert (first.get_title(), second.get_title()) == ("output 1", "output 2")
     assert first.collections[0].get_label() == "R² = 1.0000, 1 not finite"
     assert first.get_xlim()[1] < 4 and second.get_xlim()[0] > 4e6
+
+
+@pytest.mark.parametrize("outputs", [2, 3, 4])
+@pytest.mark.parametrize("scale", [1, 5, 1e6])
+def test_the_titles_of_several_outputs_lie_inside_the_figure(outputs, scale):
+    y = scale * np.random.default_rng(0).normal(size=(30, outputs))
+    figure = bp.plot_predictions(y, y).figure
+    figure.canvas.draw()
+    assert all(ax.title.get_window_extent().y1 < figure.bbox.y1 - 2 for ax in figure.axes)
+
+
+def test_help_shows_a_short_signature():
+    assert len(str(inspect.signature(bp.plot_predictions))) < 100
 
 
 def test_a_data_frames_columns_name_and_match_the_outputs():

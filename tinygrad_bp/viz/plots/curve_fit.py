@@ -36,7 +36,13 @@ def plot_fit(
         raise TypeError("plot_fit draws one fit. Pass result[i], with item i's data.")
     if not (isinstance(result, Solution) and callable(model)):
         raise TypeError("plot_fit needs the result of least_squares, then a function model(parameters, x).")
-    points = as_float_array(x, "x").reshape(-1)
+    points = as_float_array(x, "x")
+    if points.squeeze().ndim > 1:
+        raise ValueError(
+            f"plot_fit draws a curve over one variable, but x has shape {points.shape}. "
+            "For several, use plot_predictions(y, model(result.x, x))."
+        )
+    points = points.reshape(-1)
     data = _table(_aligned(y, x, "y"), len(points), "y")
     if isinstance(labels, str) and data.shape[1] > 1:
         labels = list(labels)  # a letter for each column

@@ -121,7 +121,7 @@ def _curves(
     return colour
 
 
-def plot_predictions(actual: ArrayLike, predicted: ArrayLike, ax: "Axes | None" = None) -> "Axes":
+def plot_predictions(actual: "ArrayLike", predicted: "ArrayLike", ax: "Axes | None" = None) -> "Axes":
     """Plot predicted against actual values, with R² for each output. A perfect fit lies on the diagonal.
 
     It draws on `ax`, or on a new figure, and returns the axes. Several outputs divide that space, a
@@ -145,7 +145,8 @@ def plot_predictions(actual: ArrayLike, predicted: ArrayLike, ax: "Axes | None" 
 
     rows = math.isqrt(outputs)
     across = math.ceil(outputs / rows)
-    ax = axes_for(ax, "plot_predictions", (3.8 * across, 3.8 * rows) if outputs > 1 else None)
+    size = 3.8 * across, 4.1 * rows  # Square panels need the extra height for their titles.
+    ax = axes_for(ax, "plot_predictions", size if outputs > 1 else None)
     panels = [ax]
     if outputs > 1:
         grid = split_axes(ax, rows, across)
