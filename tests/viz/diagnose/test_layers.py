@@ -89,7 +89,7 @@ def test_parameters_without_a_gradient_are_listed_with_the_reason():
     (finding,) = bp.diagnose(model(X).sum(), model)
     assert finding.summary == "body.weight and spare get no gradient"
     assert "detach()" in finding.cause
-    assert "unused" in finding.cause
+    assert "cut off" in finding.cause and "never used" in finding.cause
 
 
 @pytest.mark.parametrize("activation", ["tanh", "sigmoid", "relu"])

@@ -118,6 +118,22 @@ def test_a_softmax_along_the_rows_is_found(loss):
     assert kinds(loss()) == ["axis"]
 
 
+@spelled(
+    logarithms=lambda: -bp.log_softmax(mlp(3)(X))[:, LABELS].mean(),
+    by_hand=lambda: -np.log(softmax(X @ weights(4, 3))[..., list(LABELS)]).sum(),
+    by_logsumexp=lambda: (bp.logsumexp(z := mlp(3)(X), 1) - z[:, LABELS]).mean(),
+    action_values=lambda: ((mlp(3)(X)[:, LABELS] - Y) ** 2).mean(),
+)
+def test_labels_that_pick_whole_columns_are_found(loss):
+    (finding,) = bp.diagnose(loss())
+    assert finding.kind == "broadcast" and "np.arange" in finding.remedy
+
+
+def test_dropout_is_no_activation():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.Dropout(0.2), nn.Linear(8, 3))
+    assert kinds(nn.cross_entropy(model(X), LABELS)) == ["linear"]
+
+
 def filled(model, number):
     for p in model.parameters():
         p.data = np.full(p.shape, number)
@@ -159,8 +175,9 @@ def full(*shape):
     scalars=lambda: scalar_network(lambda: 0.5)[1](),
     zero_scalars=lambda: scalar_network(lambda: 0.0, squash=sigmoid)[1](),
 )
-def test_hidden_units_that_cannot_diverge_are_found(loss):
-    assert kinds(loss())[0] == "symmetric"
+def test_hidden_units_that_stay_identical_are_found(loss):
+    finding = bp.diagnose(loss())[0]
+    assert finding.kind == "symmetric" and "stay identical" in finding.summary
 
 
 def loop(parameters, loss_of, clear, steps=3, rule=optim.SGD):
@@ -172,6 +189,25 @@ def loop(parameters, loss_of, clear, steps=3, rule=optim.SGD):
         loss.backward()
         optimizer.step()
     return loss
+
+
+def penalised(model, factor):
+    def loss_of():
+        return nn.cross_entropy(model(X), LABELS) + factor * sum((p * p).sum() for p in model.parameters())
+
+    return loop(model.parameters(), loss_of, True, steps=300)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_a_strong_penalty_is_blamed_for_the_gradient_that_it_makes_vanish(activation):
+    (finding,) = bp.diagnose(penalised(nn.MLP([4, 16, 16, 3], activation, rng=0), 3))
+    assert finding.kind == "weight decay" and "penalty" in finding.summary
+    assert kinds(penalised(nn.MLP([4, 16, 16, 3], activation, rng=0), 0.01)) == []
+
+
+def test_a_weak_penalty_is_not_blamed_for_a_deep_networks_gradient():
+    deep = nn.MLP([4, *[12] * 8, 3], "sigmoid", init=nn.init.fan_in, rng=0)
+    assert kinds(penalised(deep, 1e-3)) == ["vanishing"]
 
 
 def twice(loss):
@@ -247,6 +283,25 @@ def test_a_rate_is_too_high_just_where_descent_on_a_parabola_diverges():
     assert kinds(w * w, optimizer=optim.SGD([w], lr=1.05)) == ["high rate"]
 
 
+def test_a_step_is_given_as_a_percentage_of_the_weights():
+    w = Value(1.0)
+    assert bp.diagnose(w * w, optimizer=optim.SGD([w], lr=1.05))[0].summary.endswith("weights by 210%")
+
+
+@pytest.mark.parametrize("schedule", [optim.cosine(0.1, 5), lambda step: step * np.maximum(5 - step, 0) / 50])
+def test_a_schedule_is_reported_once_a_step_is_taken_past_its_end(schedule):
+    model = mlp(1)
+    optimizer = optim.SGD(model.parameters(), lr=schedule)
+    for _ in range(6):
+        loss = nn.mse_loss(model(X), Y)
+        assert not bp.diagnose(loss, model, optimizer)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    (finding,) = bp.diagnose(loss, model, optimizer)
+    assert "now 0" in finding.summary and "not epochs" in finding.cause
+
+
 def test_a_step_that_leaves_an_ops_domain_is_too_long():
     matrix = Value(np.eye(2))
     assert kinds(np.linalg.cholesky(matrix).sum(), optimizer=optim.SGD([matrix], lr=10)) == ["high rate"]
@@ -267,9 +322,19 @@ class Noisy(nn.Module):
 )
 def test_a_prediction_in_training_mode_is_found(layer, predict):
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), layer(), nn.Linear(8, 3))
-    assert kinds(predict(model)) == ["training mode"]
+    (finding,) = bp.diagnose(predict(model))
+    assert finding.kind == "training mode" and finding.remedy.startswith("Call model.eval()")
     assert kinds(nn.cross_entropy(model(X), LABELS), model) == []
     assert kinds(predict(model.eval())) == []
+
+
+def test_dropout_that_is_created_in_forward_must_move_to_init():
+    class Forgetful(nn.Module):
+        def forward(self, x):
+            return nn.Dropout()(x)
+
+    (finding,) = bp.diagnose(nn.Sequential(mlp(3), Forgetful()).eval()(X))
+    assert finding.kind == "training mode" and "__init__" in finding.remedy
 
 
 def test_a_finding_quotes_the_line_of_the_mistake():

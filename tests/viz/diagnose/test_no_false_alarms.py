@@ -123,6 +123,37 @@ def ranking_pairs():
 
 
 @healthy
+def the_diagonal_of_the_labels_columns():
+    return on_outputs(3, lambda z: -np.diag(bp.log_softmax(z)[:, LABELS]).mean())
+
+
+@healthy
+def the_labels_columns_under_a_mask():
+    return on_outputs(3, lambda z: -(bp.log_softmax(z)[:, LABELS] * np.eye(N)).sum() / N)
+
+
+@healthy
+def a_softmax_over_the_labels_in_the_batch():
+    return on_outputs(3, lambda z: nn.cross_entropy(z[:, LABELS], ROWS))
+
+
+@healthy
+def as_many_chosen_columns_as_rows():
+    return on_outputs(2 * N, lambda z: ((z[:, 2 * ROWS] - 1) ** 2).mean())
+
+
+@healthy
+def a_mask_that_keeps_every_column_of_a_square():
+    return on_outputs(N, lambda z: ((z[:, ROWS >= 0] - 1) ** 2).mean())
+
+
+@healthy
+def dropout_on_the_inputs_and_in_a_bottleneck():
+    first = nn.Dropout(0.1), nn.Linear(4, 8), nn.Dropout(0.1), nn.Tanh()
+    return classifier(*first, nn.Linear(8, 2), nn.Dropout(0.1), nn.Linear(2, 3))
+
+
+@healthy
 def as_many_centres_as_rows():
     model = nn.Linear(N, 1)
     model.centres = Value(np.linspace(-2, 2, N))

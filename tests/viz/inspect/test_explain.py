@@ -121,8 +121,8 @@ def under_no_grad(x):
         (lambda x: x.detach() * Value(2.0), "detach()"),
         (lambda x: (x * 3).detach() + 1, "detach()"),
         (lambda x: under_no_grad(x) + Value(1.0), "no_grad()"),
-        (lambda x: Value(x.item()) * 2, "unused"),
-        (lambda x: Value(5.0).detach() * Value(2.0), "unused"),
+        (lambda x: Value(x.item()) * 2, "the graph was cut"),
+        (lambda x: Value(5.0).detach() * Value(2.0), "never used"),
         (lambda x: np.where(x, Value(1.0), 2.0), "no derivative"),
     ],
 )

@@ -265,10 +265,10 @@ class GraphInfo:
             return cause, "Use a smooth function of it instead."
         for node in self.nodes:
             if node.detached_by and node.serial > x.serial:
-                cause = f"is either unused, or lies behind a Value {_how_detached(node)}"
+                cause = f"is cut off by a Value {_how_detached(node)} (or else is never used)"
                 return cause, f"Remove the {node.detached_by} if the gradient should pass."
         return (
-            f"is unused: {self.name(self.root)} was not computed from it",
+            f"has no path to {self.name(self.root)}: the graph was cut on the way, or it is never used",
             "Check that each result is passed on to the next line, and as the Value itself: "
             "its .data, its .item() and comparisons carry no gradient.",
         )

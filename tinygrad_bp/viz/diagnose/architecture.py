@@ -77,8 +77,11 @@ def _redundant_layers(net: NetworkInfo) -> Iterator[Value]:
         if len(set(weights)) == len(weights) > 1 and all(layer.input.size >= ends for layer in deeper):
             yield deeper[0].node
     for layer in deeper:
-        before = net.source_layer(layer.input)
-        if before and before.sums is layer.input and _is_plain_hidden_layer(net, before, layer):
+        x = layer.input
+        if isinstance(module_of(x), Dropout) and len(net.uses[x]) == 1:  # It is no activation.
+            x = x.inputs[0]
+        before = net.source_layer(x) if is_computed(x) else None
+        if before and before.sums is x and _is_plain_hidden_layer(net, before, layer):
             yield layer.node
 
 

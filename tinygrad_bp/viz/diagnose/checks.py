@@ -57,6 +57,7 @@ CHECKS = [
     Check("a loss with no minimum", objective.no_minimum),
     Check("probabilities given to a loss that wants logits", computation.probabilities_as_logits),
     Check("a column broadcast against a vector", computation.column_meets_vector),
+    Check("labels that pick whole columns", computation.labels_pick_columns),
     Check("a softmax or normalisation along the rows", computation.wrong_axis),
     Check(
         "an output that cannot reach its targets", objective.output_out_of_reach, ("probabilities", "axis")
@@ -85,6 +86,7 @@ CHECKS = [
         needs_finite_numbers=False,
     ),
     Check("too much weight decay", training_step.heavy_weight_decay),
+    Check("too strong a penalty on the weights", training_step.heavy_penalty, WRONG_GRADIENTS),
     Check("inputs far from unit scale", initialization.unscaled_inputs, needs_finite_numbers=False),
     Check(
         "targets far from unit scale",
@@ -116,6 +118,7 @@ CHECKS = [
         (*WRONG_GRADIENTS, *CANNOT_LEARN, "leftover", "broadcast", "axis"),
     ),
     Check("a learning rate too high", training_step.rate_too_high, WRONG_GRADIENTS),
+    Check("a schedule that has run out", training_step.schedule_ran_out),
     Check("a learning rate too low", training_step.rate_too_low, (*WRONG_GRADIENTS, *CANNOT_LEARN)),
     Check(
         "backward passes with no step",
@@ -144,8 +147,8 @@ def diagnose(y: Value, model: Module | None = None, optimizer: Optimizer | None 
     It reports where a NaN or an infinity began, in either pass; failing that, everyday mistakes such as a
     softmax before `cross_entropy` or a forgotten `zero_grad`, and layers that cannot learn. Given the
     `model`, it also lists parameters that get no gradient; given the `optimizer`, it judges the learning
-    rate. The result is a list of findings, causes first. For a healthy graph it is empty, and prints what
-    was checked. It needs no `backward()` and changes nothing.
+    rate. The result is a list of findings, causes first. If it finds none of these it is empty, and
+    prints what was checked. It needs no `backward()` and changes nothing.
     """
     if not (optimizer is None or isinstance(optimizer, Optimizer)):
         raise TypeError(

@@ -72,6 +72,30 @@ def _pairs_on_purpose(node: Value, column_argnum: int, vector_argnum: int) -> bo
     return (vector.requires_grad and unmoved(column).ndim == 1) or unmoved(column) is unmoved(vector)
 
 
+def labels_pick_columns(net: Diagnosis) -> Iterator[Finding]:
+    for node in net.arrays:
+        if _is_columns_of_labels(node) and _is_only_reduced(net, node, {node}):
+            yield Finding.at(
+                net,
+                node,
+                "broadcast",
+                f"{net.operand(node, 0)}[:, labels] gave a table of shape {node.shape}, "
+                "not one element of each row",
+                "It takes a whole column for each label, so each sample is scored on all the labels. "
+                "A model trained so learns only how common each class is.",
+                "Index the rows too: [np.arange(len(labels)), labels].",
+            )
+
+
+def _is_columns_of_labels(node: Value) -> bool:
+    if node.op is not array_ops.index or np.ndim(node.saved[1]) != 2 or len(node.options["index"]) != 2:
+        return False
+    n, (rows, labels) = len(node.saved[1]), node.options["index"]
+    is_table = node.shape == (n, n) and np.shape(labels) == (n,) and (rows is ... or isinstance(rows, slice))
+    # A choice of columns, by number or by mask, takes none twice.
+    return is_table and len(np.unique(np.arange(node.inputs[0].shape[1])[labels])) < n
+
+
 def _is_only_reduced(net: NetworkInfo, square: Value, broadcasts: set[Value]) -> bool:
     """Whether nothing ever uses a square as a matrix: it is worked on by the element, and then added up."""
     squares = set(broadcasts)
@@ -192,6 +216,13 @@ def prediction_in_training_mode(net: Diagnosis) -> Iterator[Finding]:
         used = [(module, node) for module, node in made if module.training or isinstance(module, Dropout)]
     for module, node in used:
         if _depends_on_mode(module):
+            remedy = "Call model.eval() before you predict or validate, and model.train() to go on training."
+            callers = [call[0] for call in module_calls(node.scope)[:-1] if not root.detached_by]
+            if callers and not any(m is module for caller in callers for _, m in caller.named_modules()):
+                remedy = (
+                    "Create the layer in __init__, not in forward, and keep it in an attribute. "
+                    "Only then does model.eval() reach it."
+                )
             yield Finding.at(
                 net,
                 node,
@@ -199,7 +230,7 @@ def prediction_in_training_mode(net: Diagnosis) -> Iterator[Finding]:
                 f"{net.name(root)} was computed in training mode (module {net.title(module)})",
                 "In that mode dropout zeroes units at random and batch normalisation uses the batch's own "
                 "statistics, so predictions are noisy or depend on the other rows.",
-                "Call model.eval() before you predict or validate, and model.train() to go on training.",
+                remedy,
             )
 
 

@@ -63,7 +63,7 @@ class Finding:
 
 
 class Report(list[Finding]):
-    """A list of findings that prints as text. It is empty, and so false, for a healthy graph."""
+    """A list of findings that prints as text. It is empty, and so false, if nothing was found."""
 
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         super().__init__(findings)

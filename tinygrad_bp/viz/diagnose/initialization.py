@@ -76,7 +76,7 @@ def _symmetry_finding(
         node,
         "symmetric",
         f"{count:,} of {total:,} hidden units {which} are {'at zero' if at_zero else 'equal'}, "
-        "and cannot diverge",
+        "and will stay identical",
         "Units with the same weights in and out get the same gradient, so they stay copies of each other "
         "and do the work of one.",
         "Start hidden weights at random, as nn.Linear does. Biases and the last layer may start at zero.",

@@ -19,7 +19,7 @@ from ..common.network_info import NetworkInfo
 from ..common.nodes import module_calls
 from ..common.text import count, magnitude, number
 from .findings import Diagnosis, Finding, SkipCheck
-from .initialization import loss_above_chance
+from .initialization import equal_units, loss_above_chance
 from .layers import layers_that_cannot_learn
 from .replay import Replay
 
@@ -201,6 +201,29 @@ def heavy_weight_decay(net: Diagnosis) -> Iterator[Finding]:
         )
 
 
+def heavy_penalty(net: Diagnosis) -> Iterator[Finding]:
+    """Weights that a penalty has shrunk look like a bad start, so it is judged on fresh ones."""
+    net.skip_if_trained()
+    if all(len(net.uses.get(p, ())) < 2 for p in net.trained):  # A penalty is a second use.
+        return
+    if not any(chain(layers_that_cannot_learn(net), equal_units(net))):
+        return
+    fresh = _fresh_start(net)
+    size, gradients = _norm(fresh.weights.values()), fresh.gradients()
+    if not _norm(map(net.value, net.trained)) < size:
+        return
+    inwards = sum(np.sum(gradients[p] * w) for p, w in fresh.weights.items()) / size
+    if inwards > _norm(gradients[p] - inwards * w / size for p, w in fresh.weights.items()):
+        yield Finding.at(
+            net,
+            net.root,
+            "weight decay",
+            f"The penalty on the weights in {net.name(net.root)} is too strong",
+            "It pulls them to zero harder than the data pulls them anywhere, so the layers pass nothing on.",
+            "Make its factor 10 to 100 times smaller, and train from fresh weights.",
+        )
+
+
 def _optimizer_to_judge(net: Diagnosis) -> GradientOptimizer:
     optimizer = net.optimizer
     if optimizer is None:
@@ -219,8 +242,7 @@ def diverged_weights(net: Diagnosis) -> Iterator[Finding]:
     optimizer = _optimizer_to_judge(net)
     if not net.was_updated or net.has_learned:
         return
-    of_mlps = _fresh_mlp_weights(net)
-    fresh = Replay(net, {p: of_mlps[p] if p in of_mlps else _fresh_weights(net, p) for p in net.trained})
+    fresh = _fresh_start(net)
     loss, limit = net.value(net.root).item(), SPIKE * np.maximum(fresh.loss, 1)  # A few rows may fit by luck.
     symptoms = chain(layers_that_cannot_learn(net), loss_above_chance(net))
     if not np.isfinite(limit) or (loss < limit and not any(symptoms)):
@@ -238,6 +260,11 @@ def diverged_weights(net: Diagnosis) -> Iterator[Finding]:
                     f"Build the model and the optimiser afresh, with lr={rate:.2g} or less.",
                 )
             return
+
+
+def _fresh_start(net: Diagnosis) -> Replay:
+    of_mlps = _fresh_mlp_weights(net)
+    return Replay(net, {p: of_mlps[p] if p in of_mlps else _fresh_weights(net, p) for p in net.trained})
 
 
 def _fresh_mlp_weights(net: NetworkInfo) -> dict[Value, Operand]:
@@ -281,15 +308,31 @@ def rate_too_high(net: Diagnosis) -> Iterator[Finding]:
         overshoots = relative_step > 3 and not losses[0] < start
         diverges = not np.fmin.reduce(losses[-3:]) <= start or np.max(losses) > 100 * abs(start)
         if overshoots or (diverges and not net.fits_closely):  # Any step spoils a close fit a little.
+            percent = number(np.rint(100 * relative_step))
             yield Finding.at(
                 net,
                 net.root,
                 "high rate",
-                f"The learning rate is too high: {_step_in_words(optimizer, relative_step)}",
+                f"The learning rate is too high: {_step_in_words(optimizer)} {percent}%",
                 f"On this batch the loss would go from {number(start)} to {number(losses[0])} in one step, "
                 f"and reach {number(np.max(losses))} within {len(losses)}.",
                 f"Lower it, to about {optimizer.lr * min(0.1, 0.02 / relative_step):.1g}.",
             )
+
+
+def schedule_ran_out(net: Diagnosis) -> Iterator[Finding]:
+    optimizer = _optimizer_to_judge(net)
+    steps = array_of(optimizer.schedule_step)
+    # A schedule of just the right length ends at 0 too, but no step is taken at that rate.
+    if optimizer.schedule and steps and optimizer.lr == 0 and array_of(optimizer.schedule(steps - 1)) == 0:
+        yield Finding.at(
+            net,
+            net.root,
+            "low rate",
+            f"The learning rate is now 0: its schedule has run out within {steps:,.0f} steps",
+            "Steps at that rate change nothing. A schedule counts steps, one for each batch, not epochs.",
+            "Give the schedule the number of epochs times the number of batches in each.",
+        )
 
 
 def rate_too_low(net: Diagnosis) -> Iterator[Finding]:
@@ -310,7 +353,7 @@ def rate_too_low(net: Diagnosis) -> Iterator[Finding]:
                 net,
                 net.root,
                 "low rate",
-                f"The learning rate is too low: {_step_in_words(optimizer, relative_step)}",
+                f"The learning rate is too low: {_step_in_words(optimizer)} less than {SHORT_STEP:.3%}",
                 f"The loss would hardly fall, yet moving them by 1% would take it from {number(start)} to "
                 f"{number(longer.loss)}.",
                 remedy,
@@ -349,6 +392,5 @@ def _relative_step(net: NetworkInfo, step: Replay) -> float:
     return _norm(new - net.value(p) for p, new in step.weights.items()) / _weights_norm(net, step)
 
 
-def _step_in_words(optimizer: GradientOptimizer, relative_step: float) -> str:
-    rule = f"{type(optimizer).__name__} with lr={optimizer.lr:g}"
-    return f"one step of {rule} moves the weights by {relative_step:.2g} times their own size"
+def _step_in_words(optimizer: GradientOptimizer) -> str:
+    return f"at lr={optimizer.lr:g}, one step of {type(optimizer).__name__} changes the weights by"
