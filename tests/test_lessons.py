@@ -149,7 +149,9 @@ CLAIMS = {
     "1-chain-rule": "loss.item() < 1e-4",
     "2-textbook-networks": "score().startswith('15 of 15 correct') "
     "and [run.stop_reason for run in runs.values()] == ['epochs', 'goal', 'goal']",
-    "3-why-training-fails": "history.final_loss < 0.01 and not findings",
+    "3-why-training-fails": "history.final_loss < 0.01 and not findings and [bool(bp.diagnose("
+    "nn.mse_loss((fresh := nn.MLP([1, 8, 1], rng=0))(x), y), fresh, optim.SGD(fresh.parameters(), lr)"
+    ")) for lr in (0.0001, 0.001, 1.0)] == [True, False, True]",
     "4-convolution": "unseen > 0.95 and np.mean(dense(X_test).data.argmax(1) == Y_test) < 0.65",
     "5-sequences": "history.final_loss < 0.1 and nn.mse_loss(models['RNN'](X), X[:, 0]).item() > 0.8",
     "6-attention": "list(after.data[0].argmax(1)) == [5, 4, 3, 2, 1, 0]",
