@@ -123,7 +123,7 @@ class Diagnosis(NetworkInfo):
         """For rules of thumb about how training starts. A network that has learned may break them all."""
         self.skip_without_gradients()
         if self.has_learned:
-            raise SkipCheck("the model has begun to learn")
+            raise SkipCheck("the outputs already follow the targets")
 
 
 class SkipCheck(Exception):

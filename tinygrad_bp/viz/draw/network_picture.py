@@ -125,7 +125,7 @@ class NetworkPicture:
             notes.append(f"This is the first of {members} networks whose outputs are averaged.")
         lines = [span(note, GREY, 11) for note in notes]
         if self.loss is not None:
-            deltas = "δ is its gradient by a neuron's sum, or bias. A weight's is δ × its input."
+            deltas = "δ is the gradient of a neuron's sum. A weight's gradient is δ × its input."
             lines.append(span(f"The loss is {number(array_of(self.loss).item())}. {deltas}", GREEN, 11))
         return lines
 
