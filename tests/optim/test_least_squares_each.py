@@ -235,6 +235,11 @@ def test_items_with_different_numbers_of_residuals_are_named():
         bp.least_squares(lambda p, y: (p - y)[y > 0], 0.0, each=[[1, 2, 0], [1, 2, 3]])
 
 
+def test_a_table_is_not_taken_for_a_groupby_by_the_name_of_a_column():
+    table = pytest.importorskip("pandas").DataFrame({"ngroups": [1, 2], "other": [3, 4]})
+    np.testing.assert_allclose(bp.least_squares(lambda p, y: p - y, 0.0, each=table).x, [2, 3])
+
+
 def test_a_groupby_is_refused_with_a_remedy_that_works():
     columns = {"group": list("aaabb"), "x": [1, 2, 3, 3, 1], "y": [2, 4, 6, 9, 3]}
     df = pytest.importorskip("pandas").DataFrame(columns)

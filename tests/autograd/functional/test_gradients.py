@@ -139,6 +139,11 @@ def test_a_module_or_its_bypassed_parameters_are_refused_with_the_remedy():
         bp.grad(lambda params: model(np.ones(2)).sum())(model.parameters())
 
 
+def test_a_table_is_not_taken_for_a_module_by_the_name_of_a_column():
+    table = pytest.importorskip("pandas").DataFrame({"parameters": [1, 2]})
+    assert_array_equal(bp.grad(lambda x: (x * x).sum())(table), [[2], [4]])
+
+
 @pytest.mark.parametrize("make", [float, Value])
 def test_partial_derivatives_that_are_rightly_zero_are_given(make):
     x = make(3.0)

@@ -194,7 +194,7 @@ def new_variable(x: Any) -> Value:
         variable = ops.identity(x)
         variable.name = x.name
         return variable
-    if hasattr(x, "parameters"):
+    if hasattr(type(x), "parameters"):
         raise TypeError(
             f"This differentiates by arrays, not by a {type(x).__name__}. For a model's parameters, "
             "call backward() on the loss and read their .grad."

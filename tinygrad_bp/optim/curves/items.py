@@ -126,7 +126,7 @@ def _checked_data(each: Tree) -> list[np.ndarray]:
 
 
 def _as_table(items: Tree) -> np.ndarray:
-    if hasattr(items, "ngroups"):
+    if hasattr(type(items), "ngroups"):
         raise TypeError(
             "each must be a table with a row for each fit, not a groupby. Make one with table = "
             'df.pivot(index="group", columns="x", values="y"), and pass np.ma.masked_invalid(table). '
