@@ -208,6 +208,13 @@ class GradientOptimizer(Optimizer):
                 h[name] = array_of(self._rates[name])
         return h
 
+    def last_scheduled_lr(self) -> float | None:
+        """The learning rate of the last step, if the present schedule gave it."""
+        steps = array_of(self.schedule_step)
+        if self.schedule is None or steps == 0:
+            return None
+        return float(array_of(self.schedule(steps - 1)))
+
     def _next_in_schedule(self, schedule: Schedule) -> Operand:
         step = array_of(self.schedule_step)
         lr = as_floats(array_of(schedule(step)), FLOAT64, "The schedule's result")

@@ -12,7 +12,6 @@ from .. import nn, optim
 from ..autograd import Value
 from ..autograd.base.mode import set_mode
 from ..autograd.base.types import ArrayLike
-from ..autograd.internals.storage import array_of
 from ..nn.module import evaluating
 from ..nn.randomness import generator
 from ..optim.optimizer import GradientOptimizer, Optimizer
@@ -137,9 +136,8 @@ def fit(
             history.learned_nothing = why_nothing_was_learned(problem, history.final_loss, units)
     # Validation may have gone back to an earlier epoch.
     history.effective_parameters = problem.optimizer.state.get("effective_parameters")
-    if history.epochs and isinstance(optimizer, GradientOptimizer) and optimizer.schedule:
-        last_step = np.maximum(array_of(optimizer.schedule_step) - 1, 0)
-        history.last_lr = float(array_of(optimizer.schedule(last_step)))
+    if history.epochs and isinstance(optimizer, GradientOptimizer):
+        history.last_lr = optimizer.last_scheduled_lr()
     return history
 
 

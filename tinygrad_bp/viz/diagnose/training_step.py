@@ -322,9 +322,9 @@ def rate_too_high(net: Diagnosis) -> Iterator[Finding]:
 
 def schedule_ran_out(net: Diagnosis) -> Iterator[Finding]:
     optimizer = _optimizer_to_judge(net)
-    steps = array_of(optimizer.schedule_step)
     # A schedule of just the right length ends at 0 too, but no step is taken at that rate.
-    if optimizer.schedule and steps and optimizer.lr == 0 and array_of(optimizer.schedule(steps - 1)) == 0:
+    if optimizer.last_scheduled_lr() == 0 and optimizer.lr == 0:
+        steps = array_of(optimizer.schedule_step)
         yield Finding.at(
             net,
             net.root,
