@@ -106,11 +106,14 @@ def report(model, new):
     print(" wing  antenna  output  predicted  reference output  note")
     for specimen in new:
         ours, theirs = model(specimen).item(), lecture(specimen).item()
-        note = "borderline: too near 0.5 to be sure" if 0.4 < ours < 0.6 else ""
-        if not note and (ours > 0.5) != (theirs > 0.5):
-            note = "borderline: the two networks disagree"
         if unlike_any(specimen):
             note = "unlike any measured specimen: do not trust this"
+        elif 0.4 < ours < 0.6:
+            note = "borderline: too near 0.5 to be sure"
+        elif (ours > 0.5) != (theirs > 0.5):
+            note = "borderline: the two networks disagree"
+        else:
+            note = ""
         print(f"{classify(model, *specimen)}  {theirs:<16.3f}  {note}".rstrip())
 
 

@@ -217,8 +217,7 @@ def prediction_in_training_mode(net: Diagnosis) -> Iterator[Finding]:
     for module, node in used:
         if _depends_on_mode(module):
             remedy = "Call model.eval() before you predict or validate, and model.train() to go on training."
-            callers = [call[0] for call in module_calls(node.scope)[:-1] if not root.detached_by]
-            if callers and not any(m is module for caller in callers for _, m in caller.named_modules()):
+            if not root.detached_by and _is_held_by_no_caller(module, node):
                 remedy = (
                     "Create the layer in __init__, not in forward, and keep it in an attribute. "
                     "Only then does model.eval() reach it."
@@ -290,6 +289,12 @@ def step_function(net: Diagnosis) -> Iterator[Finding]:
                     "Train on the numbers from before it, or on their sigmoid. Round only to predict.",
                 )
             return  # Each try walks the graph, so only the first is made.
+
+
+def _is_held_by_no_caller(module: Module, node: Value) -> bool:
+    """Whether other modules called the one that made `node`, and none of them has it as a submodule."""
+    callers = [call[0] for call in module_calls(node.scope)[:-1]]
+    return bool(callers) and not any(m is module for caller in callers for _, m in caller.named_modules())
 
 
 def _depends_on_mode(module: Module) -> bool:
